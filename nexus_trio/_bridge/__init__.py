@@ -1,0 +1,1 @@
+"""Where Trio meets other threads."""

@@ -1,0 +1,1 @@
+"""Supervised actors: one task each, nested as nurseries, with memory channels for mailboxes."""

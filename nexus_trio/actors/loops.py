@@ -1,0 +1,234 @@
+"""The loops that read a mailbox. Coming round for the next message is what settles the last."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import trio
+from opentelemetry.context import Context, attach, detach
+from trio.lowlevel import checkpoint_if_cancelled
+
+from .errors import AbandonedError
+from .parcel import Flush, Parcel
+
+if TYPE_CHECKING:
+    from .cell import Cell
+
+M = TypeVar("M")
+
+#: The loop that this task runs, or was started from.
+current_loop: ContextVar[Loop | None] = ContextVar("current_loop", default=None)
+
+_NOTHING: Any = object()  # None is a message like any other
+
+
+class Loop:
+    """One `async for` over a mailbox, and what it has in hand."""
+
+    __slots__ = ("_trace_token", "cell", "hand", "size", "task")
+
+    def __init__(self, cell: Cell, size: int = 1) -> None:
+        self.cell = cell
+        self.size = size
+        self.hand: list[Any] = []  # messages and parcels
+        self.task: trio.lowlevel.Task | None = None  # None unless the loop is open
+        self._trace_token: Any = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def holds_retried(self) -> bool:
+        return any(isinstance(item, Parcel) and item.retried for item in self.hand)
+
+    def fail(self, error: BaseException | None) -> None:
+        """Give up what is in hand: failed with `error`, or unfinished if there is none."""
+        hand, self.hand = self.hand, []
+        for item in hand:
+            if isinstance(item, Parcel):
+                if error is None:
+                    item.unfinished()
+                else:
+                    item.failed(error)
+            self.cell.bury(item)
+
+    def abandon(self) -> None:
+        """The loop was left. Python does not tell an iterator that, so others find it out."""
+        self.close(
+            AbandonedError(
+                f"{self.cell.ref.path} left its loop with this message in hand; "
+                "to end after a message, call ctx.stop() and let the loop come round"
+            )
+        )
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.fail(error)
+        if self.task is not None:
+            if self.task is trio.lowlevel.current_task():
+                self._leave_trace()
+            self.task = None
+            self.cell.remove_loop(self)
+
+    def _open(self) -> None:
+        task, previous = trio.lowlevel.current_task(), current_loop.get()
+        self.task = task
+        current_loop.set(self)
+        self.cell.add_loop(self)
+        if previous is not None and previous is not self and previous.task is task:
+            previous.abandon()
+
+    def _enter_trace(self, context: Context) -> None:
+        self._trace_token = attach(context)
+
+    def _leave_trace(self) -> None:
+        if self._trace_token is not None:
+            detach(self._trace_token)
+            self._trace_token = None
+
+    async def _wait_for_item(self) -> Any:
+        cell = self.cell
+        if cell.stopping:
+            cell.continue_stopping(about_to_wait=1)
+        try:
+            item = await cell.receiver.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+        cell.pacer.begin_slice()
+        return item
+
+
+class MessageLoop(Loop, Generic[M]):
+    """`async for message in ctx`."""
+
+    __slots__ = ()
+
+    async def __anext__(self) -> M:
+        cell, hand = self.cell, self.hand
+        if hand:
+            item = hand.pop()
+            if isinstance(item, Parcel):
+                item.handled()
+        elif self.task is None:
+            self._open()
+        if self._trace_token is not None:
+            self._leave_trace()
+
+        try:
+            while True:
+                if cell.pacer.slice_is_over():
+                    await cell.pacer.pause()
+                else:
+                    await checkpoint_if_cancelled()
+                try:
+                    item = cell.put_back.pop() if cell.put_back else cell.receiver.receive_nowait()
+                except (trio.WouldBlock, trio.EndOfChannel):
+                    item = _NOTHING
+                if item is _NOTHING:
+                    item = await self._wait_for_item()
+                if cell.room_callbacks:
+                    cell.announce_room()
+
+                if not isinstance(item, Parcel):
+                    hand.append(item)
+                    return item  # type: ignore[no-any-return]
+                if item.start():
+                    hand.append(item)
+                    if item.context is not None:
+                        self._enter_trace(item.context)
+                    return item.message  # type: ignore[no-any-return]
+        except BaseException:
+            self.close()
+            raise
+
+
+class Gathering:
+    """The batch loops of one actor fill their batches in turn, so that the batches come full."""
+
+    def __init__(self) -> None:
+        self.turn = trio.Lock()
+        self.wait = trio.CancelScope()
+
+
+class BatchLoop(Loop, Generic[M]):
+    """`async for messages in ctx.batches(...)`."""
+
+    __slots__ = ("_flushed", "_max_wait")
+
+    def __init__(self, cell: Cell, max_size: int, max_wait: float) -> None:
+        super().__init__(cell, max_size)
+        self._max_wait = max_wait
+        self._flushed = False
+
+    async def __anext__(self) -> list[M]:
+        hand, self.hand = self.hand, []
+        for item in hand:
+            if isinstance(item, Parcel):
+                item.handled()
+        self._leave_trace()
+        if self.task is None:
+            self._open()
+
+        cell = self.cell
+        gathering = cell.gathering = cell.gathering or Gathering()
+        try:
+            if cell.stopping and gathering.turn.locked():
+                cell.continue_stopping(about_to_wait=1)
+            async with gathering.turn:
+                await self._gather(gathering)
+        except BaseException:
+            self._put_back()
+            self.close()
+            raise
+
+        for item in self.hand:
+            if isinstance(item, Parcel) and item.context is not None:
+                self._enter_trace(item.context)
+                break
+        return [item.message if isinstance(item, Parcel) else item for item in self.hand]
+
+    async def _gather(self, gathering: Gathering) -> None:
+        cell = self.cell
+        while not self.hand:
+            self._flushed = False
+            self._take_waiting()
+            if not self.hand and not self._flushed:
+                self._take(await self._wait_for_item())
+        self._take_waiting()
+        if self._complete() or cell.stopping:
+            return
+        with (
+            trio.move_on_after(self._max_wait) as gathering.wait,
+            cell.system.on_shutdown(gathering.wait.cancel),
+        ):
+            while not self._complete():
+                self._take(await cell.receiver.receive())
+                self._take_waiting()
+
+    def _complete(self) -> bool:
+        return self._flushed or len(self.hand) >= self.size
+
+    def _take_waiting(self) -> None:
+        cell = self.cell
+        try:
+            while not self._complete():
+                self._take(cell.put_back.pop() if cell.put_back else cell.receiver.receive_nowait())
+        except (trio.WouldBlock, trio.EndOfChannel):
+            pass
+
+    def _take(self, item: object) -> None:
+        if self.cell.room_callbacks:
+            self.cell.announce_room()
+        if not isinstance(item, Parcel) or item.start():
+            self.hand.append(item)
+        elif isinstance(item, Flush):
+            self._flushed = True
+
+    def _put_back(self) -> None:
+        """The actor never saw a batch that was cancelled half gathered, so nothing has failed."""
+        hand, self.hand = self.hand, []
+        for item in reversed(hand):
+            if isinstance(item, Parcel) and item.kept:
+                self.hand.append(item)  # `close` returns it to its sender
+            else:
+                self.cell.put_back.append(item)
+        self.hand.reverse()

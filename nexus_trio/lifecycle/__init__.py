@@ -1,0 +1,1 @@
+"""Recycling a worker before it grows too old or too large."""

@@ -1,0 +1,105 @@
+"""The message-worker runtime for Trio."""
+
+from .actors.context import ActorContext, Behavior
+from .actors.dead_letters import DeadLetters
+from .actors.errors import AbandonedError, AskError, ConfigurationError, DeadlockError, NexusError
+from .actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
+from .actors.mailbox import EnqueueResult, Mailbox, Overflow
+from .actors.ref import ActorRef
+from .actors.snapshots import ActorStatistics, ActorTree
+from .actors.supervision import Backoff, Directive, Supervision
+from .actors.system import ActorSystem, open_actor_system
+from .lifecycle.thresholds import LifecycleThresholds
+from .lifecycle.watchdog import LifecycleWatchdog, MessagesProcessed, WorkerRecyclingTriggered
+from .messenger.envelope import Delivery, Envelope, Outgoing, UnknownMessage
+from .messenger.errors import MessageError, TargetStoppedError, TransportError, UnknownTypeError
+from .messenger.events import (
+    MessageConsumed,
+    MessageDeadLettered,
+    MessageParked,
+    MessageRejected,
+    MessageRetried,
+)
+from .messenger.failed import FailedMessage, FailedStore, Failure
+from .messenger.receiver.actor import ReceiverActor
+from .messenger.receiver.config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
+from .messenger.receiver.group import ReceiverGroup, ReceiverStatistics
+from .messenger.retry import RetryAfter, RetryPolicy, UnrecoverableError
+from .messenger.routing import BackpressureCapable, MapMessageRouter, MessageRouter, Route
+from .messenger.serializer import JsonSerializer, Serializer, message_type
+from .messenger.tracing import TraceContextStamp
+from .messenger.transport import Receiver, Transport, TransportStatistics
+from .transports.memory import MemoryBroker
+from .transports.opening import open_transport
+from .worker.handle import WorkerHandle
+from .worker.worker import Worker
+
+__all__ = [
+    "AbandonedError",
+    "AckPolicy",
+    "ActorContext",
+    "ActorFailed",
+    "ActorRef",
+    "ActorRestarted",
+    "ActorStarted",
+    "ActorStatistics",
+    "ActorStopped",
+    "ActorSystem",
+    "ActorTree",
+    "AskError",
+    "Backoff",
+    "BackpressureCapable",
+    "Behavior",
+    "ConfigurationError",
+    "DeadLetters",
+    "DeadlockError",
+    "Delivery",
+    "Directive",
+    "EnqueueResult",
+    "Envelope",
+    "FailedMessage",
+    "FailedStore",
+    "Failure",
+    "JsonSerializer",
+    "LifecycleThresholds",
+    "LifecycleWatchdog",
+    "Mailbox",
+    "MapMessageRouter",
+    "MemoryBroker",
+    "MessageConsumed",
+    "MessageDeadLettered",
+    "MessageError",
+    "MessageParked",
+    "MessageRejected",
+    "MessageRetried",
+    "MessageRouter",
+    "MessagesProcessed",
+    "NexusError",
+    "Outgoing",
+    "Overflow",
+    "Receiver",
+    "ReceiverActor",
+    "ReceiverActorConfig",
+    "ReceiverGroup",
+    "ReceiverStatistics",
+    "RetryAfter",
+    "RetryPolicy",
+    "Route",
+    "Serializer",
+    "Supervision",
+    "TargetStoppedError",
+    "TraceContextStamp",
+    "Transport",
+    "TransportError",
+    "TransportStatistics",
+    "UnknownMessage",
+    "UnknownTypeError",
+    "UnrecoverableError",
+    "UnroutablePolicy",
+    "Worker",
+    "WorkerHandle",
+    "WorkerRecyclingTriggered",
+    "message_type",
+    "open_actor_system",
+    "open_transport",
+]

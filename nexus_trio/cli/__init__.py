@@ -1,0 +1,1 @@
+"""The `nexus-trio` command."""

@@ -1,0 +1,77 @@
+"""A message on its way out, as the broker returns it, and as a router sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from .tracing import TraceContextStamp, read_trace_context
+
+
+# These two are made for every message, and a Struct costs a fifth of what an attrs class does.
+class Outgoing(msgspec.Struct, gc=False):
+    """An encoded message for `Transport.publish`."""
+
+    body: bytes | None
+    headers: Mapping[str, Any]
+    key: bytes | None = None
+
+
+class Delivery(msgspec.Struct, eq=False, gc=False):
+    """An encoded message that a broker has leased to this worker."""
+
+    id: int | str
+    body: bytes | None
+    headers: Mapping[str, Any]
+    key: bytes | None = None
+    #: Attempts that have failed so far.
+    attempts: int = 0
+    #: Its last holder vanished without a word, and this message may be why.
+    suspect: bool = False
+    #: Whatever the transport needs to settle it.
+    receipt: Any = None
+    #: The broker has taken it back, so it must not be started.
+    recalled: bool = False
+
+
+@attrs.frozen
+class UnknownMessage:
+    """Stands in events and dead letters for a message that could not be decoded."""
+
+    type: str | None
+    body: bytes | None
+
+
+@attrs.frozen
+class Envelope:
+    """A decoded message, with what came along with it."""
+
+    message: Any
+    delivery: Delivery = attrs.field(factory=lambda: Delivery("", b"", {}), repr=False)
+
+    @property
+    def id(self) -> str:
+        """The broker's name for the message."""
+        return str(self.delivery.id)
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        return self.delivery.headers
+
+    @property
+    def key(self) -> str | bytes | None:
+        """The key as text, or as bytes if it is not UTF-8."""
+        return text_or_bytes(self.delivery.key)
+
+    @property
+    def trace_context(self) -> TraceContextStamp | None:
+        return read_trace_context(self.delivery.headers)
+
+
+def text_or_bytes(raw: bytes | None) -> str | bytes | None:
+    """Brokers keep keys and header values as bytes, and either kind may have been sent."""
+    try:
+        return None if raw is None else raw.decode()
+    except UnicodeDecodeError:
+        return raw

@@ -1,0 +1,19 @@
+"""What goes wrong with messages and brokers."""
+
+from ..actors.errors import NexusError
+
+
+class TransportError(NexusError):
+    """The broker could not be reached, or refused. A later call may work."""
+
+
+class MessageError(NexusError, ValueError):
+    """A message cannot be encoded or decoded, or is too large."""
+
+
+class UnknownTypeError(MessageError):
+    """The serializer was not given a type of this name, so the message is unroutable."""
+
+
+class TargetStoppedError(NexusError):
+    """A receiver has messages for an actor that has stopped for good."""

@@ -1,0 +1,80 @@
+"""One message, from its fetch to its settlement."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Final
+
+from ...actors.parcel import Parcel
+from ...actors.ref import ActorRef
+from ..envelope import Delivery, Envelope
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from ..failed import Failure
+    from .dispatcher import Dispatcher
+    from .outlets import Outlet
+
+# The stages. Plain strings, since looking up an enum's member costs more than most steps here.
+WAITING: Final = "waiting"  # for its key, or for a retry
+READY: Final = "ready"  # in the group's line
+OFFERED: Final = "offered"  # in a mailbox, or about to be
+RUNNING: Final = "running"
+SETTLING: Final = "settling"  # its ack, parking or hand-back is on the way to the broker
+
+
+class Held(Parcel):
+    """The parcel in which a broker's message goes to an actor."""
+
+    __slots__ = (
+        "blockers", "context", "delivery", "dispatcher", "failure", "outlet", "route_key", "span",
+        "stage", "stranded_at",
+    )  # fmt: skip
+
+    kept = True
+    retried = True
+
+    outlet: Outlet
+    failure: Failure
+
+    def __init__(self, dispatcher: Dispatcher, delivery: Delivery) -> None:
+        self.dispatcher = dispatcher
+        self.delivery = delivery
+        self.stage: str = READY
+        self.blockers: int | None = None  # lanes in which it is not first; None if in no lane
+        self.route_key: Hashable = None
+        self.span: Span | None = None
+        self.context = None
+        self.stranded_at: ActorRef[Any] | None = None
+
+    @property
+    def envelope(self) -> Envelope:
+        return Envelope(self.message, self.delivery)
+
+    def start(self) -> bool:
+        if self.stage is not OFFERED:
+            return self.stage is RUNNING  # it was forwarded; or else it has been handed back
+        self.stage = RUNNING
+        return True
+
+    def handled(self) -> None:
+        self.dispatcher.ack(self)
+
+    def failed(self, error: BaseException) -> None:
+        self.dispatcher.fail(self, error)
+
+    def unfinished(self) -> None:
+        self.dispatcher.try_again(self, 0, "released")
+
+    def stranded(self, at: ActorRef[Any]) -> None:
+        if self.stage is SETTLING:
+            return
+        if self.stranded_at is at:
+            self.dispatcher.give_up(self, at)
+        else:  # the second try may be routed or forwarded elsewhere
+            self.stranded_at = at
+            self.dispatcher.try_again(self, 0, "released")
+
+    def forwarded(self, to: ActorRef[Any]) -> None:
+        self.dispatcher.outlets.get(to)  # its slots count toward the window

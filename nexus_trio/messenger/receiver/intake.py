@@ -1,0 +1,48 @@
+"""The fetch loop: the part of a receiver that fails when the broker does, and is restarted."""
+
+import trio
+
+from .dispatcher import Dispatcher
+
+
+async def take_in(dispatcher: Dispatcher) -> None:
+    """Fetch whenever there is room, until the dispatcher closes."""
+    receiver, config, leases = dispatcher.receiver, dispatcher.config, dispatcher.settler.leases
+    while not dispatcher.closed:
+        if dispatcher.fatal is not None:
+            error, dispatcher.fatal = dispatcher.fatal, None
+            raise error
+        # After a stall, our own leases may have run out, and we would fetch those messages again.
+        await leases.renew_if_due()
+        if (room := _room(dispatcher)) <= 0:
+            await dispatcher.room_wakeup.wait()
+            continue
+
+        asked_at = trio.current_time()
+        deliveries = await receiver.get(room, config.max_bytes_in_flight - dispatcher.held_bytes)
+        dispatcher.ran_dry = not deliveries
+        if deliveries:
+            dispatcher.group.fetched += len(deliveries)
+            leases.taken(asked_at)
+            dispatcher.admit(deliveries)
+            await trio.lowlevel.checkpoint()
+        else:
+            dispatcher.group.notice_idle()
+            with dispatcher.idle_wait:
+                await receiver.wait(config.poll_interval)
+            dispatcher.idle_wait = trio.CancelScope()
+
+
+def _room(dispatcher: Dispatcher) -> int:
+    config, group, held = dispatcher.config, dispatcher.group, len(dispatcher.held)
+    if dispatcher.closed or dispatcher.outlets.blocked:
+        return 0
+    if held >= config.max_in_flight or dispatcher.held_bytes >= config.max_bytes_in_flight:
+        dispatcher.outlets.flush()
+        return 0
+    busy = held - dispatcher.aside
+    return min(
+        dispatcher.window.room(dispatcher.outlets.slots(), busy, trio.current_time()),
+        config.max_in_flight - held,
+        group.budget - len(group.line),
+    )

@@ -1,0 +1,36 @@
+"""What happens to a broker's message when its handler fails."""
+
+import attrs
+
+from ..actors.checks import at_least, require
+from ..actors.supervision import Backoff
+
+
+class UnrecoverableError(Exception):
+    """Raise this to park the message at once: trying again cannot help."""
+
+
+class RetryAfter(Exception):
+    """Raise this to try the message again in `seconds`, without using an attempt."""
+
+    def __init__(self, seconds: float) -> None:
+        require("seconds", seconds)
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+@attrs.frozen
+class RetryPolicy:
+    """Try again up to `max_retries` times with growing waits, and then park the message."""
+
+    max_retries: int = attrs.field(default=3, validator=at_least(0, whole=True))
+    delay: float = attrs.field(default=1, validator=at_least(0))
+    multiplier: float = attrs.field(default=2, validator=at_least(1))
+    max_delay: float = attrs.field(default=60, validator=at_least(0))
+    jitter: float = attrs.field(default=0.1, validator=[at_least(0), attrs.validators.le(1)])
+
+    def wait_after(self, attempts: int) -> float | None:
+        """The seconds to wait after so many failed attempts, or `None` if that was the last."""
+        if attempts > self.max_retries:
+            return None
+        return Backoff(self.delay, self.multiplier, self.max_delay, self.jitter).after(attempts)

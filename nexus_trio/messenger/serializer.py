@@ -1,0 +1,110 @@
+"""Messages to bytes and back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import attrs
+import msgspec
+
+from ..actors.errors import ConfigurationError, describe
+from .errors import MessageError, UnknownTypeError
+
+T = TypeVar("T", bound=type)
+
+
+class Serializer(Protocol):
+    """A wire format."""
+
+    def encode(self, message: Any) -> tuple[bytes, Mapping[str, str]]:
+        """The body and the headers for `message`."""
+
+    def decode(self, body: bytes, headers: Mapping[str, Any]) -> Any:
+        """The message. `UnknownTypeError` makes it unroutable; any other error parks it."""
+
+
+def message_type(name: str) -> Callable[[T], T]:
+    r"""Set a class's name on the wire: ``@message_type("App\\Message\\OrderPlaced")``."""
+    if not isinstance(name, str) or not name:
+        raise ConfigurationError('message_type takes a name: @message_type("OrderPlaced")')
+
+    def rename(cls: T) -> T:
+        cls.__message_type__ = name  # type: ignore[attr-defined]
+        return cls
+
+    return rename
+
+
+def type_name(cls: type) -> str:
+    """A class's name on the wire. A subclass does not inherit it."""
+    return str(vars(cls).get("__message_type__", cls.__name__))
+
+
+def require_message_class(cls: object) -> None:
+    if not isinstance(cls, type) or not (
+        attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, msgspec.Struct)
+    ):
+        raise ConfigurationError(
+            f"{getattr(cls, '__name__', cls)} cannot be a message: "
+            "expected an attrs class, a dataclass or a msgspec Struct"
+        )
+
+
+class JsonSerializer:
+    """A JSON body with a `type` header.
+
+    It decodes only `types`: nothing named on the wire is ever imported. A message with no `type`
+    is read as `default`, which is the only type when there is just one.
+    """
+
+    def __init__(self, *types: type, default: type | None = None) -> None:
+        #: The classes that it decodes, by their names on the wire.
+        self.types: dict[str, type] = {}
+        self._decoders: dict[str | None, Callable[[bytes], Any]] = {}
+        self._headers: dict[type, Mapping[str, str]] = {}
+        for cls in (*types, *([default] if default else [])):
+            self._add(cls)
+        if default is None and len(self.types) == 1:
+            (default,) = self.types.values()
+        if default is not None:
+            self._decoders[None] = self._decoders[type_name(default)]
+
+    def encode(self, message: Any) -> tuple[bytes, Mapping[str, str]]:
+        cls = type(message)
+        if cls not in self._headers:
+            require_message_class(cls)
+            self._headers[cls] = {"type": type_name(cls)}
+        try:
+            return msgspec.json.encode(message), self._headers[cls]
+        except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+            raise MessageError(f"cannot encode {cls.__name__}: {describe(error)}") from error
+
+    def decode(self, body: bytes, headers: Mapping[str, Any]) -> Any:
+        name = headers.get("type")
+        try:
+            decode = self._decoders[name]
+        except (KeyError, TypeError):
+            problem = "no type header" if name is None else f"unknown type {name!r:.200}"
+            known = ", ".join(self.types) or "none"
+            raise UnknownTypeError(f"{problem}; the known types are: {known}") from None
+        try:
+            return decode(body)
+        except RecursionError:
+            raise MessageError("the JSON is nested too deeply") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            cause = error if body else "the body is empty"
+            raise MessageError(f"not a valid {name or 'message'}: {cause}") from None
+
+    def _add(self, cls: type) -> None:
+        require_message_class(cls)
+        name = type_name(cls)
+        other = self.types.setdefault(name, cls)
+        if other is not cls:
+            raise ConfigurationError(
+                f"{other.__module__}.{other.__qualname__} and {cls.__module__}.{cls.__qualname__} "
+                f"are both named {name!r}; rename one with @message_type"
+            )
+        try:
+            self._decoders[name] = msgspec.json.Decoder(cls).decode
+        except (TypeError, NameError) as error:
+            raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None

@@ -1,0 +1,48 @@
+"""Trace context in message headers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import msgspec
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+NEXUS_HEADER = "X-Nexus-Trace-Context"
+_W3C_HEADERS = ("traceparent", "tracestate", "baggage")
+
+
+@attrs.frozen
+class TraceContextStamp:
+    """The trace that a message was sent in, as an OpenTelemetry carrier."""
+
+    carrier: Mapping[str, str]
+
+    def extract(self) -> Context:
+        from opentelemetry import propagate  # slow to import, and only tracing needs it
+
+        return propagate.extract(self.carrier, Context())
+
+
+def read_trace_context(headers: Mapping[str, Any]) -> TraceContextStamp | None:
+    if isinstance(headers.get("traceparent"), str):
+        return TraceContextStamp(
+            {name: headers[name] for name in _W3C_HEADERS if isinstance(headers.get(name), str)}
+        )
+    if NEXUS_HEADER not in headers:
+        return None
+    try:
+        return TraceContextStamp(msgspec.json.decode(headers[NEXUS_HEADER], type=dict[str, str]))
+    except (msgspec.DecodeError, TypeError, UnicodeError):
+        return None  # a broken trace is no reason to refuse the message
+
+
+def trace_headers() -> dict[str, str]:
+    """The headers that carry the current trace on, in both the W3C's form and Nexus's."""
+    if not trace.get_current_span().get_span_context().is_valid:
+        return {}
+    from opentelemetry import propagate
+
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return {**carrier, NEXUS_HEADER: msgspec.json.encode(carrier).decode()}

@@ -1,0 +1,203 @@
+"""What every broker offers: to a receiver, to producers and to operators."""
+
+import abc
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from ..actors.checks import require
+from ..actors.errors import ConfigurationError
+from .envelope import Delivery, Outgoing
+from .errors import MessageError
+from .failed import FailedMessage, FailedStore, Failure
+from .serializer import Serializer
+from .tracing import trace_headers
+
+MAX_MESSAGE_SIZE = 16 * 2**20
+MAX_HEADER_SIZE = 64 * 2**10
+
+Key: TypeAlias = str | bytes | int | None
+
+
+class Receiver(Protocol):
+    """The side of a broker that a `ReceiverActor` uses. Everything goes by the batch.
+
+    Any call may raise, and a later one reconnects. Calls may overlap. `ack`, `reject`, `release`
+    and `renew` return the deliveries that were no longer this worker's, and leave those alone.
+    """
+
+    serializer: Serializer
+    #: Bodies larger than this are parked unread.
+    max_message_size: int = MAX_MESSAGE_SIZE
+    #: Seconds for which a delivery stays ours without `renew`.
+    lease: float = math.inf
+    #: Put on spans and counters.
+    attributes: Mapping[str, str] = {}
+
+    @abc.abstractmethod
+    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+        """Lease what is ready now: at most `limit`, and no more once `max_bytes` is reached.
+
+        If it is cancelled, nothing was leased.
+        """
+
+    @abc.abstractmethod
+    async def wait(self, timeout: float) -> None:
+        """Return when `get` is worth calling again: on news, or after `timeout` seconds.
+
+        A transport that hears of every arrival may ignore the timeout.
+        """
+
+    @abc.abstractmethod
+    async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """These are done with."""
+
+    @abc.abstractmethod
+    async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
+        """Copy these to the failed store, and only then settle them."""
+
+    @abc.abstractmethod
+    async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """Hand these back for anyone to take at once, keeping `attempts` and `suspect`."""
+
+    @abc.abstractmethod
+    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """Keep these for another `lease` seconds."""
+
+    @abc.abstractmethod
+    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
+        """Store the count that this delivery comes back with if the process dies."""
+
+
+@attrs.frozen
+class TransportStatistics:
+    """How many messages a queue holds, in each state."""
+
+    ready: int
+    delayed: int
+    in_flight: int
+    failed: int
+
+
+class Transport(Receiver, abc.ABC):
+    """A queue on a broker. Get one from `open_transport`."""
+
+    def __init__(self, serializer: Serializer, max_message_size: int) -> None:
+        self.serializer = serializer
+        self.max_message_size = max_message_size
+
+    # For producers
+
+    async def send(
+        self,
+        message: object,
+        *,
+        key: Key = None,
+        delay: float = 0,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """Return once the broker has `message`. If this is cancelled, it may have it or not.
+
+        Messages with the same `key` are handled in order; one with a `delay` (in seconds) joins
+        that order when it is due.
+        """
+        await self.send_many([message], key=key, delay=delay, headers=headers)
+
+    async def send_many(
+        self,
+        messages: Iterable[Any],
+        *,
+        key: Key | Callable[[Any], Key] = None,
+        delay: float = 0,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """Like `send`, in one trip. If one message cannot be encoded, none is sent.
+
+        `key` may be a function of the message.
+        """
+        extra = {**trace_headers(), **_checked(headers or {})}
+        batch = []
+        for message in messages:
+            body, own = self.serializer.encode(message)
+            its_key = key(message) if callable(key) else key
+            batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))
+        await self.publish(batch, delay=delay)
+
+    async def publish(self, batch: Sequence[Outgoing], *, delay: float = 0) -> None:
+        """Send messages that are already encoded."""
+        require("delay", delay)
+        if delay == math.inf:
+            raise ConfigurationError("delay must be finite")
+        for outgoing in batch:
+            if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
+                raise too_large(outgoing.body, self.max_message_size)
+        await self._publish(batch, delay)
+
+    @abc.abstractmethod
+    async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None: ...
+
+    # For operators
+
+    @abc.abstractmethod
+    async def statistics(self) -> TransportStatistics:
+        """Count the queue's messages, whoever holds them."""
+
+    @abc.abstractmethod
+    def open_failed(
+        self, ids: Collection[str] | None = None
+    ) -> AbstractAsyncContextManager[FailedStore]:
+        """Go through the failed store, or through those of `ids` that are in it, page by page."""
+
+    async def list_failed(self, ids: Collection[str] | None = None) -> list[FailedMessage]:
+        """The parked messages, all in memory. For a large store, use `open_failed`."""
+        async with self.open_failed(ids) as store:
+            return [message async for page in store for message in page]
+
+    async def requeue_failed(self, ids: Collection[str] | None) -> int:
+        """Requeue the parked messages with these ids (`None`: all). Returns how many."""
+        async with self.open_failed(ids) as store:
+            return sum([await store.requeue(page) async for page in store])
+
+    async def remove_failed(self, ids: Collection[str] | None) -> int:
+        """Delete the parked messages with these ids (`None`: all). Returns how many."""
+        async with self.open_failed(ids) as store:
+            return sum([await store.remove(page) async for page in store])
+
+
+def too_large(body: bytes, limit: int) -> MessageError:
+    return MessageError(f"the message is {len(body)} bytes, over the max_message_size of {limit}")
+
+
+def id_set(ids: Collection[str]) -> set[str]:
+    """`ids` as a set. A bare "12" would otherwise mean messages 1 and 2."""
+    if isinstance(ids, str):
+        raise TypeError(f"expected a list of ids, such as [{ids!r}]")
+    return {str(id) for id in ids}
+
+
+def encode_key(key: Key) -> bytes | None:
+    if key is None:
+        return None
+    if not isinstance(key, str | bytes | int):
+        raise MessageError(f"a key must be a str, bytes or an int, not {type(key).__name__}")
+    raw = key if isinstance(key, bytes) else str(key).encode(errors="surrogateescape")
+    if len(raw) > MAX_HEADER_SIZE:
+        raise MessageError(f"the key is {len(raw)} bytes, over the limit of {MAX_HEADER_SIZE}")
+    return raw
+
+
+def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
+    size = 0
+    for name, value in headers.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise MessageError(f"header names and values must be text, and {name!r:.100} is not")
+        try:
+            size += len(name.encode()) + len(value.encode())
+        except UnicodeError as error:
+            raise MessageError(f"the header {name!r:.100} is not valid text: {error}") from None
+    if size > MAX_HEADER_SIZE:
+        raise MessageError(f"the headers are {size} bytes, over the limit of {MAX_HEADER_SIZE}")
+    return headers

@@ -1,0 +1,37 @@
+"""From a DSN to an open transport."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from importlib import import_module
+from typing import Any
+
+from ..actors.errors import ConfigurationError
+from ..messenger.serializer import Serializer
+from ..messenger.transport import Transport
+from .dsn import Dsn
+
+# Imported on use: each recycle pays for start-up, and a broker's client may not be installed.
+_MODULES = {"memory": ".memory", "sqlite": ".sqlite.transport"}
+
+
+def parse_dsn(text: str, options: Mapping[str, Any] | None = None) -> Dsn:
+    dsn = Dsn.parse(text, options)
+    if dsn.scheme not in _MODULES:
+        known = ", ".join(f"{scheme}://" for scheme in _MODULES)
+        raise ConfigurationError(f"there is no transport {dsn.scheme}://; the known ones: {known}")
+    return dsn
+
+
+def open_transport(
+    dsn: str, serializer: Serializer, *, options: Mapping[str, Any] | None = None
+) -> AbstractAsyncContextManager[Transport]:
+    """Connect to the queue that `dsn` names, for the length of an `async with` block.
+
+    `options` add to those in the DSN. Raises `ConfigurationError` for a wrong DSN, and
+    `TransportError` if the broker cannot be reached. Leaving the block hands back whatever is
+    still leased.
+    """
+    parsed = parse_dsn(dsn, options)
+    module = import_module(_MODULES[parsed.scheme], __package__)
+    opened: AbstractAsyncContextManager[Transport] = module.connect(parsed, serializer)
+    return opened

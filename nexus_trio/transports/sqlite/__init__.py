@@ -1,0 +1,1 @@
+"""`sqlite://`: the embedded queue, shared safely by the processes of one machine."""

@@ -1,0 +1,88 @@
+"""One connection, used from a thread, so that the Trio loop never waits for the disk."""
+
+import logging
+import sqlite3
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import trio
+
+from ..._bridge.clock import hold_the_clock
+from ...actors.errors import ConfigurationError
+from ...messenger.errors import TransportError
+from . import schema
+
+logger = logging.getLogger("nexus_trio.sqlite")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A thread cannot be cancelled, so it waits for a lock only this long before asking Trio again.
+_BUSY_SECONDS = 0.1
+_COMPLAIN_SECONDS = 10
+
+
+class Database:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._closed = False
+        # Also keeps us out of the default limiter, which the user's own threads may exhaust.
+        self._turn = trio.CapacityLimiter(1)
+
+    async def call(
+        self,
+        work: Callable[Concatenate[sqlite3.Connection, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Run `work(connection, ...)`, waiting for other processes as long as it takes.
+
+        If this is cancelled, the work was not done.
+        """
+        if self._closed:
+            raise trio.ClosedResourceError("the transport was used after its `async with` block")
+        complain_at = trio.current_time() + _COMPLAIN_SECONDS
+        while True:
+            try:
+                return await self._in_thread(lambda: work(self._connect(), *args, **kwargs))
+            except sqlite3.Error as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code == sqlite3.SQLITE_NOTADB:
+                    raise ConfigurationError(f"{self.path} is not a SQLite database") from None
+                if code != sqlite3.SQLITE_BUSY:
+                    raise TransportError(f"{self.path}: {error}") from error
+            if trio.current_time() >= complain_at:
+                logger.warning("Still waiting for another process to unlock %s", self.path)
+                complain_at += 6 * _COMPLAIN_SECONDS
+            await trio.sleep(0.001)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        with trio.CancelScope(shield=True):
+            await self._in_thread(self._disconnect)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        with hold_the_clock():
+            return await trio.to_thread.run_sync(work, limiter=self._turn)
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            connection = sqlite3.connect(
+                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            try:
+                schema.prepare(connection, self.path)
+                connection.execute("PRAGMA synchronous = NORMAL")
+                connection.execute("PRAGMA secure_delete = FAST")
+                connection.execute("PRAGMA journal_size_limit = 67108864")
+            except BaseException:
+                connection.close()
+                raise
+            self._connection = connection
+        return self._connection

@@ -1,0 +1,127 @@
+"""The SQLite queue as a `Transport`."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from urllib.parse import unquote
+
+import trio
+
+from ..._bridge.gil import share_the_gil
+from ...actors.errors import ConfigurationError, NexusError
+from ...messenger.envelope import Delivery, Outgoing
+from ...messenger.failed import FailedStore, Failure
+from ...messenger.serializer import Serializer
+from ...messenger.transport import MAX_MESSAGE_SIZE, Transport, TransportStatistics
+from ..dsn import Dsn, parse_seconds, parse_size
+from .database import Database
+from .failed import SqliteFailedStore
+from .queue import Queue
+
+logger = logging.getLogger("nexus_trio.sqlite")
+
+
+class SqliteTransport(Transport):
+    def __init__(
+        self,
+        database: Database,
+        serializer: Serializer,
+        queue: str = "default",
+        redeliver_timeout: float = 30,
+        max_message_size: int = MAX_MESSAGE_SIZE,
+    ) -> None:
+        super().__init__(serializer, max_message_size)
+        self.lease = redeliver_timeout
+        self.attributes = {"messaging.system": "sqlite", "messaging.destination.name": queue}
+        self._call = database.call
+        self._database = database
+        self._queue = Queue(queue, redeliver_timeout)
+        # Set by what this transport does itself. What other processes do is found by polling.
+        self._news = trio.Event()
+
+    async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
+        await self._call(self._queue.insert, batch, delay)
+        self._announce()
+
+    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+        if self._news.is_set():
+            self._news = trio.Event()
+        return await self._call(self._queue.take, limit, max_bytes)
+
+    async def wait(self, timeout: float) -> None:
+        with trio.move_on_after(timeout):
+            await self._news.wait()
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        lost = await self._call(self._queue.ack, deliveries)
+        if any(delivery.key is not None for delivery in deliveries):
+            self._announce()  # the next of its key may be ready now
+        return lost
+
+    async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
+        lost = await self._call(self._queue.park, failures)
+        self._announce()
+        return lost
+
+    async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        lost = await self._call(self._queue.release, deliveries)
+        self._announce()
+        return lost
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(self._queue.renew, deliveries)
+
+    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
+        await self._call(self._queue.record_attempts, delivery, attempts)
+
+    async def statistics(self) -> TransportStatistics:
+        return await self._call(self._queue.statistics)
+
+    @asynccontextmanager
+    async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:
+        store = SqliteFailedStore(self._database, self._queue, ids, self._announce)
+        await self._call(store.begin)
+        yield store
+
+    async def release_all(self) -> None:
+        with trio.move_on_after(0.3, shield=True):
+            try:
+                await self._call(self._queue.release_all)
+            except NexusError as error:
+                logger.warning("Leased messages will come back when their lease ends: %s", error)
+
+    def _announce(self) -> None:
+        self._news.set()
+
+
+@asynccontextmanager
+async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
+    options = dsn.options(queue=str, redeliver_timeout=parse_seconds, max_message_size=parse_size)
+    database = Database(_path(dsn))
+    transport = SqliteTransport(database, serializer, **options)
+    with share_the_gil():
+        try:
+            await database.call(lambda _: None)
+            try:
+                yield transport
+            finally:
+                await transport.release_all()
+        finally:
+            await database.aclose()
+
+
+def _path(dsn: Dsn) -> str:
+    name = unquote(dsn.path[1:])
+    if dsn.authority or not name or "\0" in name:
+        raise ConfigurationError(
+            "expected sqlite:///relative.db (three slashes) or sqlite:////absolute.db (four)"
+        )
+    if name == ":memory:":
+        raise ConfigurationError("for a queue in memory, use the DSN memory://")
+    path = os.path.abspath(name)
+    if os.path.isdir(path):
+        raise ConfigurationError(f"{path} is a folder, not a SQLite database")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise ConfigurationError(f"cannot create {path}: its folder does not exist")
+    return path

@@ -1,0 +1,1 @@
+"""`Worker`: turns handlers into actors, routes, receivers and a watchdog."""

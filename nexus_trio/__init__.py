@@ -32,7 +32,7 @@ from .messenger.transport import Receiver, Transport, TransportStatistics
 from .transports.memory import MemoryBroker
 from .transports.opening import open_transport
 from .worker.handle import WorkerHandle
-from .worker.worker import Worker
+from .worker.worker import MemoryLimitError, Worker
 
 __all__ = [
     "AbandonedError",
@@ -66,6 +66,7 @@ __all__ = [
     "Mailbox",
     "MapMessageRouter",
     "MemoryBroker",
+    "MemoryLimitError",
     "MessageConsumed",
     "MessageDeadLettered",
     "MessageError",

@@ -9,7 +9,7 @@ import trio
 
 from ..actors.checks import require
 from ..actors.context import Behavior
-from ..actors.errors import ConfigurationError
+from ..actors.errors import ConfigurationError, NexusError
 from ..actors.events import EventListener
 from ..actors.mailbox import Mailbox
 from ..actors.system import ActorSystem, open_actor_system
@@ -38,6 +38,10 @@ Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 STOP_SECONDS = 10
 RECYCLE_SECONDS = 600
 MEMORY_CHECK_SECONDS = 0.2
+
+
+class MemoryLimitError(NexusError):
+    """The worker is over its memory limit before it has handled anything."""
 
 
 class Worker:
@@ -185,7 +189,7 @@ class Worker:
 def _require_memory_to_spare(limits: LifecycleThresholds) -> None:
     limit = limits.memory_limit_bytes
     if limit is not None and (size := resident_memory()) >= limit:
-        raise ConfigurationError(
+        raise MemoryLimitError(
             f"the memory limit of {format_bytes(limit)} is below the {format_bytes(size)} that "
             "the worker needs to start, so it would recycle for ever; raise the limit"
         )

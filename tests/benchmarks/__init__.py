@@ -1,0 +1,1 @@
+"""Speed, as ratios between contenders measured in one run: `nox -s bench`."""

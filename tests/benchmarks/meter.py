@@ -1,0 +1,53 @@
+"""The part of a benchmark that runs inside the contender's process."""
+
+import json
+import os
+import time
+
+import psutil
+
+NOTE = "x" * 168  # makes an order about 200 bytes of JSON
+
+
+def order(number):
+    return {"order_id": number, "note": NOTE}
+
+
+class Meter:
+    """Times from the first message to the last, so that nobody's start-up counts."""
+
+    def __init__(self, *, exit_when_done=False):
+        self.count = int(os.environ.get("BENCH_COUNT", "0"))
+        self.seen = 0
+        self.exit_when_done = exit_when_done
+
+    def tick(self, messages=1):
+        if not self.seen:
+            self.first = messages
+            self.started = time.perf_counter(), time.process_time()
+        self.seen += messages
+        if self.seen >= self.count > self.seen - messages:
+            timed = self.seen - self.first
+            report(
+                rate=timed / (time.perf_counter() - self.started[0]),
+                cpu_us=(time.process_time() - self.started[1]) / timed * 1e6,
+            )
+            if self.exit_when_done:
+                os._exit(0)
+
+    @property
+    def done(self):
+        return self.seen >= self.count
+
+
+def report(**figures):
+    with open(os.environ["BENCH_RESULT"], "w") as file:
+        json.dump({"rss_mib": peak_rss() / 2**20, **figures}, file)
+
+
+def peak_rss():
+    if not psutil.LINUX:
+        return psutil.Process().memory_info().rss
+    # getrusage would report the parent's peak, which a child inherits.
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

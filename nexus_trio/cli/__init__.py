@@ -1,1 +1,24 @@
 """The `nexus-trio` command."""
+
+import click
+
+from .consume import consume
+from .exits import ReportingGroup
+from .failed import failed
+from .send import send
+from .stats import stats
+
+__all__ = ["main"]
+
+
+@click.group(
+    cls=ReportingGroup,
+    commands=[consume, send, stats, failed],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="nexus-trio", message="nexus-trio %(version)s")
+def main() -> None:
+    """Run a message worker, and look after its queue.
+
+    APP is module:name, such as orders:worker, and is found from the current folder.
+    """

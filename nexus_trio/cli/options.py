@@ -1,0 +1,55 @@
+"""The arguments, options and kinds of value that commands share."""
+
+import math
+from collections.abc import Callable
+
+import click
+
+from ..transports.dsn import parse_seconds, parse_size
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # click 8.2's is not generic
+    """A number that `parse` reads. Its `ValueError` becomes a usage error naming the option."""
+
+    def __init__(self, name: str, parse: Callable[[str], float]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _parse_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _parse_seconds_or_zero(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"expected a number of seconds of 0 or more, not {text!r}")
+    return seconds
+
+
+COUNT = Parsed("count", _parse_count)
+SIZE = Parsed("size", parse_size)
+SECONDS = Parsed("seconds", parse_seconds)
+SECONDS_OR_ZERO = Parsed("seconds", _parse_seconds_or_zero)
+
+app_argument = click.argument("app")
+format_option = click.option(
+    "--format",
+    type=click.Choice(["table", "json"]),
+    default="table",
+    show_default=True,
+    help="A table for people, or JSON for programs.",
+)

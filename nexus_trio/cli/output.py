@@ -1,0 +1,50 @@
+"""A command's results on standard output."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from ..actors.errors import NexusError, printable
+
+
+class OutputClosed(Exception):
+    """Nobody reads standard output any more, as after `| head`."""
+
+
+def emit(text: str, end: str = "\n") -> None:
+    """Print at once. Unlike a `BrokenPipeError`, `OutputClosed` cannot come from a socket."""
+    encoding = sys.stdout.encoding
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    except OSError as error:
+        discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise OutputClosed from None
+        raise NexusError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def discard(stream: TextIO) -> None:
+    """Send `stream` nowhere, or Python complains when it flushes the rest at exit."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def on_terminal() -> bool:
+    """Whether a line on standard error can be drawn over."""
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def printable_lines(text: str, indent: str = "") -> str:
+    """Like `printable`, for text whose line breaks are meant."""
+    return "\n".join(indent + printable(line) for line in text.rstrip("\n").split("\n"))
+
+
+def row(cells: Sequence[object], widths: Sequence[int]) -> str:
+    """A line of a table. The widths are set beforehand, so that rows can be streamed."""
+    padded = (printable(str(cell)).ljust(width) for cell, width in zip(cells, widths, strict=True))
+    return "  ".join(padded).rstrip()
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

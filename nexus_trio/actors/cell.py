@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .checks import require_instance
 from .context import Behavior
 from .errors import ConfigurationError
 from .loops import Gathering, Loop
@@ -35,10 +37,11 @@ class Cell:
     """What an actor's ref, context, loops and supervisor share. Users never see it."""
 
     __slots__ = (
-        "_spawned", "_sweep_at", "args", "backoff", "behavior", "child_escalated", "children",
-        "gathering", "halted", "loops", "mailbox", "name", "pacer", "parent", "put_back",
-        "receiver", "ref", "restarts", "returned", "room_callbacks", "sender", "slot_watchers",
-        "slots", "stopped", "stopping", "supervision", "system", "task",
+        "_spawned", "args", "backoff", "behavior", "child_escalated", "children",
+        "failed_itself", "gathering", "halted", "loops", "mailbox", "name", "nursery", "pacer",
+        "parent", "put_back", "receiver", "ref", "restarts", "returned", "room_callbacks", "sender",
+        "slot_watchers", "slots", "stopped", "stopping", "supervision", "sweep_at", "system",
+        "task",
     )  # fmt: skip
 
     def __init__(
@@ -62,6 +65,7 @@ class Cell:
         self.ref: ActorRef[Any] = ActorRef(self, f"{parent.ref.path if parent else ''}/{name}")
         self.pacer: Pacer = parent.pacer if parent else Pacer()
         self.task: trio.lowlevel.Task | None = None
+        self.nursery: trio.Nursery | None = None  # of its latest run
 
         self.mailbox = mailbox or _DEFAULT_MAILBOX
         self.sender, self.receiver = trio.open_memory_channel[Any](self.mailbox.capacity)
@@ -71,12 +75,12 @@ class Cell:
         self.slots = 0
         self.slot_watchers: tuple[Callable[[], None], ...] = ()
         self.gathering: Gathering | None = None
-        self._sweep_at = 2
+        self.sweep_at = 2
 
         # Not a dict, which takes quadratic time to empty from its end.
         self.children: OrderedDict[str, Cell] = OrderedDict()
         self._spawned = 0
-        self.child_escalated = False
+        self.child_escalated = self.failed_itself = False
         self.restarts = 0
         self.backoff: trio.CancelScope | None = None
 
@@ -99,6 +103,8 @@ class Cell:
         if not callable(behavior):
             hint = ", not the result of calling it" if inspect.iscoroutine(behavior) else ""
             raise TypeError(f"spawn takes an async function{hint}: spawn(behavior, *args)")
+        require_instance("mailbox", mailbox or _DEFAULT_MAILBOX, Mailbox)
+        require_instance("supervision", supervision or _DEFAULT_SUPERVISION, Supervision)
         if name is None:
             name = self._unused_name(getattr(behavior, "__name__", type(behavior).__name__))
         elif not name or "/" in name:
@@ -135,20 +141,37 @@ class Cell:
         watchers, self.slot_watchers = self.slot_watchers, ()
         for watcher in watchers:
             watcher()
-        if len(self.loops) >= self._sweep_at:
+        if len(self.loops) >= self.sweep_at:
             self._abandon_dead_loops()
-            self._sweep_at = 2 * len(self.loops)
+            self.sweep_at = 2 * len(self.loops)
 
     def remove_loop(self, loop: Loop) -> None:
         del self.loops[loop]
         self.slots -= loop.size
         if not self.loops:
-            self._sweep_at = 2
+            self.sweep_at = 2
+        self.continue_stopping()  # the other loops may have been waiting for this one
+
+    def notice_left(self, loop: Loop) -> None:
+        if loop.task is not None and self.nursery is not None:
+            with suppress(RuntimeError):  # the run is over, and its supervisor settles the loop
+                self.nursery.start_soon(self._settle_left, loop)
+
+    async def _settle_left(self, loop: Loop) -> None:
+        await trio.lowlevel.checkpoint()  # likewise if the run is being cancelled
+        if _task_has_ended(loop) and not _may_be_failing(loop):
+            loop.abandon()
+        self.continue_stopping()
 
     def _abandon_dead_loops(self) -> None:
         for loop in list(self.loops):
-            if loop.task and inspect.getcoroutinestate(loop.task.coro) == inspect.CORO_CLOSED:
+            if _task_has_ended(loop) and not _nursery_is_unwinding(loop):
                 loop.abandon()
+
+    def share_put_back(self) -> None:
+        """A loop that already waits on the channel would not see what was put back."""
+        while self.put_back and self.receiver.statistics().tasks_waiting_receive:
+            self.sender.send_nowait(self.put_back.pop())
 
     def needs_current_task(self) -> bool:
         """Whether the mailbox is read only if the calling task goes on."""
@@ -205,9 +228,7 @@ class Cell:
         idle = about_to_wait + self.receiver.statistics().tasks_waiting_receive
         if self.gathering is not None:
             idle += self.gathering.turn.statistics().tasks_waiting
-        if 0 < idle < len(self.loops):
-            self._abandon_dead_loops()
-        return 0 < len(self.loops) <= idle
+        return idle > 0 and idle >= sum(not loop.left for loop in self.loops)
 
     # Messages that will not be handled
 
@@ -243,3 +264,19 @@ class Cell:
 
     def tree(self) -> ActorTree:
         return ActorTree(self.statistics(), tuple(c.tree() for c in self.children.values()))
+
+
+def _task_has_ended(loop: Loop) -> bool:
+    task = loop.task
+    return task is not None and inspect.getcoroutinestate(task.coro) == inspect.CORO_CLOSED
+
+
+def _may_be_failing(loop: Loop) -> bool:
+    """A task that raises cancels its nursery. Its message is then for the supervisor to fail."""
+    nursery = loop.task and loop.task.parent_nursery
+    return nursery is not None and nursery.cancel_scope.cancel_called
+
+
+def _nursery_is_unwinding(loop: Loop) -> bool:
+    nursery = loop.task and loop.task.parent_nursery
+    return nursery is not None and _may_be_failing(loop) and bool(nursery.child_tasks)

@@ -23,6 +23,11 @@ def require_positive(name: str, value: object) -> None:
         raise ConfigurationError(f"{name} must be a number above 0, not {value!r}")
 
 
+def require_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be a {kind.__name__}(...), not {value!r}")
+
+
 def at_least(minimum: float, *, whole: bool = False, or_none: bool = False) -> Validator:
     def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         if value is not None or not or_none:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeAlias, TypeVar
 import trio
 
 from .checks import require
-from .loops import BatchLoop, Loop, MessageLoop, current_loop
+from .loops import BatchLoop, Loop, MessageLoop, Reader, current_loop
 from .mailbox import Mailbox
 from .parcel import Parcel, Question
 from .ref import ActorRef
@@ -52,7 +52,7 @@ class ActorContext(Generic[M]):
         return item if isinstance(item, Parcel) else None
 
     def __aiter__(self) -> AsyncIterator[M]:
-        return MessageLoop[M](self._cell)
+        return Reader(MessageLoop(self._cell))
 
     def batches(self, max_size: int, max_wait: float) -> AsyncIterator[list[M]]:
         """Read lists of up to `max_size` messages, waiting `max_wait` seconds after the first.
@@ -62,7 +62,7 @@ class ActorContext(Generic[M]):
         """
         require("max_size", max_size, at_least=1, whole=True)
         require("max_wait", max_wait)
-        return BatchLoop[M](self._cell, max_size, max_wait)
+        return Reader(BatchLoop(self._cell, max_size, max_wait))
 
     def spawn(
         self,

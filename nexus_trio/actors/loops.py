@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -26,17 +28,15 @@ _NOTHING: Any = object()  # None is a message like any other
 class Loop:
     """One `async for` over a mailbox, and what it has in hand."""
 
-    __slots__ = ("_trace_token", "cell", "hand", "size", "task")
+    __slots__ = ("_trace_token", "cell", "hand", "left", "size", "task")
 
     def __init__(self, cell: Cell, size: int = 1) -> None:
         self.cell = cell
         self.size = size
         self.hand: list[Any] = []  # messages and parcels
         self.task: trio.lowlevel.Task | None = None  # None unless the loop is open
+        self.left = False  # its `async for` is over, though it is not closed yet
         self._trace_token: Any = None
-
-    def __aiter__(self) -> Self:
-        return self
 
     def holds_retried(self) -> bool:
         return any(isinstance(item, Parcel) and item.retried for item in self.hand)
@@ -53,7 +53,7 @@ class Loop:
             self.cell.bury(item)
 
     def abandon(self) -> None:
-        """The loop was left. Python does not tell an iterator that, so others find it out."""
+        """The loop was left, and no exception of the actor accounts for that."""
         self.close(
             AbandonedError(
                 f"{self.cell.ref.path} left its loop with this message in hand; "
@@ -139,6 +139,31 @@ class MessageLoop(Loop, Generic[M]):
         except BaseException:
             self.close()
             raise
+
+
+class Reader(Generic[M]):
+    """The iterator of an `async for`. Being dropped is its only sign that the loop was left."""
+
+    __slots__ = ("_loop", "_next", "_token")
+
+    def __init__(self, loop: MessageLoop[Any] | BatchLoop[Any]) -> None:
+        self._loop = loop
+        self._next = loop.__anext__
+        self._token = trio.lowlevel.current_trio_token()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[M]:
+        return self._next()  # type: ignore[return-value]
+
+    def __del__(self) -> None:
+        loop = self._loop
+        if loop.task is not None:
+            loop.left = True
+            loop.cell.sweep_at = 0  # the next loop to open looks for it
+            with suppress(trio.RunFinishedError):  # a finalizer may run anywhere, so only signal
+                self._token.run_sync_soon(loop.cell.notice_left, loop)
 
 
 class Gathering:
@@ -232,3 +257,4 @@ class BatchLoop(Loop, Generic[M]):
             else:
                 self.cell.put_back.append(item)
         self.hand.reverse()
+        self.cell.share_put_back()

@@ -79,7 +79,7 @@ class ActorRef(Generic[M]):
 
     async def wait_stopped(self) -> None:
         """Wait until the actor and its children have ended."""
-        if self._cell.needs_current_task():
+        if self._cell.needs_current_task() or self._cell.task is trio.lowlevel.current_task():
             raise DeadlockError(f"{self.path} waited for its own end; call ctx.stop() instead")
         await self._cell.stopped.wait()
 

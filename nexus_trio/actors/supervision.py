@@ -1,4 +1,4 @@
-"""The rules for an actor that fails. No I/O here: `cell.py` acts on them."""
+"""The rules for an actor that fails. No I/O here: `supervisor.py` acts on them."""
 
 import enum
 import random

@@ -37,6 +37,8 @@ async def supervise(cell: Cell) -> None:
     except BaseException as error:
         if cell.parent is not None and _failure_in(error) is not None:
             cell.parent.child_escalated = True
+        if announce and _is_cancelled():
+            system.count_cut_off(actors=1, waiting=cell.depth)
         raise
     finally:
         cell.halt()
@@ -92,15 +94,16 @@ async def _run_with_restarts(cell: Cell) -> None:
 
 async def _run_once(cell: Cell) -> None:
     """Call the actor's function. Its children and background tasks share its nursery."""
-    cell.child_escalated = False
+    cell.child_escalated = cell.failed_itself = False
     async with trio.open_nursery() as nursery:
+        cell.nursery = nursery
         run = cell.behavior(ActorContext[Any](cell, nursery), *cell.args)
         if not inspect.isawaitable(run):
             raise ConfigurationError(f"the behavior of {cell.ref.path} must be an `async def`")
         try:
             await run
         except Exception:
-            cell.child_escalated = False  # whatever else went wrong, this failure is its own
+            cell.failed_itself = True  # whatever else went wrong, this failure is its own
             raise
         del run
 
@@ -115,12 +118,13 @@ async def _run_once(cell: Cell) -> None:
 
 def _settle_hands(cell: Cell, raised: BaseException | None) -> bool:
     """Give each message still in hand its outcome. True if a retry policy covers the failure."""
-    error = None if raised is None or cell.child_escalated else _failure_in(raised)
+    innocent = cell.child_escalated and not cell.failed_itself
+    error = None if raised is None or innocent else _failure_in(raised)
     if isinstance(error, KeyboardInterrupt):
         error = None
     retried = error is not None and any(loop.holds_retried() for loop in cell.loops)
     if raised is not None and cell.parent is not None and _is_cancelled():
-        cell.system.count_cut_off(sum(len(loop.hand) for loop in cell.loops))
+        cell.system.count_cut_off(in_hand=sum(len(loop.hand) for loop in cell.loops))
     for loop in list(cell.loops):
         if raised is None:
             loop.abandon()

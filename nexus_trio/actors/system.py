@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
@@ -52,7 +53,7 @@ class ActorSystem:
         self._guardian: ActorContext[Any] | None = None
         self._scope = trio.CancelScope()
         self._shutdown_callbacks: dict[object, Callable[[], object]] = {}
-        self._cut_off: list[int] = []
+        self._cut_off = Counter[str]()
         self._stopped = trio.Event()
 
     def spawn(
@@ -130,9 +131,9 @@ class ActorSystem:
         # Only the top of the path: actors below it may be one for each customer.
         self._restarts.add(1, {"nexus.actor.path": "/".join(path.split("/")[:3])})
 
-    def count_cut_off(self, in_hand: int) -> None:
+    def count_cut_off(self, *, actors: int = 0, in_hand: int = 0, waiting: int = 0) -> None:
         if self._scope.cancel_called:
-            self._cut_off.append(in_hand)
+            self._cut_off.update(actors=actors, in_hand=in_hand, waiting=waiting)
 
     async def _run(self, task_status: trio.TaskStatus[None]) -> None:
         self._root.args = (task_status,)
@@ -143,8 +144,9 @@ class ActorSystem:
             self.shutdown_reason = self.shutdown_reason or "an error or a cancellation"
             if self._cut_off:
                 logger.warning(
-                    "The shutdown deadline cut off %d actor(s) and %d message(s) in hand",
-                    len(self._cut_off), sum(self._cut_off),
+                    "The shutdown deadline cut off %d actor(s) and %d message(s) in hand, "
+                    "with %d more in mailboxes",
+                    self._cut_off["actors"], self._cut_off["in_hand"], self._cut_off["waiting"],
                 )  # fmt: skip
             self.failure_log.flush()
             self._listener_log.flush()

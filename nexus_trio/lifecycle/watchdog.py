@@ -7,7 +7,7 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from ..actors.checks import require, require_positive
+from ..actors.checks import require, require_instance, require_positive
 from ..actors.context import ActorContext
 from ..actors.errors import describe
 from ..actors.throttle import ThrottledLog
@@ -53,6 +53,7 @@ class LifecycleWatchdog:
         shutdown_timeout: float = 10,
         memory_probe: Callable[[], int] | None = None,
     ) -> None:
+        require_instance("thresholds", thresholds, LifecycleThresholds)
         require_positive("check_interval", check_interval)
         require("shutdown_timeout", shutdown_timeout)
         self.thresholds = thresholds

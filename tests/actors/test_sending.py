@@ -213,6 +213,7 @@ async def test_an_actor_cannot_wait_for_its_own_end_while_other_tasks_read(autoj
     async def run():
         async with open_actor_system() as system:
             system.spawn(actor, supervision=Supervision(max_restarts=0))
+            await trio.sleep(2)
 
     with trio.fail_after(5), pytest.raises(DeadlockError):
         await run()

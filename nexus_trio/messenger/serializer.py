@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin, get_type_hints
 
 import attrs
 import msgspec
@@ -50,6 +51,26 @@ def require_message_class(cls: object) -> None:
         )
 
 
+def _require_public_fields(annotation: Any, seen: set[type]) -> None:
+    """msgspec leaves the private fields of an attrs class out, which would lose their values."""
+    for part in get_args(annotation):
+        _require_public_fields(part, seen)
+    cls = get_origin(annotation) or annotation
+    if not isinstance(cls, type) or cls in seen:
+        return
+    seen.add(cls)
+    for field in attrs.fields(cls) if attrs.has(cls) else ():
+        if field.name.startswith("_"):
+            raise ConfigurationError(
+                f"{cls.__name__}.{field.name} would be left out of the JSON; "
+                "name the field without the leading underscore"
+            )
+    with suppress(NameError):  # a class that is only sent may name types that are not imported
+        for hint in get_type_hints(cls).values():
+            if get_origin(hint) is not ClassVar:
+                _require_public_fields(hint, seen)
+
+
 class JsonSerializer:
     """A JSON body with a `type` header.
 
@@ -73,6 +94,7 @@ class JsonSerializer:
         cls = type(message)
         if cls not in self._headers:
             require_message_class(cls)
+            _require_public_fields(cls, set())
             self._headers[cls] = {"type": type_name(cls)}
         try:
             return msgspec.json.encode(message), self._headers[cls]
@@ -97,6 +119,7 @@ class JsonSerializer:
 
     def _add(self, cls: type) -> None:
         require_message_class(cls)
+        _require_public_fields(cls, set())
         name = type_name(cls)
         other = self.types.setdefault(name, cls)
         if other is not cls:

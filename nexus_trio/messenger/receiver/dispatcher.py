@@ -68,8 +68,9 @@ class Dispatcher:
         self.held_bytes = 0
         #: How many of them take no place in the window: waiting, being parked or handed back.
         self.aside = 0
-        #: Whether the last fetch found nothing.
+        #: Whether the last fetch found nothing, and no key has been let go since it began.
         self.ran_dry = False
+        self.freed_a_key = False
         self.closed = False
         #: The error that the actor has yet to raise.
         self.fatal: NexusError | None = None
@@ -88,11 +89,9 @@ class Dispatcher:
         self._has_route_keys = any(route.key for route in routes)
         for route in routes:
             self.outlets.get(route.target)
-        self.dead_letter_outlet = (
-            self.outlets.make(dead_letters, AckPolicy.ON_ENQUEUE)
-            if dead_letters and config.unroutable_policy is UnroutablePolicy.DEAD_LETTERS
-            else None
-        )
+        self.dead_letter_outlet = None
+        if dead_letters is not None and config.unroutable_policy is UnroutablePolicy.DEAD_LETTERS:
+            self.dead_letter_outlet = self.outlets.make(dead_letters, AckPolicy.ON_ENQUEUE)
 
     # On the way in
 
@@ -106,7 +105,7 @@ class Dispatcher:
             self.held[held] = None
             body = delivery.body or b""
             self.held_bytes += len(body)
-            if self.closed:
+            if self.closed or self.fatal is not None:
                 self.hand_back(held)
                 continue
             try:
@@ -286,6 +285,7 @@ class Dispatcher:
     def give_up(self, held: Held, stopped: ActorRef[Any]) -> None:
         self.telemetry.refused(held, EnqueueResult.DROPPED)
         self.hand_back(held)
+        self.hand_back_unstarted(list(self.held))  # or the next of its key would overtake it
         if self.path.startswith(stopped.path + "/"):
             self.close()  # the target is our own ancestor, so we are about to be stopped too
         elif not self.closed:

@@ -19,18 +19,19 @@ async def take_in(dispatcher: Dispatcher) -> None:
             continue
 
         asked_at = trio.current_time()
+        dispatcher.freed_a_key = False
         deliveries = await receiver.get(room, config.max_bytes_in_flight - dispatcher.held_bytes)
-        dispatcher.ran_dry = not deliveries
+        dispatcher.ran_dry = not deliveries and not dispatcher.freed_a_key
         if deliveries:
             dispatcher.group.fetched += len(deliveries)
             leases.taken(asked_at)
             dispatcher.admit(deliveries)
             await trio.lowlevel.checkpoint()
-        else:
+        elif dispatcher.ran_dry:
             dispatcher.group.notice_idle()
-            with dispatcher.idle_wait:
-                await receiver.wait(config.poll_interval)
-            dispatcher.idle_wait = trio.CancelScope()
+            if not dispatcher.closed and dispatcher.fatal is None:
+                with trio.CancelScope() as dispatcher.idle_wait:
+                    await receiver.wait(config.poll_interval)
 
 
 def _room(dispatcher: Dispatcher) -> int:

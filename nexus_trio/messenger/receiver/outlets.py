@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.context import attach, detach
+
 from ...actors.mailbox import EnqueueResult
 from ...actors.parcel import Parcel
 from ...actors.ref import ActorRef
@@ -100,7 +102,7 @@ class TellOutlet(Outlet):
             if held.start():
                 self.dispatcher.telemetry.open_span(held)
                 try:
-                    await self.target.tell(held.message)
+                    await self._tell(held)
                 except Exception as error:
                     held.failed(error)
                 except BaseException:
@@ -109,6 +111,14 @@ class TellOutlet(Outlet):
                 else:
                     held.handled()
             self.backlog.popleft()
+
+    async def _tell(self, held: Held) -> None:
+        token = None if held.context is None else attach(held.context)
+        try:
+            await self.target.tell(held.message)
+        finally:
+            if token is not None:
+                detach(token)
 
 
 class Outlets:

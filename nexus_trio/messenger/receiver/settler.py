@@ -126,7 +126,11 @@ class Settler:
         for held in batch:
             del holdings[held]
             size += len(held.delivery.body or b"")
+            if held.delivery.key is not None:  # the broker may have kept its successor from us
+                dispatcher.freed_a_key, dispatcher.ran_dry = True, False
         dispatcher.held_bytes -= size
+        if dispatcher.freed_a_key and not holdings:
+            dispatcher.idle_wait.cancel()
         if group.on_trial is not None and group.on_trial in batch:
             group.on_trial = None
         group.advance()

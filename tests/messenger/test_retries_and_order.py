@@ -180,6 +180,18 @@ async def test_after_a_lost_lease_nothing_starts_and_the_ack_is_dropped(autojump
     assert rig.telemetry.counts() == {"settlements.dropped": 3}
 
 
+async def test_nothing_starts_on_a_lease_that_ran_out_during_an_outage(autojump_clock, queue):
+    await queue.send_many(orders(3), key="a")
+    async with open_rig(queue) as rig:
+        target = rig.actor(taking(50), concurrency=3)
+        await trio.sleep(1)
+        rig.receive(target)
+        await trio.sleep(1)
+        rig.broker.die()
+        await trio.sleep(200)
+        assert rig.started == [0]
+
+
 async def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
     autojump_clock, queue
 ):

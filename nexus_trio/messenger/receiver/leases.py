@@ -11,7 +11,7 @@ import trio
 from ...actors.errors import describe
 from ...actors.throttle import ThrottledLog
 from ...actors.wakeup import Wakeup
-from .held import SETTLING
+from .held import SETTLING, Held
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
@@ -26,6 +26,7 @@ class Leases:
         self._interval = dispatcher.receiver.lease / 3
         self._due = math.inf  # no timer runs while nothing is held
         self._wakeup = Wakeup()
+        self._watch_wakeup = Wakeup()
         self._renewing = trio.Lock()
 
     def taken(self, at: float) -> None:
@@ -33,6 +34,17 @@ class Leases:
         if self._due == math.inf:
             self._due = at + self._interval
             self._wakeup.set()
+            self._watch_wakeup.set()
+
+    async def watch(self) -> None:
+        """If no renewal gets through in time, the messages may be with another worker by now."""
+        while True:
+            due = self._due
+            with trio.move_on_at(due + 2 * self._interval) as lease:
+                await self._watch_wakeup.wait()
+            if lease.cancelled_caught and self._due == due:
+                self._recall(list(self._dispatcher.held))
+                await trio.sleep(self._interval)
 
     async def keep(self) -> None:
         while True:
@@ -59,9 +71,12 @@ class Leases:
         if not (holdings := list(dispatcher.held)):
             return
         lost = set(await dispatcher.receiver.renew([held.delivery for held in holdings]))
-        gone = [h for h in holdings if h.delivery in lost and h.stage is not SETTLING]
+        self._recall([held for held in holdings if held.delivery in lost])
+
+    def _recall(self, holdings: list[Held]) -> None:
+        gone = [h for h in holdings if h.stage is not SETTLING and not h.delivery.recalled]
         for held in gone:
             held.delivery.recalled = True
         if gone:
             self._log.log(logging.WARNING, "The lease on %d message(s) was lost", len(gone))
-            dispatcher.hand_back_unstarted(gone)
+            self._dispatcher.hand_back_unstarted(gone)

@@ -52,6 +52,7 @@ class Settler:
         with self._shield:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.leases.keep)
+                nursery.start_soon(self.leases.watch)
                 for outbox in self._outboxes:
                     nursery.start_soon(outbox.run, self._end_if_done)
         self._log.flush()

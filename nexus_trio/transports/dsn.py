@@ -11,7 +11,7 @@ import attrs
 
 from ..actors.errors import ConfigurationError
 
-Converter = Callable[[str], Any]
+Converter = Callable[[Any], Any]
 
 _SHAPE = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{1,30})?) ?(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
@@ -33,38 +33,50 @@ class Dsn:
         if match is None:
             raise ConfigurationError("a DSN must start with its scheme, as in sqlite:///queue.db")
         scheme, authority, path, query = match.groups("")
-        pairs = parse_qsl(query, keep_blank_values=True)
+        pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+        if len(dict(pairs)) < len(pairs):
+            raise ConfigurationError("the DSN gives one of its options twice")
         return cls(scheme.lower(), authority, path, {**dict(pairs), **(options or {})})
 
     def options(self, **known: Converter) -> dict[str, Any]:
-        """The options that were given, each passed through its converter if it is text."""
+        """The options that were given, each passed through its converter."""
+        # A password with a bare "?" in it spills into the query, as far as the "@" that ends it.
+        spilled = ":" in self.authority and any("@" in f"{n}{v}" for n, v in self.query.items())
         values = {}
         for name, value in self.query.items():
             if name not in known:
+                shown = "of that name (in a password, write ? as %3F)" if spilled else repr(name)
                 raise ConfigurationError(
-                    f"{self.scheme}:// has no option {name!r}; "
+                    f"{self.scheme}:// has no option {shown}; "
                     f"the known ones are: {', '.join(sorted(known))}"
                 )
             try:
-                plain = isinstance(value, str | int | float)
-                values[name] = known[name](str(value)) if plain else value
+                values[name] = known[name](value)
             except ValueError as error:
-                raise ConfigurationError(f"the DSN option {name} is wrong: {error}") from None
+                cause = "" if spilled else f": {error}"
+                raise ConfigurationError(f"the DSN option {name} is wrong{cause}") from None
         return values
 
 
-def parse_size(text: str) -> int:
+def parse_name(text: object) -> str:
+    # An empty name is most often a variable that was not set.
+    if not isinstance(text, str) or not text or re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"expected a name in UTF-8, not {text!r}")
+    return text
+
+
+def parse_size(text: object) -> int:
     """Bytes, from `1048576`, `128M`, `128mb`, `128MiB` or `1.5G`. Units are powers of 1024."""
-    if match := _SIZE.fullmatch(text.strip()):
+    if match := _SIZE.fullmatch(str(text).strip()):
         power = " kmgt".index((match[2] or " ").lower())
         if (size := int(Fraction(match[1]) * 1024**power)) > 0:
             return size
     raise ValueError(f"expected a size such as 512K, 128M or 1.5G, not {text!r}")
 
 
-def parse_seconds(text: str) -> float:
+def parse_seconds(text: object) -> float:
     try:
-        seconds = float(text)
+        seconds = float(str(text))
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < math.inf:

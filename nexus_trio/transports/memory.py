@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager
 
 import attrs
@@ -65,13 +65,13 @@ class MemoryBroker:
             taken.append(self.entries[heapq.heappop(self._ready)])
             max_bytes -= len(taken[-1].message.body or b"")
         keys = [entry.message.key for entry in taken if entry.message.key is not None]
-        share = math.ceil((limit - len(taken)) / (len(keys) or 1))
-        for key in keys:
-            for entry in itertools.islice(self._by_key[key].values(), 1, 1 + share):
-                if entry.holder is not None or len(taken) >= limit or max_bytes <= 0:
-                    break
-                taken.append(entry)
-                max_bytes -= len(entry.message.body or b"")
+        share = math.ceil(max(limit - len(taken), 0) / (len(keys) or 1))
+        behind = [entry for key in keys for entry in self._behind_first(key, share)]
+        for entry in sorted(behind, key=lambda e: e.id):
+            if len(taken) >= limit or max_bytes <= 0:
+                break
+            taken.append(entry)
+            max_bytes -= len(entry.message.body or b"")
         return [self._lease(entry, expires) for entry in sorted(taken, key=lambda e: e.id)]
 
     def hand_back(self, entry: _Entry) -> None:
@@ -104,6 +104,10 @@ class MemoryBroker:
 
     def has_ready(self) -> bool:
         return bool(self._ready)
+
+    def _behind_first(self, key: bytes, count: int) -> Iterator[_Entry]:
+        line = itertools.islice(self._by_key[key].values(), 1, 1 + count)
+        return itertools.takewhile(lambda entry: entry.holder is None, line)
 
     def _lease(self, entry: _Entry, expires: float) -> Delivery:
         message = entry.message
@@ -140,15 +144,16 @@ class MemoryTransport(Transport):
         self.broker = broker or MemoryBroker()
         self.lease = redeliver_timeout
         self.attributes = {"messaging.system": "memory"}
+        self._closed = False
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
-        await checkpoint()
+        await self._begin()
         self.broker.catch_up()
         for message in batch:
             self.broker.add(message, delay)
 
     async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
-        await checkpoint()
+        await self._begin()
         self.broker.catch_up()
         deliveries = self.broker.take(limit, max_bytes, trio.current_time() + self.lease)
         for delivery in deliveries:
@@ -171,7 +176,7 @@ class MemoryTransport(Transport):
     async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
         ours, lost = await self._sort([failure.delivery for failure in failures])
         for failure in failures:
-            if entry := ours.get(failure.delivery):
+            if entry := ours.pop(failure.delivery, None):
                 id, message = str(entry.id), entry.message
                 self.broker.failed[id] = FailedMessage(
                     id, message.body, dict(message.headers), message.key, failure.error,
@@ -199,7 +204,7 @@ class MemoryTransport(Transport):
             entry.attempts = attempts
 
     async def statistics(self) -> TransportStatistics:
-        await checkpoint()
+        await self._begin()
         broker = self.broker
         broker.catch_up()
         in_flight = len(broker.leased)
@@ -209,20 +214,27 @@ class MemoryTransport(Transport):
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:
+        await self._begin()
         wanted = None if ids is None else id_set(ids)
         parked = [m for m in self.broker.failed.values() if wanted is None or m.id in wanted]
         yield _FailedStore(self.broker, parked)
 
     def close(self) -> None:
+        self._closed = True
         for entry in list(self.broker.leased.values()):
             if entry.holder is not None and entry.holder.receipt is self:
                 self.broker.hand_back(entry)
+
+    async def _begin(self) -> None:
+        await checkpoint()
+        if self._closed:
+            raise trio.ClosedResourceError("the transport was used after its `async with` block")
 
     async def _sort(
         self, deliveries: Sequence[Delivery]
     ) -> tuple[dict[Delivery, _Entry], list[Delivery]]:
         """The deliveries that are still ours, with their entries, and those that are not."""
-        await checkpoint()
+        await self._begin()
         ours, lost = {}, []
         for delivery in deliveries:
             entry = self.broker.leased.get(int(delivery.id))
@@ -240,10 +252,17 @@ class _FailedStore(FailedStore):
 
     async def next_page(self) -> Sequence[FailedMessage]:
         await checkpoint()
-        return list(itertools.islice(self._messages, 1000))
+        page, size = [], 0
+        for message in itertools.islice(self._messages, 1000):
+            page.append(message)
+            size += len(message.body or b"")
+            if size >= MAX_MESSAGE_SIZE:
+                break
+        return page
 
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         found = await self._pop(messages)
+        self._broker.catch_up()  # what is due by now goes first
         for message in found:
             self._broker.add(Outgoing(message.body, message.headers, message.key))
         return len(found)
@@ -256,8 +275,10 @@ class _FailedStore(FailedStore):
         return [m for m in messages if self._broker.failed.pop(m.id, None) is not None]
 
 
-def _not_text(_: str) -> None:
-    raise ValueError("expected a MemoryBroker")
+def _broker(value: object) -> MemoryBroker:
+    if not isinstance(value, MemoryBroker):
+        raise ValueError("expected a MemoryBroker")
+    return value
 
 
 @asynccontextmanager
@@ -265,7 +286,7 @@ async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
     if dsn.authority or dsn.path.strip("/"):
         raise ConfigurationError("memory:// takes no host or path: each one is its own queue")
     options = dsn.options(
-        broker=_not_text, redeliver_timeout=parse_seconds, max_message_size=parse_size
+        broker=_broker, redeliver_timeout=parse_seconds, max_message_size=parse_size
     )
     transport = MemoryTransport(serializer, **options)
     try:

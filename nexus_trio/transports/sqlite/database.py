@@ -80,6 +80,11 @@ class Database:
                 schema.prepare(connection, self.path)
                 connection.execute("PRAGMA synchronous = NORMAL")
                 connection.execute("PRAGMA secure_delete = FAST")
+                # A batch rewrites more than the default cache holds, and the undo log of one
+                # statement would otherwise go through a temporary file.
+                connection.execute("PRAGMA cache_size = -8192")
+                connection.execute("PRAGMA temp_store = MEMORY")
+                connection.execute("PRAGMA wal_autocheckpoint = 4000")
                 connection.execute("PRAGMA journal_size_limit = 67108864")
             except BaseException:
                 connection.close()

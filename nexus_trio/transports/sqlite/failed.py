@@ -1,5 +1,6 @@
 """The failed store: a table in the queue's own file, so that moving a message is atomic."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from sqlite3 import Connection
@@ -43,11 +44,13 @@ class SqliteFailedStore(FailedStore):
         return await self._database.call(self._take_out, messages, requeue=False)
 
     def _read(self, db: Connection) -> list[FailedMessage]:
-        chosen, ids = ("", []) if self._ids is None else (f"AND {IN_IDS}", [self._ids])
+        chosen, ids = "id > ? AND id <= ?", []
+        if self._ids is not None:  # the plus signs keep SQLite from walking the range instead
+            chosen, ids = f"+id > ? AND +id <= ? AND {IN_IDS}", [self._ids]
         query = f"""
             SELECT id, CAST(body AS BLOB), CAST(headers AS BLOB),
                 key, error, traceback, attempts, failed_at
-            FROM nexus_failed WHERE queue = ? AND id > ? AND id <= ? {chosen}
+            FROM nexus_failed WHERE queue = ? AND {chosen}
             ORDER BY id LIMIT {_PAGE_MESSAGES}"""
         page, size = [], 0
         with closing(db.execute(query, (self._queue.name, self._after, self._last, *ids))) as rows:
@@ -71,4 +74,4 @@ class SqliteFailedStore(FailedStore):
 
 
 def _numbers(ids: Collection[str]) -> str:
-    return to_json([int(id) for id in ids if id.isascii() and id.isdigit() and len(id) < 19])
+    return to_json([int(id) for id in ids if re.fullmatch("[1-9][0-9]{0,17}", id)])

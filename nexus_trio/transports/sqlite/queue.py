@@ -18,7 +18,7 @@ import msgspec
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
-from .schema import BEHIND, LEASED, READY
+from .schema import BEHIND, LEASED, NO_EXPIRY, NO_LEASE, READY
 
 IN_IDS = "id IN (SELECT value FROM json_each(?))"
 
@@ -29,14 +29,25 @@ _INSERT = f"""
             SELECT 1 FROM nexus_messages WHERE queue = ?1 AND key = ?2
         ) THEN {BEHIND} ELSE {READY} END)"""
 _HAND_BACK = f"""
-    UPDATE nexus_messages AS this SET lease = 0, expires = 0, state =
+    UPDATE nexus_messages AS this SET lease = {NO_LEASE}, expires = {NO_EXPIRY}, state =
         CASE WHEN key IS NOT NULL AND EXISTS (
             SELECT 1 FROM nexus_messages
             WHERE queue = this.queue AND key = this.key AND id < this.id
         ) THEN {BEHIND} ELSE {READY} END"""
-_ARE_READY = f"queue = :queue AND state = {READY} AND expires = 0"
+_ARE_READY = f"queue = :queue AND state = {READY} AND expires = {NO_EXPIRY}"
 _HAVE_EXPIRED = f"queue = :queue AND state = {LEASED} AND expires <= :now"
 _ARE_DUE = "queue = :queue AND due <= :now"
+_READY_ROWS = f"SELECT {_COLUMNS} FROM nexus_messages WHERE {_ARE_READY} ORDER BY id LIMIT :limit"
+# Up to :share rows behind each of :heads. CROSS JOIN fixes the order in which tables are read.
+_ROWS_BEHIND = f"""
+    SELECT state, {_COLUMNS} FROM nexus_messages WHERE id IN (
+        SELECT follower.id FROM json_each(:heads)
+        CROSS JOIN nexus_messages AS head ON head.id = value
+        CROSS JOIN nexus_messages AS follower ON follower.id IN (
+            SELECT id FROM nexus_messages
+            WHERE queue = head.queue AND key = head.key AND id > head.id ORDER BY id LIMIT :share
+        )
+    ) ORDER BY id"""
 
 _decode_headers = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -70,7 +81,7 @@ class Queue:
         self._first_lease = self._last_lease = (secrets.randbits(30) + 1) << 32
 
     def insert(self, db: Connection, batch: Sequence[Outgoing], delay: float) -> None:
-        rows = ((self.name, m.key, to_json(m.headers), m.body) for m in batch)
+        rows = ((self.name, m.key, to_json(dict(m.headers)), m.body) for m in batch)
         # Only a send waits for the disk. An ack that a power cut undoes is merely a repeat.
         db.execute("PRAGMA synchronous = FULL")
         try:
@@ -99,6 +110,8 @@ class Queue:
         db.execute(f"DELETE FROM nexus_delayed WHERE {_ARE_DUE}", now)
 
     def take(self, db: Connection, limit: int, max_bytes: int) -> list[Delivery]:
+        if limit <= 0 or max_bytes <= 0:
+            return []
         # Look before locking, so that idle workers are in nobody's way.
         [(ready, expired, due)] = db.execute(
             f"""SELECT EXISTS (SELECT 1 FROM nexus_messages WHERE {_ARE_READY}),
@@ -128,26 +141,26 @@ class Queue:
     def _choose(self, db: Connection, limit: int, max_bytes: int) -> list[Any]:
         """The oldest ready rows and then, if there is room, the rows behind them on their keys."""
         rows = []
-        ready = f"SELECT {_COLUMNS} FROM nexus_messages WHERE {_ARE_READY} ORDER BY id LIMIT :limit"
-        with closing(db.execute(ready, {"queue": self.name, "limit": limit})) as cursor:
+        with closing(db.execute(_READY_ROWS, {"queue": self.name, "limit": limit})) as cursor:
             for row in cursor:
                 rows.append(row)
                 max_bytes -= len(row[1] or b"")
                 if max_bytes <= 0:
                     return rows
-        if len(rows) == limit or not (heads := [row for row in rows if row[3] is not None]):
+        if len(rows) == limit or not (heads := [row[0] for row in rows if row[3] is not None]):
             return rows
 
-        share = math.ceil((limit - len(rows)) / len(heads))
-        behind = f"""SELECT state, {_COLUMNS} FROM nexus_messages
-            WHERE queue = ? AND key = ? AND id > ? ORDER BY id LIMIT ?"""
-        for head in heads:
-            with closing(db.execute(behind, (self.name, head[3], head[0], share))) as cursor:
-                for row in cursor:
-                    if row[0] != BEHIND or len(rows) == limit or max_bytes <= 0:
+        values = {"heads": to_json(heads), "share": math.ceil((limit - len(rows)) / len(heads))}
+        interrupted = set()  # keys with a row still leased, which no later row may pass
+        with closing(db.execute(_ROWS_BEHIND, values)) as cursor:
+            for state, *row in cursor:
+                if state != BEHIND:
+                    interrupted.add(row[3])
+                elif row[3] not in interrupted:
+                    rows.append(tuple(row))
+                    max_bytes -= len(row[1] or b"")
+                    if len(rows) == limit or max_bytes <= 0:
                         break
-                    rows.append(row[1:])
-                    max_bytes -= len(row[2] or b"")
         return sorted(rows)
 
     def ack(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:

@@ -8,18 +8,22 @@ VERSION = 1
 
 # The states of a message. Of those with one key only the first is ever READY, so a long backlog
 # on one key is never scanned in search of the others.
-READY, BEHIND, LEASED = 0, 1, 2
+READY, BEHIND, LEASED = 2, 3, 4
+
+# SQLite stores 0 and 1 in no bytes, and a row that grows splits its page. The states, and these
+# values for a row that nobody holds, take as much room as a lease, which is thus written in place.
+NO_LEASE, NO_EXPIRY = -(2**62), -0.5
 
 _STATEMENTS = (
     "CREATE TABLE nexus_schema (version INTEGER NOT NULL)",
     f"INSERT INTO nexus_schema VALUES ({VERSION})",
     # The body is last in each table, so that reading the other columns never walks through it.
-    """CREATE TABLE nexus_messages (
+    f"""CREATE TABLE nexus_messages (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         queue TEXT NOT NULL,
         state INTEGER NOT NULL,
-        lease INTEGER NOT NULL DEFAULT 0,
-        expires REAL NOT NULL DEFAULT 0,
+        lease INTEGER NOT NULL DEFAULT {NO_LEASE},
+        expires REAL NOT NULL DEFAULT {NO_EXPIRY},
         attempts INTEGER NOT NULL DEFAULT 0,
         suspect INTEGER NOT NULL DEFAULT 0,
         key BLOB,

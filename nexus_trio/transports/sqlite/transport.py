@@ -14,7 +14,7 @@ from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
 from ...messenger.serializer import Serializer
 from ...messenger.transport import MAX_MESSAGE_SIZE, Transport, TransportStatistics
-from ..dsn import Dsn, parse_seconds, parse_size
+from ..dsn import Dsn, parse_name, parse_seconds, parse_size
 from .database import Database
 from .failed import SqliteFailedStore
 from .queue import Queue
@@ -85,11 +85,14 @@ class SqliteTransport(Transport):
         yield store
 
     async def release_all(self) -> None:
+        cause = f"{self._database.path} is busy"
         with trio.move_on_after(0.3, shield=True):
             try:
                 await self._call(self._queue.release_all)
+                return
             except NexusError as error:
-                logger.warning("Leased messages will come back when their lease ends: %s", error)
+                cause = str(error)
+        logger.warning("Leased messages will come back when their lease ends: %s", cause)
 
     def _announce(self) -> None:
         self._news.set()
@@ -97,7 +100,9 @@ class SqliteTransport(Transport):
 
 @asynccontextmanager
 async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
-    options = dsn.options(queue=str, redeliver_timeout=parse_seconds, max_message_size=parse_size)
+    options = dsn.options(
+        queue=parse_name, redeliver_timeout=parse_seconds, max_message_size=parse_size
+    )
     database = Database(_path(dsn))
     transport = SqliteTransport(database, serializer, **options)
     with share_the_gil():
@@ -112,7 +117,7 @@ async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
 
 
 def _path(dsn: Dsn) -> str:
-    name = unquote(dsn.path[1:])
+    name = unquote(dsn.path[1:], errors="surrogateescape")
     if dsn.authority or not name or "\0" in name:
         raise ConfigurationError(
             "expected sqlite:///relative.db (three slashes) or sqlite:////absolute.db (four)"
@@ -124,4 +129,6 @@ def _path(dsn: Dsn) -> str:
         raise ConfigurationError(f"{path} is a folder, not a SQLite database")
     if not os.path.isdir(os.path.dirname(path)):
         raise ConfigurationError(f"cannot create {path}: its folder does not exist")
+    if os.path.isfile(path) and os.path.getsize(path) == 1:  # SQLite would write over it
+        raise ConfigurationError(f"{path} is not a SQLite database")
     return path

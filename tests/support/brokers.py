@@ -1,0 +1,128 @@
+"""The brokers that the contract suite runs on. To add one, subclass `Broker` and list it."""
+
+import abc
+import sqlite3
+from contextlib import closing
+from urllib.parse import quote
+
+import attrs
+import trio
+
+from nexus_trio import JsonSerializer, MemoryBroker, TransportStatistics, open_transport
+
+PLENTY = 2**30
+PATIENCE = 60
+
+
+@attrs.frozen
+class Note:
+    number: int
+    text: str = ""
+
+
+SERIALIZER = JsonSerializer(Note)
+
+
+class Broker(abc.ABC):
+    """One fresh, empty queue."""
+
+    virtual_time = False
+    has_delays = True
+    orders_keys_across_workers = True
+    counts_in_flight = True
+    #: A lease runs out after the option `redeliver_timeout`.
+    has_timed_leases = True
+    #: Two open transports both get messages, without one waiting for the other to close.
+    shares_work = True
+
+    dsn: str
+
+    def options(self):
+        return {}
+
+    def open(self, **options):
+        return open_transport(self.dsn, SERIALIZER, options={**self.options(), **options})
+
+    @abc.abstractmethod
+    async def lose_leases(self, transport):
+        """Let the broker take back all that `transport` holds, without telling it."""
+
+    async def die(self, transport):
+        """As if the process of `transport` were killed: its closing hands nothing back."""
+        await self.lose_leases(transport)
+        async with self.open() as other:
+            await other.get(1, 1)  # the broker notices; closing hands this one back as it was
+
+
+class Memory(Broker):
+    virtual_time = True
+    dsn = "memory://"
+
+    def __init__(self, folder):
+        self.broker = MemoryBroker()
+
+    def options(self):
+        return {"broker": self.broker}
+
+    async def lose_leases(self, transport):
+        await trio.sleep(transport.lease)
+
+
+class Sqlite(Broker):
+    def __init__(self, folder):
+        self.path = folder / "queue.db"
+        self.dsn = f"sqlite:///{quote(str(self.path))}"
+
+    def sql(self, statement, *values):
+        with closing(sqlite3.connect(self.path, isolation_level=None, timeout=PATIENCE)) as db:
+            return db.execute(statement, values).fetchall()
+
+    async def lose_leases(self, transport):
+        self.sql("UPDATE nexus_messages SET expires = 1 WHERE expires > 0")
+
+
+BROKERS = [Memory, Sqlite]
+
+
+async def take(transport, count):
+    """Lease exactly `count` messages, however many fetches that needs."""
+    taken = []
+    with trio.fail_after(PATIENCE):
+        while len(taken) < count:
+            if batch := await transport.get(count - len(taken), PLENTY):
+                taken += batch
+            else:
+                await transport.wait(0.01)
+    return taken
+
+
+async def first_batch(transport, limit, max_bytes):
+    with trio.fail_after(PATIENCE):
+        while not (batch := await transport.get(limit, max_bytes)):
+            await transport.wait(0.01)
+    return batch
+
+
+async def assert_nothing_comes(transport):
+    for _ in range(3):
+        assert not await transport.get(10, PLENTY)
+        with trio.move_on_after(0.01):
+            await transport.wait(0.01)
+
+
+async def assert_counts(transport, ready=0, delayed=0, in_flight=0, failed=0):
+    """A broker's counts may lag, so they are given time."""
+    expected = TransportStatistics(ready, delayed, in_flight, failed)
+    found = None
+    with trio.move_on_after(10):
+        while (found := await transport.statistics()) != expected:
+            await trio.sleep(0.01)
+    assert found == expected
+
+
+def numbers(messages):
+    return [SERIALIZER.decode(m.body, m.headers).number for m in messages]
+
+
+def notes(count):
+    return [Note(number) for number in range(count)]

@@ -1,0 +1,69 @@
+"""The work of a call, counted in SQLite's own steps, does not grow with the backlog."""
+
+from collections import Counter
+
+import pytest
+
+from nexus_trio import Failure
+from tests.support.brokers import PLENTY, Note, Sqlite, notes, take
+
+
+async def steps_of_each_call(folder, backlog, key):
+    folder.mkdir()
+    broker, steps, label = Sqlite(folder), Counter(), "set-up"
+
+    async def counted(name, call):
+        nonlocal label
+        label = name
+        result = await call
+        label = "set-up"
+        return result
+
+    async with broker.open() as transport, broker.open(queue="other") as other:
+        for each in (other, transport):
+            await each.send_many(notes(backlog))
+            await each.reject([Failure(d, "no") for d in await take(each, backlog)])
+            await each.send_many(notes(backlog), delay=3600)
+            await each.send_many(notes(backlog), key=key)
+        await transport._database.call(
+            lambda db: db.set_progress_handler(lambda: steps.update([label]), 1)
+        )
+        await counted("send", transport.send(Note(1), key=key))
+        held = await counted("get", transport.get(10, PLENTY))
+        await counted("get again", transport.get(10, PLENTY))
+        await counted("renew", transport.renew(held))
+        await counted("record_attempts", transport.record_attempts(held[0], 1))
+        await counted("ack", transport.ack(held[:3]))
+        await counted("reject", transport.reject([Failure(d, "no") for d in held[3:6]]))
+        await counted("release", transport.release(held[6:8]))
+        await broker.lose_leases(transport)
+        await counted("get expired", transport.get(10, PLENTY))
+        await counted("requeue", transport.requeue_failed([str(2 * backlog)]))
+        await counted("remove", transport.remove_failed([str(2 * backlog - 1)]))
+        label = "close"
+    del steps["set-up"]
+    return steps
+
+
+@pytest.mark.parametrize(
+    "key", [None, "a", lambda note: note.number % 3], ids=["no key", "one key", "three keys"]
+)
+async def test_a_long_backlog_slows_no_call(tmp_path, key):
+    short = await steps_of_each_call(tmp_path / "short", 40, key)
+    long = await steps_of_each_call(tmp_path / "long", 2000, key)
+    assert len(short) == 12
+    assert {name: count for name, count in long.items() if count > 1.5 * short[name]} == {}
+
+
+async def test_a_fetch_takes_as_few_statements_for_many_keys_as_for_one(tmp_path):
+    counts = []
+    for keys in (1, 50):
+        async with Sqlite(tmp_path).open(queue=str(keys)) as transport:
+            await transport.send_many(notes(100), key=lambda note, keys=keys: note.number % keys)
+            statements = []
+            await transport._database.call(
+                lambda db, trace: db.set_trace_callback(trace), statements.append
+            )
+            assert len(await transport.get(100, PLENTY)) == 100
+            counts.append(len(statements))
+    assert counts[0] == counts[1]

@@ -170,7 +170,7 @@ async def test_after_a_lost_lease_nothing_starts_and_the_ack_is_dropped(autojump
         await trio.sleep(1)
         rig.receive(target)
         await trio.sleep(1)
-        rig.broker.fail("renew")
+        rig.broker.die()
         await trio.sleep(34)
         taken_over = await queue.get(10, 1000)
         rig.broker.heal()

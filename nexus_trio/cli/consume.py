@@ -1,5 +1,6 @@
 """`nexus-trio consume`."""
 
+import gc
 import logging
 import time
 from typing import Any
@@ -81,6 +82,7 @@ def consume(**options: Any) -> None:
             with default_logging():
                 logger.info("Stopped during start-up: %s", stopper.reason)
             return
+        gc.freeze()  # what was imported stays for good, so collections need not go through it
         with default_logging():
             trio.run(_Run(settings, stopper, screen).main, worker)
 

@@ -1,10 +1,12 @@
-"""huey on SQLite with its fastest settings: no results, no fsync, one worker thread."""
+"""huey on SQLite with no results and one worker thread, which is its fastest."""
+
+import os
 
 from huey import SqliteHuey
 
 from .meter import Meter, order
 
-huey = SqliteHuey(filename="huey.db", results=False, fsync=False)
+huey = SqliteHuey(filename="huey.db", results=False, fsync=os.environ["BENCH_FSYNC"] == "True")
 meter = Meter(exit_when_done=True)
 
 

@@ -4,9 +4,9 @@ from .harness import Contender, Goal, compare
 DSN = "sqlite:///orders.db"
 
 
-def huey(trial):
-    trial.call("peer_huey:fill")
-    return trial.call("peer_huey:consume")
+def huey(trial, fsync):
+    trial.call("peer_huey:fill", BENCH_FSYNC=False)
+    return trial.call("peer_huey:consume", BENCH_FSYNC=fsync)
 
 
 def run(rounds):
@@ -14,6 +14,8 @@ def run(rounds):
     contenders = [
         Contender("nexus-trio", 100_000, lambda trial: ours.consume(trial, DSN)),
         Contender(whole, 100_000, lambda trial: ours.whole_command(trial, DSN)),
-        Contender("huey", 10_000, huey),
+        Contender("huey", 10_000, lambda trial: huey(trial, fsync=True)),
+        # Not its default, and a power cut can then corrupt the file.
+        Contender("huey, fsync off", 10_000, lambda trial: huey(trial, fsync=False)),
     ]
     compare("SQLite", contenders, [Goal("nexus-trio", "huey", 10), Goal(whole, "huey", 10)], rounds)

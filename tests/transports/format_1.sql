@@ -11,7 +11,7 @@ CREATE TABLE nexus_delayed (
 INSERT INTO "nexus_delayed" VALUES(1,'default',1000000000.0,NULL,'{"type":"Note"}',X'7B226E756D626572223A372C2274657874223A22227D');
 INSERT INTO "nexus_delayed" VALUES(2,'default',99000000000.0,NULL,'{"type":"Note"}',X'7B226E756D626572223A382C2274657874223A22227D');
 CREATE TABLE nexus_failed (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        id INTEGER PRIMARY KEY,
         queue TEXT NOT NULL,
         failed_at REAL NOT NULL,
         attempts INTEGER NOT NULL,
@@ -54,5 +54,4 @@ CREATE INDEX nexus_delayed_by_due ON nexus_delayed (queue, due);
 CREATE INDEX nexus_failed_by_queue ON nexus_failed (queue);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('nexus_messages',7);
-INSERT INTO "sqlite_sequence" VALUES('nexus_failed',1);
 COMMIT;

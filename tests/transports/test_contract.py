@@ -371,6 +371,14 @@ async def test_a_parked_message_is_whole_and_requeues_with_no_attempts(clock, tr
     assert await transport.list_failed() == []
 
 
+async def test_a_parked_message_keeps_the_id_that_the_log_gave_it(clock, transport):
+    await transport.send_many(notes(3), key="a")
+    *fine, bad = await take(transport, 3)
+    await transport.ack(fine)
+    await transport.reject([Failure(bad, "no")])
+    assert [message.id for message in await transport.list_failed()] == [str(bad.id)]
+
+
 async def test_ids_choose_among_the_parked(clock, transport):
     await park(transport, notes(3), key="a")
     first, second, third = [message.id for message in await transport.list_failed()]

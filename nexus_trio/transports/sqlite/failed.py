@@ -29,7 +29,7 @@ class SqliteFailedStore(FailedStore):
         self._after = self._last = 0
 
     def begin(self, db: Connection) -> None:
-        """Leave out what is parked from now on, or retrying everything might never end."""
+        """Leave out what is requeued and parked again, or retrying everything might never end."""
         [(self._last,)] = db.execute("SELECT ifnull(max(id), 0) FROM nexus_failed").fetchall()
 
     async def next_page(self) -> Sequence[FailedMessage]:

@@ -175,8 +175,8 @@ class Queue:
             ours, lost = _sort(db, list(by_delivery))
             db.executemany(
                 """INSERT INTO nexus_failed
-                    (queue, key, headers, body, failed_at, attempts, error, traceback)
-                SELECT queue, key, headers, body, ?, ?, ?, ? FROM nexus_messages WHERE id = ?""",
+                    (id, queue, key, headers, body, failed_at, attempts, error, traceback)
+                SELECT id, queue, key, headers, body, ?, ?, ?, ? FROM nexus_messages WHERE id = ?""",
                 (
                     (time.time(), d.attempts, by_delivery[d].error, by_delivery[d].traceback, d.id)
                     for d in ours

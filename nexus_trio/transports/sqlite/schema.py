@@ -47,8 +47,9 @@ _STATEMENTS = (
         body BLOB
     )""",
     "CREATE INDEX nexus_delayed_by_due ON nexus_delayed (queue, due)",
+    # A parked message keeps the id that it has in the logs.
     """CREATE TABLE nexus_failed (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        id INTEGER PRIMARY KEY,
         queue TEXT NOT NULL,
         failed_at REAL NOT NULL,
         attempts INTEGER NOT NULL,

@@ -1,0 +1,97 @@
+"""Runs every example in the README and the docs, page by page, in an empty folder.
+
+- ```python title="x.py" is saved under that name; so is a block in any other language with a title.
+- ```python is run as a program. A ```text block right after it is its output.
+- In ```console, lines that start with `$ ` are run, and the others are their output.
+- In output, `...` stands for anything.
+- ```sh installs or tests the project itself, which is what CI does.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nexus_trio
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCE = re.compile(r"^```(\w*)(?: title=\"(.+?)\")?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def run(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=100,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stdout}"
+    return done.stdout
+
+
+def assert_shows(output, expected):
+    """Each expected line comes, in order. Lines that a page leaves out may come between."""
+    lines = iter(output.splitlines())
+    for line in expected.splitlines():
+        pattern = ".*".join(re.escape(part.strip()) for part in line.split("..."))
+        if line.strip() != "...":
+            assert any(re.fullmatch(pattern, x.strip()) for x in lines), f"{line!r} in:\n{output}"
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=name)
+def test_the_examples_run_as_shown(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    output = None
+    for language, title, code in FENCE.findall(page.read_text()):
+        previous, output = output, None
+        if title:
+            (tmp_path / title).write_text(code)
+        elif language == "python":
+            (tmp_path / "example.py").write_text(code)
+            output = run([sys.executable, "-W", "error", "example.py"], tmp_path)
+        elif language == "console":
+            for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.M):
+                assert_shows(run(["bash", "-c", command], tmp_path), expected)
+        elif language == "text" and previous is not None:
+            assert_shows(previous, code)
+        else:
+            assert language in ("text", "sh"), f"nothing runs this {language} block:\n{code}"
+
+
+def test_the_readmes_first_line_runs_once_installed(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    line = re.search(r"pip install -q \. && (.*)", (ROOT / "README.md").read_text())[1]
+    output = run(["bash", "-c", line], tmp_path)
+    assert output.count("shipping order") == 5
+    assert "5 messages reached the limit of 5" in output
+
+
+def test_ci_runs_the_readmes_test_command():
+    line = re.search(r".*bin/nox$", (ROOT / "README.md").read_text(), re.M)[0]
+    assert line in (ROOT / ".ci/run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_exported_and_in_the_reference():
+    public = {n for n, v in vars(nexus_trio).items() if n[0] != "_" and type(v) is not type(os)}
+    assert public == set(nexus_trio.__all__)
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in sorted(public) if not re.search(rf"\b{name}\b", reference)] == []

@@ -217,7 +217,7 @@ class MemoryTransport(Transport):
         await self._begin()
         wanted = None if ids is None else id_set(ids)
         parked = [m for m in self.broker.failed.values() if wanted is None or m.id in wanted]
-        yield _FailedStore(self.broker, parked)
+        yield _FailedStore(self.broker, sorted(parked, key=lambda message: int(message.id)))
 
     def close(self) -> None:
         self._closed = True

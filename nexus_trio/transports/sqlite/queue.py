@@ -176,7 +176,8 @@ class Queue:
             db.executemany(
                 """INSERT INTO nexus_failed
                     (id, queue, key, headers, body, failed_at, attempts, error, traceback)
-                SELECT id, queue, key, headers, body, ?, ?, ?, ? FROM nexus_messages WHERE id = ?""",
+                SELECT id, queue, key, headers, body, ?, ?, ?, ?
+                FROM nexus_messages WHERE id = ?""",
                 (
                     (time.time(), d.attempts, by_delivery[d].error, by_delivery[d].traceback, d.id)
                     for d in ours

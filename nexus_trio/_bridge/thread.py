@@ -1,0 +1,75 @@
+"""The one asyncio thread of a Trio run. It lives for as long as some `Bridge` is open."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from contextvars import Context, ContextVar
+from typing import Any
+
+import trio
+from anyio.from_thread import start_blocking_portal
+
+from .clock import hold_the_clock
+from .gil import share_the_gil
+
+#: The tasks of the bridge that the running asyncio code works for.
+owned_tasks: ContextVar[set[asyncio.Task[Any]]] = ContextVar("owned_tasks")
+
+
+class AsyncioThread:
+    def __init__(self) -> None:
+        self._users = 0
+        self._released = trio.Event()
+        self._ended = trio.Event()
+        self._portal = ExitStack()
+        portal = self._portal.enter_context(start_blocking_portal(name="nexus-trio asyncio"))
+        self.loop: asyncio.AbstractEventLoop = Context().run(portal.call, _prepare_loop)
+        trio.lowlevel.spawn_system_task(self._host)
+
+    @classmethod
+    def acquire(cls) -> "AsyncioThread":
+        # One for each run, not for the process: a forked child has the objects but not the thread.
+        thread = _current.get() or cls()
+        _current.set(thread)
+        thread._users += 1
+        return thread
+
+    async def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            _current.set(None)
+            self._released.set()
+            await self._ended.wait()
+
+    async def _host(self) -> None:
+        """A system task is cancelled when the run ends, so a forgotten client cannot hang exit."""
+        try:
+            with share_the_gil():
+                await self._released.wait()
+        finally:
+            # Only a name lookup that hangs can take this long, and the thread is a daemon.
+            with trio.move_on_after(1, shield=True), hold_the_clock():
+                await trio.to_thread.run_sync(
+                    self._portal.close, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+                )
+            self._ended.set()
+
+
+_current = trio.lowlevel.RunVar[AsyncioThread | None]("asyncio_thread", default=None)
+
+
+async def _prepare_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(_create_task)
+    return loop
+
+
+def _create_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any], **options: Any
+) -> asyncio.Task[Any]:
+    """asyncio has no nurseries, so note who started each task, to end it when its bridge closes."""
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    if (tasks := owned_tasks.get(None)) is not None:
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+    return task

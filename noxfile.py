@@ -48,3 +48,10 @@ def bench(session: nox.Session) -> None:
     """Run the benchmarks, or those named after `--`."""
     install(session, "bench")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def kafka(session: nox.Session) -> None:
+    """Serve Kafka on 127.0.0.1:9092 for the examples. With `-- fetch`, only get its jars."""
+    session.install("trustme")
+    session.run("python", "-m", "tests.support.kafka_server", *session.posargs)

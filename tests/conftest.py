@@ -1,4 +1,11 @@
+import os
+from contextlib import contextmanager
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.kafka_server import KafkaServer
+from tests.support.servers import Unavailable
 
 # The same examples on every run, so that a failure is the code's doing and not luck's.
 settings.register_profile(
@@ -9,3 +16,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@contextmanager
+def running(kind, tmp_path_factory):
+    try:
+        server = kind(tmp_path_factory.mktemp(kind.__name__))
+    except Unavailable as reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+    with server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    """Shared by all tests, so each uses topics of its own, and restarts it if it stops it."""
+    with running(KafkaServer, tmp_path_factory) as server:
+        yield server

@@ -1,7 +1,6 @@
 """The one asyncio thread of a Trio run. It lives for as long as some `Bridge` is open."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import ExitStack
 from contextvars import Context, ContextVar
 from typing import Any
@@ -65,7 +64,7 @@ async def _prepare_loop() -> asyncio.AbstractEventLoop:
 
 
 def _create_task(
-    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any], **options: Any
+    loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any
 ) -> asyncio.Task[Any]:
     """asyncio has no nurseries, so note who started each task, to end it when its bridge closes."""
     task = asyncio.Task(coroutine, loop=loop, **options)

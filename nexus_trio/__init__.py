@@ -11,7 +11,7 @@ from .actors.supervision import Backoff, Directive, Supervision
 from .actors.system import ActorSystem, open_actor_system
 from .lifecycle.thresholds import LifecycleThresholds
 from .lifecycle.watchdog import LifecycleWatchdog, MessagesProcessed, WorkerRecyclingTriggered
-from .messenger.envelope import Delivery, Envelope, Outgoing, UnknownMessage
+from .messenger.envelope import Delivery, Envelope, Outgoing, Tombstone, UnknownMessage
 from .messenger.errors import MessageError, TargetStoppedError, TransportError, UnknownTypeError
 from .messenger.events import (
     MessageConsumed,
@@ -31,6 +31,7 @@ from .messenger.tracing import TraceContextStamp
 from .messenger.transport import Receiver, Transport, TransportStatistics
 from .transports.memory import MemoryBroker
 from .transports.opening import open_transport
+from .worker.endpoint import Endpoint
 from .worker.handle import WorkerHandle
 from .worker.worker import MemoryLimitError, Worker
 
@@ -55,6 +56,7 @@ __all__ = [
     "DeadlockError",
     "Delivery",
     "Directive",
+    "Endpoint",
     "EnqueueResult",
     "Envelope",
     "FailedMessage",
@@ -89,6 +91,7 @@ __all__ = [
     "Serializer",
     "Supervision",
     "TargetStoppedError",
+    "Tombstone",
     "TraceContextStamp",
     "Transport",
     "TransportError",

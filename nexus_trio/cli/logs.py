@@ -7,6 +7,9 @@ from contextlib import ExitStack, contextmanager
 from ..actors.errors import printable
 from .output import printable_lines
 
+# These log every retry while their broker is away. The transports say the same, once.
+_CLIENTS = ("aiokafka",)
+
 
 class PlainFormatter(logging.Formatter):
     """One line for each record. Tracebacks are indented, so no text can pose as a record."""
@@ -35,6 +38,10 @@ def default_logging() -> Iterator[None]:
             if ours.level == logging.NOTSET and root.level == logging.WARNING:
                 ours.setLevel(logging.INFO)
                 undo.callback(ours.setLevel, logging.NOTSET)
+            for client in map(logging.getLogger, _CLIENTS):
+                if client.level == logging.NOTSET:
+                    client.setLevel(logging.CRITICAL)
+                    undo.callback(client.setLevel, logging.NOTSET)
         yield
 
 

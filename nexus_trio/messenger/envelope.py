@@ -44,6 +44,13 @@ class UnknownMessage:
 
 
 @attrs.frozen
+class Tombstone:
+    """A message with a key and no body: Kafka's way to say that the key is deleted."""
+
+    key: str | bytes | None
+
+
+@attrs.frozen
 class Envelope:
     """A decoded message, with what came along with it."""
 

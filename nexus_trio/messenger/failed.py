@@ -11,6 +11,9 @@ from ..actors.errors import describe
 from .envelope import Delivery
 
 TRACEBACK_LIMIT = 4000
+# A page of the failed store ends at whichever comes first.
+PAGE_MESSAGES = 1000
+PAGE_BYTES = 16 * 2**20
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ import attrs
 import msgspec
 
 from ..actors.errors import ConfigurationError, describe
+from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
 
 T = TypeVar("T", bound=type)
@@ -84,7 +85,8 @@ class JsonSerializer:
         self._decoders: dict[str | None, Callable[[bytes], Any]] = {}
         self._headers: dict[type, Mapping[str, str]] = {}
         for cls in (*types, *([default] if default else [])):
-            self._add(cls)
+            if cls is not Tombstone:  # it has no body to decode
+                self._add(cls)
         if default is None and len(self.types) == 1:
             (default,) = self.types.values()
         if default is not None:

@@ -7,10 +7,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeAlias
 
 import attrs
+import trio
 
 from ..actors.checks import require
 from ..actors.errors import ConfigurationError
-from .envelope import Delivery, Outgoing
+from .envelope import Delivery, Outgoing, Tombstone
 from .errors import MessageError
 from .failed import FailedMessage, FailedStore, Failure
 from .serializer import Serializer
@@ -51,6 +52,10 @@ class Receiver(Protocol):
         A transport that hears of every arrival may ignore the timeout.
         """
 
+    async def wait_recalled(self) -> None:
+        """Return when the broker wants deliveries back. They are marked `recalled` by then."""
+        await trio.sleep_forever()
+
     @abc.abstractmethod
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         """These are done with."""
@@ -89,6 +94,10 @@ class Transport(Receiver, abc.ABC):
         self.serializer = serializer
         self.max_message_size = max_message_size
 
+    async def prepare(self) -> None:
+        """Check all that consuming needs, and take no message. The first `get` does it too."""
+        await trio.lowlevel.checkpoint()
+
     # For producers
 
     async def send(
@@ -121,6 +130,9 @@ class Transport(Receiver, abc.ABC):
         extra = {**trace_headers(), **_checked(headers or {})}
         batch = []
         for message in messages:
+            if isinstance(message, Tombstone):
+                batch.append(Outgoing(None, extra, encode_key(message.key)))
+                continue
             body, own = self.serializer.encode(message)
             its_key = key(message) if callable(key) else key
             batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))

@@ -65,6 +65,19 @@ def parse_name(text: object) -> str:
     return text
 
 
+def parse_bool(text: object) -> bool:
+    return parse_choice("true", "false", "1", "0")(str(text).lower()) in ("true", "1")
+
+
+def parse_choice(*choices: str) -> Callable[[object], str]:
+    def parse(text: object) -> str:
+        if text not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}")
+        return str(text)
+
+    return parse
+
+
 def parse_size(text: object) -> int:
     """Bytes, from `1048576`, `128M`, `128mb`, `128MiB` or `1.5G`. Units are powers of 1024."""
     if match := _SIZE.fullmatch(str(text).strip()):

@@ -14,7 +14,7 @@ from trio.lowlevel import checkpoint
 
 from ..actors.errors import ConfigurationError
 from ..messenger.envelope import Delivery, Outgoing
-from ..messenger.failed import FailedMessage, FailedStore, Failure
+from ..messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage, FailedStore, Failure
 from ..messenger.serializer import Serializer
 from ..messenger.transport import MAX_MESSAGE_SIZE, Transport, TransportStatistics, id_set
 from .dsn import Dsn, parse_seconds, parse_size
@@ -253,10 +253,10 @@ class _FailedStore(FailedStore):
     async def next_page(self) -> Sequence[FailedMessage]:
         await checkpoint()
         page, size = [], 0
-        for message in itertools.islice(self._messages, 1000):
+        for message in itertools.islice(self._messages, PAGE_MESSAGES):
             page.append(message)
             size += len(message.body or b"")
-            if size >= MAX_MESSAGE_SIZE:
+            if size >= PAGE_BYTES:
                 break
         return page
 

@@ -11,7 +11,7 @@ from ..messenger.transport import Transport
 from .dsn import Dsn
 
 # Imported on use: each recycle pays for start-up, and a broker's client may not be installed.
-_MODULES = {"memory": ".memory", "sqlite": ".sqlite.transport"}
+_MODULES = {"memory": ".memory", "sqlite": ".sqlite.transport", "kafka": ".kafka.transport"}
 
 
 def parse_dsn(text: str, options: Mapping[str, Any] | None = None) -> Dsn:
@@ -32,6 +32,13 @@ def open_transport(
     still leased.
     """
     parsed = parse_dsn(dsn, options)
-    module = import_module(_MODULES[parsed.scheme], __package__)
+    name = _MODULES[parsed.scheme]
+    try:
+        module = import_module(name, __package__)
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(
+            f"{parsed.scheme}:// needs the package {error.name}: "
+            f"install nexus-trio[{name.split('.')[1]}]"
+        ) from None
     opened: AbstractAsyncContextManager[Transport] = module.connect(parsed, serializer)
     return opened

@@ -26,6 +26,7 @@ from ..messenger.serializer import JsonSerializer, require_message_class
 from ..messenger.transport import Transport
 from ..transports.memory import MemoryBroker
 from ..transports.opening import open_transport, parse_dsn
+from .endpoint import Endpoint
 from .handle import WorkerHandle
 from .handlers import HandlerActor, Registration
 from .signatures import message_class, name_of
@@ -53,17 +54,19 @@ class Worker:
 
     def __init__(
         self,
-        dsn: str,
+        dsn: str | Endpoint,
         *,
         lifespan: Lifespan | None = None,
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (it is frozen)
         events: EventListener | None = None,
     ) -> None:
-        self.dsn = dsn
+        self.endpoint = endpoint = dsn if isinstance(dsn, Endpoint) else Endpoint(dsn)
+        self.dsn = endpoint.dsn
         self.lifespan = lifespan
         self.events = events
         self._config = ReceiverActorConfig(retry=retry)
-        self._options = {"broker": MemoryBroker()} if parse_dsn(dsn).scheme == "memory" else {}
+        own_queue = {"broker": MemoryBroker()} if parse_dsn(self.dsn).scheme == "memory" else {}
+        self._options = {**own_queue, **(endpoint.options or {})}
         self._registrations: list[Registration] = []
         #: Knows the types of all handlers and actors registered so far.
         self.serializer = JsonSerializer()
@@ -119,6 +122,7 @@ class Worker:
 
         async with AsyncExitStack() as stack:
             transport = await stack.enter_async_context(self.connect())
+            await transport.prepare()
             state = await self._enter_lifespan(stack)
             _require_memory_to_spare(limits)
             system = await stack.enter_async_context(open_actor_system(self.events))

@@ -16,6 +16,7 @@ class Flaky:
         self.max_message_size = inner.max_message_size
         self.lease = inner.lease
         self.attributes = inner.attributes
+        self.wait_recalled = inner.wait_recalled
         #: By name, when each call was made.
         self.calls = defaultdict(list)
         #: The size of each fetch that found something.

@@ -16,7 +16,7 @@ from ...actors.ref import ActorRef
 from ...actors.system import ActorSystem
 from ...actors.throttle import ThrottledLog
 from ...actors.wakeup import Wakeup
-from ..envelope import Delivery, Envelope, UnknownMessage
+from ..envelope import Delivery, Envelope, Tombstone, UnknownMessage, text_or_bytes
 from ..errors import TargetStoppedError, UnknownTypeError
 from ..events import MessageRetried
 from ..failed import Failure
@@ -105,13 +105,16 @@ class Dispatcher:
             self.held[held] = None
             body = delivery.body or b""
             self.held_bytes += len(body)
-            if self.closed or self.fatal is not None:
+            if self.closed or self.fatal is not None or delivery.recalled:
                 self.hand_back(held)
                 continue
             try:
                 if len(body) > size_limit:
                     raise too_large(body, size_limit)
-                held.message = message = decode(body, delivery.headers)
+                if delivery.body is None:
+                    held.message = message = Tombstone(text_or_bytes(delivery.key))
+                else:
+                    held.message = message = decode(body, delivery.headers)
                 target = route(Envelope(message, delivery))
                 if target is None:
                     raise UnknownTypeError(f"no route for {type(message).__name__}")

@@ -58,6 +58,12 @@ class Leases:
                 )
                 await trio.sleep(min(self._interval / 2, 1))
 
+    async def answer_recalls(self) -> None:
+        dispatcher = self._dispatcher
+        while True:
+            await dispatcher.receiver.wait_recalled()
+            dispatcher.hand_back_unstarted([h for h in dispatcher.held if h.delivery.recalled])
+
     async def renew_if_due(self) -> None:
         if trio.current_time() < self._due:
             return

@@ -53,6 +53,7 @@ class Settler:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.leases.keep)
                 nursery.start_soon(self.leases.watch)
+                nursery.start_soon(self.leases.answer_recalls)
                 for outbox in self._outboxes:
                     nursery.start_soon(outbox.run, self._end_if_done)
         self._log.flush()

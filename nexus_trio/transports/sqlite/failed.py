@@ -5,13 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
-from ...messenger.failed import FailedMessage, FailedStore
+from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage, FailedStore
 from ...messenger.transport import id_set
 from .database import Database
 from .queue import IN_IDS, Queue, read_headers, to_json, transaction
-
-_PAGE_MESSAGES = 1000
-_PAGE_BYTES = 16 * 2**20
 
 
 class SqliteFailedStore(FailedStore):
@@ -51,13 +48,13 @@ class SqliteFailedStore(FailedStore):
             SELECT id, CAST(body AS BLOB), CAST(headers AS BLOB),
                 key, error, traceback, attempts, failed_at
             FROM nexus_failed WHERE queue = ? AND {chosen}
-            ORDER BY id LIMIT {_PAGE_MESSAGES}"""
+            ORDER BY id LIMIT {PAGE_MESSAGES}"""
         page, size = [], 0
         with closing(db.execute(query, (self._queue.name, self._after, self._last, *ids))) as rows:
             for id, body, headers, *rest in rows:
                 page.append(FailedMessage(str(id), body, read_headers(headers), *rest))
                 size += len(body or b"")
-                if size >= _PAGE_BYTES:
+                if size >= PAGE_BYTES:
                     break
         if page:
             self._after = int(page[-1].id)

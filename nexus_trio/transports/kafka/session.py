@@ -1,0 +1,104 @@
+"""All that one transport does on the asyncio thread. Each method is one hop from Trio."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ...messenger.envelope import Delivery, Outgoing
+from ...messenger.errors import MessageError
+from ...messenger.failed import Failure
+from ...messenger.transport import TransportStatistics
+from .clients import Clients, talking_to
+from .failed import FailedTopic
+from .ledger import Ledger
+from .member import Member
+from .partition import Partition
+from .records import Draft, write_headers
+from .settings import Settings
+
+
+class Session:
+    def __init__(self, settings: Settings, on_recall: Callable[[], None]) -> None:
+        self._settings = settings
+        self._on_recall = on_recall
+        self.clients = Clients(settings)
+        self.failed = FailedTopic(self.clients)
+        self._prepared = False
+        # Made by the first fetch, so that sending or counting never causes a rebalance.
+        self._member: Member | None = None
+
+    async def stop(self) -> None:
+        await asyncio.gather(self.clients.stop(), *([self._member.close()] if self._member else []))
+
+    async def prepare(self) -> None:
+        self._settings.require_group()
+        if not self._prepared:
+            async with talking_to(self._settings):
+                await self.clients.partitions(self._settings.topic)
+            await self.failed.prepare()
+            self._prepared = True
+
+    async def publish(self, batch: Sequence[Outgoing]) -> None:
+        if any(message.body is None and message.key is None for message in batch):
+            raise MessageError("a tombstone needs a key")
+        drafts = [Draft(m.body, m.key, write_headers(m.headers)) for m in batch]
+        await self.clients.write(self._settings.topic, drafts)
+
+    async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
+        member = await self._join()
+        if member.task.done() and member.trouble is not None:
+            self._member, self._prepared = None, False
+            await asyncio.shield(member.close())
+            raise member.trouble
+        return await member.get(limit, max_bytes)
+
+    async def wait(self) -> None:
+        await (await self._join()).wait()
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._settle(deliveries, Partition.finish)
+
+    async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
+        def still_to_copy(delivery: Delivery) -> bool:
+            partition: Partition = delivery.receipt[0]
+            return partition.owned and partition.holds(delivery)
+
+        await self.failed.park([failure for failure in failures if still_to_copy(failure.delivery)])
+        return await self.ack([failure.delivery for failure in failures])
+
+    async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._settle(deliveries, Partition.hand_back)
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """Heartbeats keep the partitions. A commit proves that they do."""
+        return await self._settle(deliveries, Partition.touch)
+
+    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
+        await self._settle([delivery], partial(Partition.record_attempts, attempts=attempts))
+
+    async def statistics(self) -> TransportStatistics:
+        settings = self._settings
+        async with talking_to(settings):
+            names = await self.clients.partitions(settings.topic)
+            ledgers = await self.clients.ledgers(names) if settings.group else {}
+            async with self.clients.reader() as reader:
+                begins = await reader.beginning_offsets(names)
+                ends = await reader.end_offsets(names)
+        lag = 0
+        for name in names:
+            ledger = ledgers.get(name) or Ledger(settings.start_at(name, begins, ends))
+            restarts = ledger.offset > ends[name]  # out of range, so it will be read from the start
+            lag += (Ledger(0) if restarts else ledger).unfinished(begins[name], ends[name])
+        parked, requeued = await self.failed.count() if settings.group else (0, 0)
+        return TransportStatistics(lag + requeued, 0, 0, parked)
+
+    async def _join(self) -> Member:
+        await self.prepare()
+        if self._member is None:
+            self._member = Member(self.clients, self._on_recall)
+        return self._member
+
+    async def _settle(
+        self, deliveries: Sequence[Delivery], how: Callable[[Partition, Delivery], None]
+    ) -> Sequence[Delivery]:
+        return deliveries if self._member is None else await self._member.settle(deliveries, how)

@@ -1,0 +1,169 @@
+"""From a `kafka://` DSN to aiokafka's arguments."""
+
+import inspect
+import re
+import ssl
+from collections.abc import Mapping
+from typing import Any, Self
+from urllib.parse import unquote
+
+import attrs
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+
+from ...actors.errors import ConfigurationError
+from ...messenger.transport import MAX_MESSAGE_SIZE
+from ..dsn import Converter, Dsn, parse_bool, parse_choice, parse_name, parse_seconds, parse_size
+
+#: A parked record is stored uncompressed, so this is as much as a broker takes by default.
+LARGEST_RECORD = 100 * 2**20
+
+_EXAMPLE = "kafka://host:9092/topic?group=name"
+_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?")
+_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
+
+# Where aiokafka's own defaults would lose messages, or be slow to hand partitions over.
+_DEFAULTS = {
+    "auto_offset_reset": "earliest",
+    "isolation_level": "read_committed",
+    "client_id": "nexus-trio",
+    "heartbeat_interval_ms": 500,
+    "session_timeout_ms": 10_000,
+    "max_batch_size": 256 * 2**10,
+    "max_request_size": LARGEST_RECORD,
+    "fetch_max_bytes": 16 * 2**20,
+}
+_FIXED = {"enable_auto_commit": False, "enable_idempotence": True, "acks": "all"}
+_NOT_OURS = {
+    "self", "topics", "loop", "api_version", "bootstrap_servers", "transactional_id",
+    "transaction_timeout_ms", "auto_commit_interval_ms", "key_serializer", "value_serializer",
+    "key_deserializer", "value_deserializer",
+}  # fmt: skip
+_CHOICES = {
+    "auto_offset_reset": ("earliest", "latest"),
+    "isolation_level": ("read_committed", "read_uncommitted"),
+    "compression_type": ("gzip", "snappy", "lz4", "zstd"),
+    "security_protocol": ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
+    "sasl_mechanism": ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "GSSAPI", "OAUTHBEARER"),
+}
+_OBJECTS = {
+    "ssl_context", "sasl_oauth_token_provider", "partitioner", "partition_assignment_strategy",
+    "metrics_collector",
+}  # fmt: skip
+
+
+@attrs.frozen
+class Settings:
+    topic: str
+    group: str | None
+    failed_topic: str
+    drain_timeout: float
+    max_message_size: int
+    client: Mapping[str, Any] = attrs.field(repr=False)
+
+    @classmethod
+    def from_dsn(cls, dsn: Dsn) -> Self:
+        if "@" in dsn.authority:
+            raise ConfigurationError(
+                "kafka:// takes credentials as options: "
+                "?security_protocol=SASL_SSL&sasl_plain_username=...&sasl_plain_password=..."
+            )
+        hosts, topic = dsn.authority.split(","), unquote(dsn.path[1:])
+        if not all(map(_HOST.fullmatch, hosts)) or not _TOPIC.fullmatch(topic):
+            raise ConfigurationError(f"expected brokers and one topic, as in {_EXAMPLE}")
+        given = dsn.options(**_converters())
+        group = given.pop("group", given.pop("group_id", None))
+        failed_topic = given.pop("failed_topic", f"{topic}.{group}.failed")
+        if not _TOPIC.fullmatch(failed_topic) or failed_topic == topic:
+            raise ConfigurationError(
+                f"{failed_topic!r} cannot be the failed topic; name another with ?failed_topic="
+            )
+        drain_timeout = given.pop("drain_timeout", 25)
+        max_message_size = given.pop("max_message_size", MAX_MESSAGE_SIZE)
+
+        # The group must wait for a member that drains, and a join must outlast that wait.
+        rebalance_ms = given.setdefault("rebalance_timeout_ms", int(drain_timeout * 1000) + 5000)
+        given.setdefault("request_timeout_ms", max(40_000, rebalance_ms + 5000))
+        drain_timeout = min(drain_timeout, 0.9 * rebalance_ms / 1000)
+        client = {**_DEFAULTS, **_secured(given), **_FIXED, "bootstrap_servers": hosts}
+        return cls(topic, group, failed_topic, drain_timeout, max_message_size, client)
+
+    @property
+    def brokers(self) -> str:
+        return ",".join(self.client["bootstrap_servers"])
+
+    def arguments_for(self, client: Any, **changes: Any) -> dict[str, Any]:
+        known = inspect.signature(client).parameters
+        return {**{name: value for name, value in self.client.items() if name in known}, **changes}
+
+    def start_at(
+        self, name: TopicPartition, begins: Mapping[Any, int], ends: Mapping[Any, int]
+    ) -> int:
+        """Where a group that has committed nothing begins."""
+        latest = self.client["auto_offset_reset"] == "latest" and name.topic == self.topic
+        return (ends if latest else begins)[name]
+
+    def require_group(self) -> str:
+        if self.group is None:
+            raise ConfigurationError(f"this needs a consumer group, as in {_EXAMPLE}")
+        return self.group
+
+
+def _secured(given: dict[str, Any]) -> dict[str, Any]:
+    """aiokafka ignores credentials and certificates that its protocol does not call for."""
+    protocol = given.get("security_protocol", "PLAINTEXT")
+    for prefix, part in [("sasl_", "SASL"), ("ssl_", "SSL")]:
+        if part not in protocol and (unused := [n for n in given if n.startswith(prefix)]):
+            raise ConfigurationError(
+                f"{unused[0]} has no effect with security_protocol={protocol}; "
+                "set security_protocol too, such as SASL_SSL"
+            )
+    ca_file = given.pop("ssl_cafile", None)
+    if "SSL" in protocol and "ssl_context" not in given:
+        try:
+            given["ssl_context"] = ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise ConfigurationError(f"cannot read ssl_cafile {ca_file}: {error}") from None
+    return given
+
+
+def _converters() -> dict[str, Converter]:
+    known: dict[str, Converter] = {
+        "group": parse_name,
+        "failed_topic": parse_name,
+        "drain_timeout": parse_seconds,
+        "max_message_size": parse_size,
+        "ssl_cafile": str,
+    }
+    for client in (AIOKafkaConsumer, AIOKafkaProducer, AIOKafkaAdminClient):
+        for name, parameter in inspect.signature(client).parameters.items():
+            if name not in _NOT_OURS:
+                known[name] = _converter(name, parameter.default)
+    return known
+
+
+def _converter(name: str, default: object) -> Converter:
+    if name in _FIXED:
+        return lambda value: _require_safe(name, value)
+    if name in _CHOICES:
+        return parse_choice(*_CHOICES[name])
+    if name in _OBJECTS:
+        return _require_object
+    if isinstance(default, bool):
+        return parse_bool
+    if isinstance(default, int) or name.endswith(("_ms", "_records")):
+        return int
+    return str if "password" in name else parse_name
+
+
+def _require_safe(name: str, value: object) -> object:
+    safe = str(_FIXED[name]).lower()
+    if {"-1": "all", "0": "false", "1": "true"}.get(text := str(value).lower(), text) != safe:
+        raise ValueError(f"anything but {safe} could lose or reorder messages")
+    return value
+
+
+def _require_object(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError("it is an object, so pass it in options={...}")
+    return value

@@ -1,0 +1,149 @@
+"""What the three clients share: an aiokafka object on the bridge, its start and its stop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Self
+
+import trio
+from aiokafka.conn import create_conn
+
+from .._bridge.bridge import Bridge
+from ._callbacks import TokenProviderInTrio
+from .errors import KafkaConnectionError, KafkaError
+
+log = logging.getLogger("nexus_trio.kafka")
+
+_LOGIN_OPTIONS = ("ssl_context", "security_protocol", "sasl_")
+
+
+def _hide_credentials(record: logging.LogRecord) -> bool:
+    """At DEBUG, aiokafka logs each request whole, and a login request holds the password."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            "SaslAuthenticate(...)" if type(arg).__name__.startswith("SaslAuthenticate") else arg
+            for arg in record.args
+        )
+    return True
+
+
+logging.getLogger("aiokafka.conn").addFilter(_hide_credentials)
+
+
+class Client:
+    _closed_error: type[Exception] = trio.ClosedResourceError
+
+    def __init__(self, kind: Any, arguments: dict[str, Any], *topics: str) -> None:
+        """`arguments` is the `locals()` of the subclass's constructor."""
+        options = {k: v for k, v in arguments.items() if k not in ("self", "topics", "__class__")}
+        if options.pop("loop") is not None:
+            raise TypeError("`loop` has no meaning on Trio: leave it out")
+        self._timeout: float = options["request_timeout_ms"] / 1000
+        self._stopping = False
+        self._stopped = trio.Event()
+        self._yield_at = 0.0
+        self._bridge = Bridge()
+        try:
+            if (provider := options["sasl_oauth_token_provider"]) is not None:
+                options["sasl_oauth_token_provider"] = TokenProviderInTrio(self._bridge, provider)
+            self._native = self._bridge.call_now(kind, *topics, **options)
+        except BaseException:
+            trio.lowlevel.spawn_system_task(self._bridge.aclose)
+            raise
+        self._connections = getattr(self._native, "client", None) or self._native._client
+        self._login = {k: v for k, v in options.items() if k.startswith(_LOGIN_OPTIONS)}
+
+    async def start(self) -> None:
+        """Connect to the cluster."""
+        await self._call(self._start_on_loop)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self._stop()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._stop()
+
+    async def _stop(self) -> None:
+        with trio.CancelScope(shield=True):
+            if self._stopping:
+                await self._stopped.wait()
+                return
+            self._stopping = True
+            try:
+                await self._bridge.call(self._stop_on_loop)
+            finally:
+                await self._bridge.aclose()
+                self._stopped.set()
+
+    async def _call(self, function: Callable[..., Awaitable[Any]], *args: Any, **named: Any) -> Any:
+        try:
+            return await self._bridge.call(function, *args, **named)
+        except trio.ClosedResourceError:
+            raise self._closed_error("the client is stopped") from None
+
+    def _call_now(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self._bridge.closed:
+            raise self._closed_error("the client is stopped")
+        return self._bridge.call_now(function, *args)
+
+    def _read(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For questions, which a stopped client still answers."""
+        return function(*args) if self._bridge.closed else self._bridge.call_now(function, *args)
+
+    async def _pace(self) -> None:
+        """Notice cancellation on every record, but yield only once a millisecond."""
+        if time.monotonic() < self._yield_at:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await trio.lowlevel.checkpoint()
+            self._yield_at = time.monotonic() + 0.001
+
+    # On the asyncio loop
+
+    async def _start_on_loop(self) -> None:
+        try:
+            await self._native.start()
+        except KafkaConnectionError as error:
+            if self._login["security_protocol"] == "PLAINTEXT":
+                raise
+            # aiokafka only logs why it could not log in, so try once more and look.
+            host, port, _ = self._connections.hosts[0]
+            try:
+                async with asyncio.timeout(min(self._timeout, 5)):
+                    connection = await create_conn(host, port, **self._login)
+            except (OSError, KafkaError) as cause:
+                raise KafkaConnectionError(
+                    f"Unable to log in to {host}:{port}: {cause!r}"
+                ) from cause
+            connection.close()
+            raise error
+
+    def _stop_seconds(self) -> float:
+        return min(self._timeout, 10)
+
+    async def _finish(self) -> None:
+        await self._native.stop()
+
+    async def _stop_on_loop(self) -> None:
+        finishing = asyncio.create_task(self._finish())
+        connections = self._connections._conns.values()
+        writers = {connection._writer for connection in connections}
+        try:
+            await asyncio.wait([finishing], timeout=self._stop_seconds())
+            if finishing.done():
+                finishing.result()
+            else:
+                log.warning("Gave up on a clean stop after %g s", self._stop_seconds())
+        finally:
+            # A polite close waits for the broker, which may be gone.
+            writers |= {connection._writer for connection in connections}
+            for connection in list(connections):
+                connection.close()
+            for writer in writers - {None}:
+                writer.transport.abort()

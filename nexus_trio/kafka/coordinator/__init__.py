@@ -1,0 +1,1 @@
+"""Partition assignors, under the names that aiokafka gives them."""

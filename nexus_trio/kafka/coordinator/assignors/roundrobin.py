@@ -1,0 +1,5 @@
+"""aiokafka's default assignor."""
+
+from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+
+__all__ = ["RoundRobinPartitionAssignor"]

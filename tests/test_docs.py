@@ -4,6 +4,7 @@
 - ```python is run as a program. A ```text block right after it is its output.
 - In ```console, lines that start with `$ ` are run, and the others are their output.
 - In output, `...` stands for anything.
+- A page that names a broker's usual address gets the tests' own server in its place.
 - ```sh installs or tests the project itself, which is what CI does.
 """
 
@@ -20,6 +21,7 @@ import nexus_trio
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SERVERS = {"localhost:9092": "kafka"}
 FENCE = re.compile(r"^```(\w*)(?: title=\"(.+?)\")?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -52,10 +54,18 @@ def name(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=name)
-def test_the_examples_run_as_shown(page, tmp_path):
+def test_the_examples_run_as_shown(page, tmp_path, request):
+    text = page.read_text()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for usual, fixture in SERVERS.items():
+        if usual in text:
+            address = request.getfixturevalue(fixture).address
+            text = text.replace(usual, address)
+            for example in (tmp_path / "examples").rglob("*.py"):
+                example.write_text(example.read_text().replace(usual, address))
+
     output = None
-    for language, title, code in FENCE.findall(page.read_text()):
+    for language, title, code in FENCE.findall(text):
         previous, output = output, None
         if title:
             (tmp_path / title).write_text(code)

@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-SUITES = ["sqlite"]
+SUITES = ["sqlite", "kafka", "kafka_client"]
 
 parser = argparse.ArgumentParser(prog="nox -s bench --")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)}")

@@ -13,7 +13,7 @@ from tests.support.kafka_server import KafkaServer
 from .harness import Contender, Goal, compare
 from .meter import Meter
 
-COUNT = 300_000
+COUNT = 100_000
 PACKAGES = {"nexus-trio": "nexus_trio.kafka", "aiokafka": "aiokafka"}
 
 

@@ -1,10 +1,13 @@
+import itertools
 import random
 import time
 
 import pytest
 import trio
+from aiokafka.consumer.fetcher import PartitionRecords
 
 from nexus_trio.kafka import ConsumerRebalanceListener, ConsumerStoppedError, IllegalOperation
+from nexus_trio.kafka.errors import CorruptRecordException
 
 
 async def take(consumer, count, *partitions):
@@ -220,3 +223,22 @@ async def test_stop_is_bounded_without_a_broker_and_fails_a_pending_commit(topic
                 nursery.start_soon(commit)
                 await until(consumer._native._coordinator._commit_lock.locked)
                 await consumer.stop()
+
+
+async def test_a_corrupt_batch_loses_no_record_of_another_partition(topic, monkeypatch):
+    await topic.fill(5, 0)
+    await topic.fill(5, 1)
+    unpack, count = PartitionRecords._consumer_record, itertools.count()
+
+    def corrupt_once(self, tp, record):
+        if next(count) == 5:  # the first record of whichever partition comes second
+            raise CorruptRecordException
+        return unpack(self, tp, record)
+
+    monkeypatch.setattr(PartitionRecords, "_consumer_record", corrupt_once)
+    async with topic.consumer() as consumer:
+        await until(lambda: len(consumer._native._fetcher._records) == 2)
+        with pytest.raises(CorruptRecordException):
+            await consumer.getone()
+        assert await consumer.position(topic.first) == await consumer.position(topic.second) == 0
+        assert sorted(await take(consumer, 10)) == sorted([*range(5), *range(5)])

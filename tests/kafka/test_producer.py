@@ -5,7 +5,8 @@ from nexus_trio.kafka import errors
 
 
 async def test_sends_keep_their_order_and_flush_waits_for_them_all(topic):
-    async with topic.producer(value_serializer=lambda n: b"%d" % n) as producer:
+    # Small batches, so that records are still queued in front of aiokafka at the flush.
+    async with topic.producer(max_batch_size=500, value_serializer=lambda n: b"%d" % n) as producer:
         deliveries = [await producer.send(topic.name, n, key=b"k") for n in range(5000)]
         await producer.flush()
         assert [delivery.result().offset for delivery in deliveries] == list(range(5000))
@@ -14,7 +15,7 @@ async def test_sends_keep_their_order_and_flush_waits_for_them_all(topic):
 
 async def test_a_batch_goes_behind_earlier_sends_and_stop_flushes_under_cancellation(topic):
     with trio.CancelScope() as scope:
-        async with topic.producer() as producer:
+        async with topic.producer(max_batch_size=500) as producer:
             for _ in range(500):
                 await producer.send(topic.name, b"x" * 100, partition=0)
             batch = producer.create_batch()

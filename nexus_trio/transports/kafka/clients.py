@@ -2,23 +2,24 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
 
+from ... import kafka as _  # noqa: F401 (it keeps passwords out of aiokafka's debug log)
 from ...actors.errors import ConfigurationError, NexusError
 from ...messenger.errors import MessageError, TransportError
 from .ledger import Ledger
+from .lifetime import forget, start, stop
 from .records import Draft
 from .settings import Settings
 
 #: aiokafka retries most calls for ever, so each of ours has this long.
 CALL_SECONDS = 10
 SEND_SECONDS = 30
-STOP_SECONDS = 1
 _SEND_CHUNK = 5000
 
 
@@ -38,24 +39,17 @@ async def talking_to(settings: Settings, seconds: float = CALL_SECONDS) -> Async
         raise TransportError(f"Kafka at {settings.brokers}: {error}") from error
 
 
-async def stop(client: Any) -> None:
-    """Stop a client, in bounded time even when the broker is gone."""
+def make(kind: Any, settings: Settings, **changes: Any) -> Any:
     try:
-        with suppress(TimeoutError, errors.KafkaError):
-            async with asyncio.timeout(STOP_SECONDS):
-                await client.stop()
-    finally:
-        # `stop` closes the sockets last, and cannot be called again if it did not get that far.
-        await (getattr(client, "client", None) or client._client).close()
+        return kind(**settings.arguments_for(kind, **changes))
+    except ValueError as error:
+        raise ConfigurationError(f"kafka://: {error}") from None
 
 
 class Clients:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        try:
-            self.admin = AIOKafkaAdminClient(**settings.arguments_for(AIOKafkaAdminClient))
-        except ValueError as error:
-            raise ConfigurationError(f"kafka://: {error}") from None
+        self.admin = make(AIOKafkaAdminClient, settings)
         self._producer: Any = None
         self._reader: Any = None
         self._starting = asyncio.Lock()
@@ -72,8 +66,7 @@ class Clients:
                 await self.admin.start()
 
     async def stop(self) -> None:
-        started = [client for client in (self._producer, self._reader) if client is not None]
-        await asyncio.gather(self.admin.close(), *map(stop, started))
+        await asyncio.gather(*map(stop, filter(None, [self.admin, self._producer, self._reader])))
 
     async def partitions(self, topic: str) -> list[TopicPartition]:
         """A topic's partitions. Asking makes it, if the broker creates topics by itself."""
@@ -107,10 +100,8 @@ class Clients:
         """A consumer in no group, for one caller at a time."""
         async with self._reading:
             if self._reader is None:
-                arguments = self.settings.arguments_for(
-                    AIOKafkaConsumer, auto_offset_reset="earliest", fetch_max_wait_ms=10
-                )
-                self._reader = await _started(AIOKafkaConsumer(**arguments))
+                changes = {"auto_offset_reset": "earliest", "fetch_max_wait_ms": 10}
+                self._reader = await start(make(AIOKafkaConsumer, self.settings, **changes))
             try:
                 yield self._reader
             finally:
@@ -120,15 +111,14 @@ class Clients:
         self, topic: str, drafts: Sequence[Draft], partition: int | None = None
     ) -> None:
         """Return once all in-sync replicas have every record."""
-        for start in range(0, len(drafts), _SEND_CHUNK):
+        for first in range(0, len(drafts), _SEND_CHUNK):
             async with talking_to(self.settings, SEND_SECONDS):
-                await self._write(topic, drafts[start : start + _SEND_CHUNK], partition)
+                await self._write(topic, drafts[first : first + _SEND_CHUNK], partition)
 
     async def _write(self, topic: str, drafts: Sequence[Draft], partition: int | None) -> None:
         async with self._starting:
             if self._producer is None:
-                arguments = self.settings.arguments_for(AIOKafkaProducer)
-                self._producer = await _started(AIOKafkaProducer(**arguments))
+                self._producer = await start(make(AIOKafkaProducer, self.settings))
         producer, began = self._producer, asyncio.get_running_loop().time()
         deliveries: list[asyncio.Future[Any]] = []
         try:
@@ -144,7 +134,7 @@ class Clients:
                 delivery.result()
         except BaseException as error:
             for delivery in deliveries:
-                delivery.add_done_callback(lambda done: done.cancelled() or done.exception())
+                delivery.add_done_callback(forget)
             # After a refusal its sequence numbers are off, and after a silence it holds records
             # that would arrive long after we said that they had not.
             silent = asyncio.get_running_loop().time() - began > SEND_SECONDS / 2
@@ -152,12 +142,3 @@ class Clients:
                 self._producer = None
                 await stop(producer)
             raise
-
-
-async def _started(client: Any) -> Any:
-    try:
-        await client.start()
-    except BaseException:
-        await stop(client)
-        raise
-    return client

@@ -23,6 +23,8 @@ from .settings import LARGEST_RECORD
 
 logger = logging.getLogger("nexus_trio.kafka")
 
+_NOTE_BYTES = 64 * 2**10  # ample for a capped error and traceback
+
 
 @attrs.frozen
 class ParkedRecord(FailedMessage):
@@ -49,7 +51,7 @@ class FailedTopic:
         """Make the topic if it is missing, and refuse one that would lose what is parked."""
         admin, topic = self._clients.admin, self._name.topic
         async with talking_to(self._settings):
-            if (found := await self._configuration()) is None:
+            if (found := await self._configuration(topic)) is None:
                 keep = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
                 new = NewTopic(
                     topic, 1, 1, None, {**keep, "max.message.bytes": str(LARGEST_RECORD)}
@@ -66,24 +68,35 @@ class FailedTopic:
                     f"the failed topic {topic} is compacted, which would drop parked messages "
                     "that share a key; set its cleanup.policy to delete"
                 )
-            elif {found.get("retention.ms", "-1"), found.get("retention.bytes", "-1")} != {"-1"}:
-                logger.warning("%s has a retention limit, so parked messages will expire", topic)
+            else:
+                await self._warn_of_limits(found)
             await self._clients.partitions(topic)
         self._exists = True
+
+    async def _warn_of_limits(self, found: dict[str, str]) -> None:
+        topic, source = self._name.topic, self._settings.topic
+        if {found.get("retention.ms", "-1"), found.get("retention.bytes", "-1")} != {"-1"}:
+            logger.warning("%s has a retention limit, so parked messages will expire", topic)
+        largest = int((await self._configuration(source) or {}).get("max.message.bytes", 0))
+        if int(found.get("max.message.bytes", LARGEST_RECORD)) < largest + _NOTE_BYTES:
+            logger.warning(
+                "The largest messages of %s cannot be parked, and would stay unsettled: "
+                "raise max.message.bytes of %s to %d or more", source, topic, largest + _NOTE_BYTES,
+            )  # fmt: skip
 
     async def _replication_factor(self) -> int:
         """As safe as the topic that the messages come from."""
         [found] = await self._clients.admin.describe_topics([self._settings.topic])
         return max((len(each["replicas"]) for each in found["partitions"]), default=1)
 
-    async def _configuration(self) -> dict[str, str] | None:
+    async def _configuration(self, topic: str) -> dict[str, str] | None:
         # Not a metadata request, which could make the broker create it with a retention limit.
-        resource = ConfigResource(ConfigResourceType.TOPIC, self._name.topic)
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic)
         [response] = await self._clients.admin.describe_configs([resource])
         [(code, _, _, _, entries)] = response.resources
         if code == errors.UnknownTopicOrPartitionError.errno:
             return None
-        if code and self._name.topic not in await self._clients.admin.list_topics():
+        if code and topic not in await self._clients.admin.list_topics():
             return None  # we may not read its settings, but that says nothing of whether it exists
         return {name: value for name, value, *_ in entries}
 
@@ -177,7 +190,7 @@ class FailedTopic:
         self._settings.require_group()
         async with self._syncing:
             async with talking_to(self._settings):
-                if not self._exists and await self._configuration() is None:
+                if not self._exists and await self._configuration(self._name.topic) is None:
                     return
                 self._exists = True
                 async with self._clients.reader() as reader:

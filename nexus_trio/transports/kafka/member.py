@@ -12,10 +12,11 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from ...actors.errors import NexusError, describe
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
-from .clients import STOP_SECONDS, Clients, stop, talking_to
+from .clients import Clients, make, talking_to
 from .ledger import Ledger
+from .lifetime import STOP_SECONDS, start, stop_member
 from .partition import Partition
-from .records import Record, take_note
+from .records import Record, is_stray, parked_again, take_note
 
 logger = logging.getLogger("nexus_trio.kafka")
 
@@ -35,10 +36,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._on_recall = on_recall
         self._group = settings.require_group()
         # We seek by ourselves, so that nothing is ever skipped in silence.
-        self._consumer = AIOKafkaConsumer(
-            **settings.arguments_for(
-                AIOKafkaConsumer, group_id=self._group, auto_offset_reset="none"
-            )
+        self._consumer = make(
+            AIOKafkaConsumer, settings, group_id=self._group, auto_offset_reset="none"
         )
         self._partitions: dict[TopicPartition, Partition] = {}
         self._loading: asyncio.Task[None] | None = None
@@ -49,7 +48,9 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._closing = False
         #: Why nothing is coming, when that is not because the topic is empty.
         self.trouble: Exception | None = None
-        self.task = asyncio.create_task(self._run())
+        #: What ended the polling for good.
+        self.fatal: Exception | None = None
+        self._task = asyncio.create_task(self._run())
 
     # For the receiver
 
@@ -76,7 +77,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         return deliveries
 
     async def wait(self) -> None:
-        while self.trouble is None and not any(p.available() for p in self._partitions.values()):
+        partitions = self._partitions.values()
+        while not (self.trouble or self.fatal or any(p.available() for p in partitions)):
             self._news.clear()
             await self._news.wait()
 
@@ -90,10 +92,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 how(partition, delivery)
         touched = {delivery.receipt[0] for delivery in deliveries}
         gone = {partition for partition in touched if not partition.owned}
-        await self.commit()
-        gone |= {partition for partition in touched if partition.unsaved and not partition.owned}
         self._settled.set()
         self._news.set()
+        await self.commit()
+        gone |= {partition for partition in touched if partition.unsaved and not partition.owned}
         return [delivery for delivery in deliveries if delivery.receipt[0] in gone] if gone else []
 
     async def commit(self) -> None:
@@ -102,6 +104,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             changed = {p: p.snapshot() for p in self._partitions.values() if p.unsaved}
             if not changed:
                 return
+            self._news.set()  # a snapshot may find that a partition is no longer crowded
             try:
                 await self._consumer.commit({p.name: commit for p, (commit, _) in changed.items()})
             except (errors.CommitFailedError, errors.IllegalStateError):
@@ -114,17 +117,20 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def close(self) -> None:
         self._closing = True
         self._settled.set()
-        self.task.cancel()
-        await asyncio.wait([self.task])
+        tasks = [task for task in (self._task, self._loading) if task is not None]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
         await self._leave(STOP_SECONDS)
-        await stop(self._consumer)
+        await stop_member(self._consumer)
 
     # Rebalances
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         # In a task of its own, since there are no heartbeats until this returns.
         self._consumer.pause(*assigned)
-        self._loading = asyncio.create_task(self._load(sorted(assigned)))
+        if not self._closing:
+            self._loading = asyncio.create_task(self._load(sorted(assigned)))
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Hand back what has not started, let the rest finish for a bounded time, and commit."""
@@ -204,7 +210,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         upkeep = asyncio.create_task(self._keep_up())
         try:
             async with talking_to(self._settings):
-                await self._consumer.start()
+                await start(self._consumer)
             topics = [self._settings.topic, self._settings.failed_topic]
             self._consumer.subscribe(topics, listener=self)
             while True:
@@ -216,16 +222,17 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     pass  # `_load` is about to seek
         except Exception as error:
             self._report(error)
+            self.fatal = self.trouble
         finally:
             upkeep.cancel()
 
     async def _poll(self) -> None:
         # Pausing throws away what aiokafka has prefetched, so first give the handlers a moment.
-        self._room.clear()
-        if self._is_full():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._room.wait(), _POLL_SECONDS)
-                return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                while self._is_full():
+                    self._room.clear()
+                    await self._room.wait()
         full = self._is_full()
         for name in self._consumer.assignment():
             partition = self._partitions.get(name)
@@ -236,21 +243,33 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         fetched = await self._consumer.getmany(
             timeout_ms=0 if full else _POLL_SECONDS * 1000, max_records=_BUFFER_RECORDS // 2
         )
-        for name, records in fetched.items():
-            if (partition := self._partitions.get(name)) and partition.delivering:
-                self._receive(partition, records)
+        strays = [
+            (partition, stray)
+            for name, records in fetched.items()
+            if (partition := self._partitions.get(name)) and partition.delivering
+            if (stray := self._receive(partition, records))
+        ]
+        for partition, stray in strays:
+            await self._clients.write(stray.topic, [parked_again(stray)], 0)
+            if partition.delivering:
+                self._consumer.seek(partition.name, stray.offset + 1)
         await asyncio.sleep(0)  # `getmany` does not yield when it has records at hand
 
-    def _receive(self, partition: Partition, records: list[Record]) -> None:
-        position = records[-1].offset + 1
-        if partition.name.topic != self._settings.topic:
-            records = [record for record in records if self._is_requeued(record)]
+    def _receive(self, partition: Partition, records: list[Record]) -> Record | None:
+        """Stops short of a stray and returns it, so that no commit passes it before it is safe."""
+        position, stray, topic = records[-1].offset + 1, None, self._settings.topic
+        if partition.name.topic != topic:
+            unread = (r for r in records if r.offset >= partition.ledger.frontier)
+            if stray := next((r for r in unread if is_stray(r, topic, self._group)), None):
+                self._consumer.seek(partition.name, position := stray.offset)
+            records = [r for r in records if r.offset < position and self._is_requeued(r)]
         partition.receive(records)
         partition.reached(position)
         if partition.next_wanted > position + _WORTH_A_SEEK:
             self._consumer.seek(partition.name, partition.next_wanted)
         self.trouble = None
         self._news.set()
+        return stray
 
     def _is_requeued(self, record: Record) -> bool:
         note = take_note(record, self._settings.topic, self._group)

@@ -77,7 +77,10 @@ class Partition:
         return self.delivering and (not self.crowded or bool(self._awaited))
 
     def available(self) -> int:
-        if not self.delivering:
+        if not self.delivering or not (self.buffer or self._returned):
+            return 0
+        # In an outage the receiver recalls by itself. Those may yet come back, and must go first.
+        if self.out and any(d.recalled for d in self.ledger.pending.values() if d is not None):
             return 0
         if not self.crowded:
             return len(self._returned) + len(self.buffer)

@@ -5,6 +5,7 @@ That topic is a log like any other, so the failed store is kept as its history: 
 the message itself again. The group reads it from there, so no other group sees it twice.
 """
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -51,20 +52,45 @@ def noted(note: Note, value: bytes | None, key: bytes | None, headers: Headers) 
     return Draft(b"" if note.null else value, key, [*headers, header])
 
 
-def take_note(record: Record, topic: str, group: str) -> Note | None:
-    """Turn a record of the failed topic back into the original. `None` if it is not ours."""
+def _read_note(record: Record) -> Note | None:
     if not record.headers or record.headers[-1][0] != NOTE_HEADER:
         return None
     try:
-        note = msgspec.json.decode(record.headers[-1][1] or b"", type=Note)
+        return msgspec.json.decode(record.headers[-1][1] or b"", type=Note)
     except (msgspec.DecodeError, UnicodeError):
         return None
-    if (note.topic, note.group) != (topic, group):
+
+
+def take_note(record: Record, topic: str, group: str) -> Note | None:
+    """Turn a record of the failed topic back into the original. `None` if it is not ours."""
+    note = _read_note(record)
+    if note is None or (note.topic, note.group) != (topic, group):
         return None
     record.headers = record.headers[:-1]
     if note.null:
         record.value = None
     return note
+
+
+def is_stray(record: Record, topic: str, group: str) -> bool:
+    """Requeued for our group but another topic, whose workers will not see it once we have."""
+    note = _read_note(record)
+    return (
+        note is not None and (note.kind, note.group) == ("requeued", group) and note.topic != topic
+    )
+
+
+def parked_again(stray: Record) -> Draft:
+    old = msgspec.json.decode(stray.headers[-1][1], type=Note)
+    error = (
+        f"it was requeued, but a worker of another topic reads {stray.topic} for the group "
+        f"{old.group}; give each topic its own group or its own failed_topic"
+    )
+    note = Note(
+        1, "parked", old.topic, old.group,
+        id=f"requeued-{stray.offset}", error=error, failed_at=time.time(),
+    )  # fmt: skip
+    return noted(note, None if old.null else stray.value, stray.key, stray.headers[:-1])
 
 
 def read_headers(headers: Headers) -> dict[str, Any]:

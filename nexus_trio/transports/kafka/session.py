@@ -28,7 +28,9 @@ class Session:
         self._member: Member | None = None
 
     async def stop(self) -> None:
-        await asyncio.gather(self.clients.stop(), *([self._member.close()] if self._member else []))
+        if self._member is not None:
+            await self._member.close()  # first, since it uses the other clients
+        await self.clients.stop()
 
     async def prepare(self) -> None:
         self._settings.require_group()
@@ -46,10 +48,10 @@ class Session:
 
     async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
         member = await self._join()
-        if member.task.done() and member.trouble is not None:
+        if member.fatal is not None:
             self._member, self._prepared = None, False
             await asyncio.shield(member.close())
-            raise member.trouble
+            raise member.fatal
         return await member.get(limit, max_bytes)
 
     async def wait(self) -> None:
@@ -63,8 +65,10 @@ class Session:
             partition: Partition = delivery.receipt[0]
             return partition.owned and partition.holds(delivery)
 
+        deliveries = [failure.delivery for failure in failures]
+        await self.renew(deliveries)  # or we might park what another worker is handling by now
         await self.failed.park([failure for failure in failures if still_to_copy(failure.delivery)])
-        return await self.ack([failure.delivery for failure in failures])
+        return await self.ack(deliveries)
 
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._settle(deliveries, Partition.hand_back)

@@ -19,7 +19,7 @@ from ..dsn import Converter, Dsn, parse_bool, parse_choice, parse_name, parse_se
 LARGEST_RECORD = 100 * 2**20
 
 _EXAMPLE = "kafka://host:9092/topic?group=name"
-_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?")
+_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?")
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 
 # Where aiokafka's own defaults would lose messages, or be slow to hand partitions over.
@@ -32,6 +32,7 @@ _DEFAULTS = {
     "max_batch_size": 256 * 2**10,
     "max_request_size": LARGEST_RECORD,
     "fetch_max_bytes": 16 * 2**20,
+    "sasl_mechanism": "PLAIN",  # as in its clients; a bare connection has no default
 }
 _FIXED = {"enable_auto_commit": False, "enable_idempotence": True, "acks": "all"}
 _NOT_OURS = {
@@ -69,7 +70,7 @@ class Settings:
                 "?security_protocol=SASL_SSL&sasl_plain_username=...&sasl_plain_password=..."
             )
         hosts, topic = dsn.authority.split(","), unquote(dsn.path[1:])
-        if not all(map(_HOST.fullmatch, hosts)) or not _TOPIC.fullmatch(topic):
+        if not all(map(_is_address, hosts)) or not _TOPIC.fullmatch(topic):
             raise ConfigurationError(f"expected brokers and one topic, as in {_EXAMPLE}")
         given = dsn.options(**_converters())
         group = given.pop("group", given.pop("group_id", None))
@@ -107,6 +108,11 @@ class Settings:
         if self.group is None:
             raise ConfigurationError(f"this needs a consumer group, as in {_EXAMPLE}")
         return self.group
+
+
+def _is_address(text: str) -> bool:
+    match = _HOST.fullmatch(text)
+    return match is not None and int(match[2] or 0) < 2**16
 
 
 def _secured(given: dict[str, Any]) -> dict[str, Any]:
@@ -152,8 +158,14 @@ def _converter(name: str, default: object) -> Converter:
     if isinstance(default, bool):
         return parse_bool
     if isinstance(default, int) or name.endswith(("_ms", "_records")):
-        return int
+        return _parse_count
     return str if "password" in name else parse_name
+
+
+def _parse_count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", str(value)) or int(str(value)) >= 2**31:
+        raise ValueError(f"expected a whole number from 0 to {2**31 - 1}, not {value!r}")
+    return int(str(value))
 
 
 def _require_safe(name: str, value: object) -> object:

@@ -1,0 +1,88 @@
+"""Starting and stopping aiokafka's clients in bounded time, with no socket or task left over.
+
+aiokafka offers no way to do so, which is why this file reaches into its private parts.
+"""
+
+import asyncio
+from typing import Any
+
+from aiokafka.client import ConnectionGroup
+
+STOP_SECONDS = 1
+
+
+async def start(client: Any) -> Any:
+    starting = asyncio.create_task(client.start())
+    starting.add_done_callback(forget)
+    try:
+        await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        # Cancelled halfway, it leaks its first socket. So it gets a moment to finish.
+        cleaning = asyncio.create_task(_stop_after(starting, client))
+        await asyncio.shield(cleaning)
+        raise
+    except Exception:
+        await stop(client)
+        raise
+    return client
+
+
+async def _stop_after(starting: asyncio.Task[None], client: Any) -> None:
+    await asyncio.wait([starting], timeout=STOP_SECONDS)
+    await _end(starting)
+    await stop(client)
+
+
+async def stop(client: Any) -> None:
+    network = getattr(client, "client", None) or client._client
+    writers = {connection._writer for connection in network._conns.values()}
+    # In a task of its own, since it lets the cancellation of its own tasks escape.
+    stopping = asyncio.create_task(client.stop() if hasattr(client, "stop") else client.close())
+    try:
+        await asyncio.wait([stopping], timeout=STOP_SECONDS)
+    finally:
+        # If it did not get to the end, these would go on, and connect again.
+        await _end(stopping, *_background_tasks(client))
+        # A polite close waits for the broker, which may be gone.
+        for connection in list(network._conns.values()):
+            writers.add(connection._writer)
+            connection.close()
+        for writer in writers - {None}:
+            writer.transport.abort()
+        await asyncio.sleep(0)  # the loop closes the sockets on its next turn
+
+
+async def stop_member(consumer: Any) -> None:
+    """Leave the group even in the middle of joining it, or the others would wait for us."""
+    if (coordinator := consumer._coordinator) is not None:
+        await _end(coordinator._coordination_task)
+        if coordinator._heartbeat_task is None and coordinator.member_id:
+            # The broker would answer the join first, and aiokafka leaves only once it has joined.
+            key = (coordinator.coordinator_id, ConnectionGroup.COORDINATION)
+            if (connection := consumer._client._conns.get(key)) is not None:
+                connection.close()
+            coordinator.generation = max(coordinator.generation, 1)
+    await stop(consumer)
+
+
+def _background_tasks(client: Any) -> list[asyncio.Task[Any]]:
+    tasks = []
+    for name in ("_coordinator", "_fetcher", "_sender", "_client", "client"):
+        if (part := getattr(client, name, None)) is not None:
+            tasks += [value for value in vars(part).values() if isinstance(value, asyncio.Task)]
+            tasks += getattr(part, "_pending_tasks", ())
+    return tasks
+
+
+async def _end(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel again and again, since aiokafka swallows some cancellations."""
+    for task in tasks:
+        task.add_done_callback(forget)
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=0.01)
+
+
+def forget(done: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging an error that no longer matters."""
+    if not done.cancelled():
+        done.exception()

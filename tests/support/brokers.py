@@ -2,11 +2,13 @@
 
 import abc
 import sqlite3
+import uuid
 from contextlib import closing
 from urllib.parse import quote
 
 import attrs
 import trio
+from aiokafka.protocol.group import LeaveGroupRequest
 
 from nexus_trio import JsonSerializer, MemoryBroker, TransportStatistics, open_transport
 
@@ -26,6 +28,8 @@ SERIALIZER = JsonSerializer(Note)
 class Broker(abc.ABC):
     """One fresh, empty queue."""
 
+    #: The fixture that it is made from.
+    fixture = "tmp_path"
     virtual_time = False
     has_delays = True
     orders_keys_across_workers = True
@@ -81,7 +85,41 @@ class Sqlite(Broker):
         self.sql("UPDATE nexus_messages SET expires = 1 WHERE expires > 0")
 
 
-BROKERS = [Memory, Sqlite]
+class Kafka(Broker):
+    """A topic of one partition, which has one reader at a time."""
+
+    fixture = "kafka"
+    has_delays = False
+    counts_in_flight = False  # the broker knows only what is committed
+    has_timed_leases = False
+    shares_work = False
+
+    def __init__(self, server):
+        self.server = server
+        self.topic = f"t{uuid.uuid4().hex[:12]}"
+        self.group = f"g{self.topic}"
+        self.failed_topic = f"{self.topic}.{self.group}.failed"
+        self.dsn = f"kafka://{server.address}/{self.topic}?group={self.group}"
+
+    def options(self):
+        return {"heartbeat_interval_ms": 50, "fetch_max_wait_ms": 10, "retry_backoff_ms": 20}
+
+    async def lose_leases(self, transport):
+        """What a session timeout does, without the wait."""
+
+        async def evict():
+            coordinator = transport.session._member._consumer._coordinator
+            await transport.session._member.commit()
+            await coordinator._stop_heartbeat_task()
+            await coordinator._send_req(LeaveGroupRequest(self.group, coordinator.member_id))
+
+        await transport._call(evict)
+
+    async def die(self, transport):
+        await self.lose_leases(transport)
+
+
+BROKERS = [Memory, Sqlite, Kafka]
 
 
 async def take(transport, count):

@@ -45,8 +45,8 @@ def clock(kind):
 
 
 @pytest.fixture
-def broker(kind, tmp_path):
-    return kind(tmp_path)
+def broker(kind, request):
+    return kind(request.getfixturevalue(kind.fixture))
 
 
 @pytest.fixture

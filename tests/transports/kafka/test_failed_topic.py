@@ -1,0 +1,127 @@
+"""The failed store as a topic."""
+
+import json
+
+import pytest
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
+
+from nexus_trio import ConfigurationError, Failure, Outgoing
+from tests.support.brokers import Kafka, Note, assert_counts, notes, numbers, take
+from tests.support.processes import Project
+
+
+def refuse(number):
+    raise ValueError("🦉" * 100_000)
+
+
+async def park(transport, count):
+    assert not await transport.reject([Failure(d, "no") for d in await take(transport, count)])
+
+
+async def test_a_compacted_failed_topic_is_refused_at_the_start(topic):
+    topic.create(topic.failed_topic, cleanup_policy="compact")
+    with pytest.RaisesGroup(pytest.RaisesExc(ConfigurationError, match="compacted")):
+        async with topic.working(refuse):
+            pass
+
+
+async def test_a_record_near_the_size_limit_is_parked_and_requeued(topic):
+    topic.create(max_message_bytes=2_000_000)
+    await topic.send([Note(1, "x" * 1_999_800)])
+    async with topic.working(refuse), topic.open() as operator:
+        await assert_counts(operator, failed=1)
+        assert await operator.requeue_failed(None) == 1
+        await assert_counts(operator, failed=1)
+        [failed] = await operator.list_failed()
+    assert operator.serializer.decode(failed.body, failed.headers) == Note(1, "x" * 1_999_800)
+
+
+async def test_a_message_stays_uncommitted_until_it_can_be_parked(topic, caplog):
+    topic.create(topic.failed_topic, max_message_bytes=1000)
+    await topic.send(notes(2))
+    seen = []
+    async with (
+        topic.working(lambda n: seen.append(n) if n else refuse(n)),
+        topic.open() as operator,
+    ):
+        await topic.until(lambda: "Could not park" in caplog.text)
+        await assert_counts(operator, ready=1)
+        assert (seen, topic.committed()) == ([1], 0)
+        entry = ConfigEntry(
+            "max.message.bytes", "99999", incremental_operation=AlterConfigOpType.SET
+        )
+        resource = ConfigResource("topic", topic.failed_topic, incremental_configs=[entry])
+        topic.admin("incremental_alter_configs", [resource])
+        await assert_counts(operator, failed=1)
+    assert "raise max.message.bytes" in caplog.text
+    assert "has a retention limit" in caplog.text
+
+
+async def test_groups_share_a_named_failed_topic_and_keep_their_own_messages(topic):
+    shared = {"failed_topic": f"{topic.topic}-dead"}
+    await topic.send(notes(1))
+    async with topic.open(**shared) as one, topic.open(group=f"{topic.group}2", **shared) as two:
+        await park(one, 1)
+        await park(two, 1)
+        assert await two.requeue_failed(None) == 1
+        await two.ack(again := await take(two, 1))
+        assert numbers(again) == [0]
+        await assert_counts(two)
+        await one.send(Note(1))
+        await one.ack(fresh := await take(one, 1))
+        assert numbers(fresh) == [1]
+        await assert_counts(one, failed=1)
+    assert topic.watermarks(shared["failed_topic"]) == (0, 3)
+
+
+async def test_a_requeued_message_is_not_lost_to_another_topic_of_the_same_group(topic, kafka):
+    shared = {"failed_topic": f"{topic.topic}-dead", "group": topic.group}
+    async with topic.open(**shared) as transport:
+        await transport.send(Note(1))
+        await park(transport, 1)
+    async with topic.open(**shared) as operator, Kafka(kafka).open(**shared) as other:
+        assert await operator.requeue_failed(None) == 1
+        await other.get(1, 1)
+        await assert_counts(operator, failed=1)
+        [failed] = await operator.list_failed()
+    assert numbers([failed]) == [1]
+    assert "its own failed_topic" in failed.error
+
+
+async def test_removal_trims_all_but_what_still_matters(topic):
+    async with topic.open() as transport:
+        await transport.send_many(notes(3))
+        await park(transport, 3)
+        assert await transport.remove_failed(["0-0"]) == 1
+        assert topic.watermarks(topic.failed_topic) == (1, 4)
+        assert await transport.requeue_failed(["0-1"]) == 1
+        assert await transport.remove_failed(None) == 1
+        assert topic.watermarks(topic.failed_topic) == (4, 6)
+        assert numbers(await take(transport, 1)) == [1]
+
+
+async def test_a_record_with_neither_key_nor_value_is_parked_and_requeued(topic):
+    topic.create()
+    producer = topic.producer()
+    producer.produce(topic.topic, None, None, headers=[("a", None), ("a", b"\xff")])
+    producer.flush()
+    async with topic.open() as transport:
+        await park(transport, 1)
+        await transport.requeue_failed(None)
+        [again] = await take(transport, 1)
+    assert (again.body, again.key, again.headers) == (None, None, {"a": b"\xff"})
+
+
+async def test_the_commands_show_retry_and_remove(topic, tmp_path):
+    async with topic.open() as transport:
+        await transport.publish([Outgoing(b"%d" % n, {"type": "Old"}) for n in range(3)])
+        await park(transport, 2)
+    with Project(tmp_path) as project:
+        project.write("orders.py", f"import nexus_trio\nworker = nexus_trio.Worker({topic.dsn!r})")
+        shown = json.loads(project.run("failed", "show", "orders:worker", "--format=json").stdout)
+        assert [(m["id"], m["type"], m["body"]) for m in shown] == [
+            ("0-0", "Old", "0"), ("0-1", "Old", "1"),
+        ]  # fmt: skip
+        assert "1 message" in project.run("failed", "retry", "orders:worker", "0-0").stdout
+        assert "1 message" in project.run("failed", "remove", "orders:worker", "--all").stdout
+        assert project.stats() == {"ready": 2, "delayed": 0, "in_flight": 0, "failed": 0}

@@ -1,0 +1,104 @@
+"""What is committed, and what the next owner of a partition makes of it."""
+
+import pytest
+import trio
+from confluent_kafka import TopicPartition
+
+from nexus_trio import RetryAfter
+from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
+
+
+def write_transactions(topic, *transactions):
+    producer = topic.producer(**{"transactional.id": topic.topic})
+    producer.init_transactions(PATIENCE)
+    for commits, values in transactions:
+        producer.begin_transaction()
+        for number in values:
+            producer.produce(topic.topic, b'{"number": %d}' % number)
+        producer.flush(PATIENCE)
+        (producer.commit_transaction if commits else producer.abort_transaction)(PATIENCE)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+async def test_a_stuck_first_message_is_not_skipped_and_the_rest_are_not_repeated(topic, gaps):
+    topic.create()
+    if gaps:
+        write_transactions(topic, (True, [0, 1]), (False, [7]), (True, [2, 3, 4]), (False, [8]))
+    else:
+        await topic.send(notes(5))
+    first, second = [], []
+
+    def stuck_on_zero(number):
+        if number == 0:
+            raise RetryAfter(600)
+        first.append(number)
+
+    async with topic.working(stuck_on_zero):
+        await topic.until(lambda: len(first) == 4)
+    assert (first, topic.committed()) == ([1, 2, 3, 4], 0)
+
+    async with topic.working(second.append), topic.open() as observer:
+        await assert_counts(observer)
+    assert second == [0]
+    assert topic.committed() == topic.watermarks(topic.topic)[1]
+
+
+async def test_deleted_offsets_are_counted_and_the_rest_is_handled(topic, caplog):
+    await topic.send(notes(10))
+    async with topic.open() as transport:
+        await transport.ack(await take(transport, 2))
+    topic.admin("delete_records", [TopicPartition(topic.topic, 0, 7)])
+    seen = []
+    async with topic.working(seen.append):
+        await topic.until(lambda: len(seen) == 3)
+    assert seen == [7, 8, 9]
+    assert "deleted up to 5 message(s)" in caplog.text
+
+
+async def test_an_offset_past_the_end_resumes_at_the_earliest(topic, caplog):
+    await topic.send(notes(3))
+    topic.ask(lambda c: c.commit(offsets=[TopicPartition(topic.topic, 0, 99)], asynchronous=False))
+    seen = []
+    async with topic.working(seen.append):
+        await topic.until(lambda: len(seen) == 3)
+    assert (seen, topic.committed()) == ([0, 1, 2], 3)
+    assert "Offset 99 is past the end" in caplog.text
+
+
+async def test_lag_leaves_out_what_finished_ahead_of_the_commit(topic):
+    async with topic.open() as transport:
+        await transport.send_many(notes(10))
+        await assert_counts(transport, ready=10)
+        await transport.ack((await take(transport, 5))[1:])
+        await assert_counts(transport, ready=6)
+
+
+async def test_attempts_and_suspicion_survive_two_changes_of_owner(topic):
+    async with topic.open() as doomed:
+        await doomed.send_many(notes(3))
+        _, second, third = await take(doomed, 3)
+        await doomed.record_attempts(third, 2)
+        await doomed.ack([second])
+        await topic.die(doomed)
+    await topic.send([Note(n) for n in range(3, 30)])
+    async with topic.open() as heir:
+        [first] = await take(heir, 1)
+        first.attempts = 1
+        await heir.release([first])
+    async with topic.open() as last:
+        taken = await take(last, 29)
+    assert numbers(taken[:2]) == [0, 2]
+    assert [(d.attempts, d.suspect) for d in taken[:2]] == [(1, True), (2, True)]
+    assert not taken[-1].suspect
+
+
+async def test_nothing_overtakes_a_message_that_the_receiver_has_recalled(topic):
+    async with topic.open() as transport:
+        await transport.send_many(notes(2), key="a")
+        [first] = await take(transport, 1)
+        first.recalled = True  # as after an outage longer than the lease
+        with trio.move_on_after(0.2):
+            await transport.wait(0.2)
+        assert not await transport.get(10, PLENTY)
+        await transport.release([first])
+        assert numbers(await take(transport, 2)) == [0, 1]

@@ -4,11 +4,18 @@ import signal
 
 import trio
 
-from tests.support.brokers import Note, assert_counts, notes
+from tests.support.brokers import Note, assert_counts, notes, take
+
+
+async def fill_for_a_known_group(topic, count):
+    """In a group's first run, aiokafka happens not to enforce the poll interval."""
+    async with topic.open() as transport:
+        await transport.send_many(notes(count))
+        await take(transport, 1)
 
 
 async def test_a_handler_that_outlasts_session_and_poll_interval_is_not_evicted(topic, caplog):
-    await topic.send(notes(7000))  # more than the buffer holds
+    await fill_for_a_known_group(topic, 7000)  # more than the buffer holds
     seen = []
 
     async def handle(number):
@@ -23,16 +30,16 @@ async def test_a_handler_that_outlasts_session_and_poll_interval_is_not_evicted(
 
 
 async def test_steady_slow_work_on_a_full_buffer_keeps_polling(topic, caplog):
+    await fill_for_a_known_group(topic, 20_000)
     caplog.set_level("INFO")
-    await topic.send(notes(20_000))
     seen = []
 
     async def handle(number):
         seen.append(number)
-        await trio.sleep(0.1)
+        await trio.sleep(0.02)
 
-    async with topic.working(handle, max_poll_interval_ms=2500, max_partition_fetch_bytes=1):
-        await topic.until(lambda: len(seen) >= 35)
+    async with topic.working(handle, max_poll_interval_ms=2500):
+        await topic.until(lambda: len(seen) >= 175)
         assert "LeaveGroup" not in caplog.text
     assert seen == list(range(len(seen)))
 

@@ -31,9 +31,12 @@ from .messenger.tracing import TraceContextStamp
 from .messenger.transport import Receiver, Transport, TransportStatistics
 from .transports.memory import MemoryBroker
 from .transports.opening import open_transport
+from .worker.context import HandlerContext
 from .worker.endpoint import Endpoint
 from .worker.handle import WorkerHandle
-from .worker.worker import MemoryLimitError, Worker
+from .worker.running import MemoryLimitError
+from .worker.timeouts import HandlerTimeoutError
+from .worker.worker import Worker
 
 __all__ = [
     "AbandonedError",
@@ -62,6 +65,8 @@ __all__ = [
     "FailedMessage",
     "FailedStore",
     "Failure",
+    "HandlerContext",
+    "HandlerTimeoutError",
     "JsonSerializer",
     "LifecycleThresholds",
     "LifecycleWatchdog",

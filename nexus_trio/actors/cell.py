@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .batches import Gathering
 from .checks import require_instance
 from .context import Behavior
 from .errors import ConfigurationError
-from .loops import Gathering, Loop
+from .loops import Loop
 from .mailbox import Mailbox
 from .pacer import Pacer
 from .parcel import Parcel

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeAlias, TypeVar
 
 import trio
 
+from .batches import BatchLoop
 from .checks import require
-from .loops import BatchLoop, Loop, MessageLoop, Reader, current_loop
+from .loops import Loop, MessageLoop, Reader, current_loop
 from .mailbox import Mailbox
 from .parcel import Parcel, Question
 from .ref import ActorRef
@@ -46,10 +47,9 @@ class ActorContext(Generic[M]):
         return self._cell.system
 
     @property
-    def parcel(self) -> Parcel | None:
-        """The parcel that the (first) message in hand came in, or `None` for a plain message."""
-        item = self._holding_loop("parcel").hand[0]
-        return item if isinstance(item, Parcel) else None
+    def parcels(self) -> list[Parcel]:
+        """The parcels that the messages in hand came in. A plain message has none."""
+        return [item for item in self._holding_loop("parcels").hand if isinstance(item, Parcel)]
 
     def __aiter__(self) -> AsyncIterator[M]:
         return Reader(MessageLoop(self._cell))
@@ -98,9 +98,8 @@ class ActorContext(Generic[M]):
             # Let go first: the other actor may be done with it before this task runs again.
             item = loop.hand.pop(0)
             try:
-                if isinstance(item, Parcel):
-                    item.forwarded(ref)
-                await ref.tell(item)
+                if not isinstance(item, Parcel) or item.forwarded(ref):
+                    await ref.tell(item)
             except BaseException:
                 loop.hand.insert(0, item)
                 raise
@@ -108,6 +107,10 @@ class ActorContext(Generic[M]):
     def fail(self, error: BaseException) -> None:
         """Fail the message in hand, and carry on without a restart."""
         self._holding_loop("fail()").fail(error)
+
+    def release(self) -> None:
+        """Give the message in hand up as unfinished: a broker's goes back with no attempt used."""
+        self._holding_loop("release()").fail(None)
 
     def stop(self) -> None:
         """End the loop after this message. What is left in the mailbox is not handled."""

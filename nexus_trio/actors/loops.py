@@ -12,9 +12,10 @@ from opentelemetry.context import Context, attach, detach
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .errors import AbandonedError
-from .parcel import Flush, Parcel
+from .parcel import Parcel
 
 if TYPE_CHECKING:
+    from .batches import BatchLoop
     from .cell import Cell
 
 M = TypeVar("M")
@@ -48,6 +49,8 @@ class Loop:
             if isinstance(item, Parcel):
                 if error is None:
                     item.unfinished()
+                elif len(hand) > 1:
+                    item.failed_in_batch(error, len(hand))
                 else:
                     item.failed(error)
             self.cell.bury(item)
@@ -164,97 +167,3 @@ class Reader(Generic[M]):
             loop.cell.sweep_at = 0  # the next loop to open looks for it
             with suppress(trio.RunFinishedError):  # a finalizer may run anywhere, so only signal
                 self._token.run_sync_soon(loop.cell.notice_left, loop)
-
-
-class Gathering:
-    """The batch loops of one actor fill their batches in turn, so that the batches come full."""
-
-    def __init__(self) -> None:
-        self.turn = trio.Lock()
-        self.wait = trio.CancelScope()
-
-
-class BatchLoop(Loop, Generic[M]):
-    """`async for messages in ctx.batches(...)`."""
-
-    __slots__ = ("_flushed", "_max_wait")
-
-    def __init__(self, cell: Cell, max_size: int, max_wait: float) -> None:
-        super().__init__(cell, max_size)
-        self._max_wait = max_wait
-        self._flushed = False
-
-    async def __anext__(self) -> list[M]:
-        hand, self.hand = self.hand, []
-        for item in hand:
-            if isinstance(item, Parcel):
-                item.handled()
-        self._leave_trace()
-        if self.task is None:
-            self._open()
-
-        cell = self.cell
-        gathering = cell.gathering = cell.gathering or Gathering()
-        try:
-            if cell.stopping and gathering.turn.locked():
-                cell.continue_stopping(about_to_wait=1)
-            async with gathering.turn:
-                await self._gather(gathering)
-        except BaseException:
-            self._put_back()
-            self.close()
-            raise
-
-        for item in self.hand:
-            if isinstance(item, Parcel) and item.context is not None:
-                self._enter_trace(item.context)
-                break
-        return [item.message if isinstance(item, Parcel) else item for item in self.hand]
-
-    async def _gather(self, gathering: Gathering) -> None:
-        cell = self.cell
-        while not self.hand:
-            self._flushed = False
-            self._take_waiting()
-            if not self.hand and not self._flushed:
-                self._take(await self._wait_for_item())
-        self._take_waiting()
-        if self._complete() or cell.stopping:
-            return
-        with (
-            trio.move_on_after(self._max_wait) as gathering.wait,
-            cell.system.on_shutdown(gathering.wait.cancel),
-        ):
-            while not self._complete():
-                self._take(await cell.receiver.receive())
-                self._take_waiting()
-
-    def _complete(self) -> bool:
-        return self._flushed or len(self.hand) >= self.size
-
-    def _take_waiting(self) -> None:
-        cell = self.cell
-        try:
-            while not self._complete():
-                self._take(cell.put_back.pop() if cell.put_back else cell.receiver.receive_nowait())
-        except (trio.WouldBlock, trio.EndOfChannel):
-            pass
-
-    def _take(self, item: object) -> None:
-        if self.cell.room_callbacks:
-            self.cell.announce_room()
-        if not isinstance(item, Parcel) or item.start():
-            self.hand.append(item)
-        elif isinstance(item, Flush):
-            self._flushed = True
-
-    def _put_back(self) -> None:
-        """The actor never saw a batch that was cancelled half gathered, so nothing has failed."""
-        hand, self.hand = self.hand, []
-        for item in reversed(hand):
-            if isinstance(item, Parcel) and item.kept:
-                self.hand.append(item)  # `close` returns it to its sender
-            else:
-                self.cell.put_back.append(item)
-        self.hand.reverse()
-        self.cell.share_put_back()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -29,6 +30,8 @@ class Parcel:
     retried = False
     #: The trace context to handle the message in.
     context: Context | None = None
+    #: If set, it goes only in a batch of at most this many, with others that have the same.
+    batch_limit: int | None = None
 
     def __init__(self, message: Any) -> None:
         self.message = message
@@ -43,18 +46,27 @@ class Parcel:
     def failed(self, error: BaseException) -> None:
         """The actor raised `error`, or passed it to `ctx.fail`."""
 
+    def failed_in_batch(self, error: BaseException, size: int) -> None:
+        """A batch of `size` failed with this in it. Any of them may be the cause."""
+        self.failed(error)
+
+    def followers(self, room: int) -> Sequence[Parcel]:
+        """Start up to `room` parcels that wait for this one, but may follow it in its batch."""
+        return ()
+
     def unfinished(self) -> None:
         """A shutdown or another actor's failure cut the handling off."""
 
     def stranded(self, at: ActorRef[Any]) -> None:
         """The actor `at` stopped without taking the message."""
 
-    def forwarded(self, to: ActorRef[Any]) -> None:
-        """The message is on its way to another actor, which will `start` it in turn."""
+    def forwarded(self, to: ActorRef[Any]) -> bool:
+        """Another actor will `start` it in turn. Return false if the sender takes it back."""
+        return True
 
 
-class Flush(Parcel):
-    """Not a message, but a mark in the mailbox that ends the batch being gathered."""
+class Mark(Parcel):
+    """Not a message, but news for the batch being gathered. `message` says if it must end."""
 
     __slots__ = ()
 
@@ -104,8 +116,9 @@ class Question(Parcel):
     def dropped(self) -> None:
         self._refuse("has a full mailbox, and dropped the message")
 
-    def forwarded(self, to: ActorRef[Any]) -> None:
+    def forwarded(self, to: ActorRef[Any]) -> bool:
         self._path = to.path
+        return True
 
     def _refuse(self, what: str, cause: BaseException | None = None) -> None:
         if not self._done.is_set():

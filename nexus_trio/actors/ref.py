@@ -11,7 +11,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .errors import DeadlockError
 from .loops import current_loop
 from .mailbox import EnqueueResult, Overflow
-from .parcel import Flush, Parcel, Question
+from .parcel import Mark, Parcel, Question
 from .snapshots import ActorStatistics
 
 if TYPE_CHECKING:
@@ -113,7 +113,12 @@ class ActorRef(Generic[M]):
     def flush(self) -> None:
         """Say that no more is coming for now, so that a batch does not wait to fill up."""
         if self._cell.gathering is not None:
-            self.deliver(Flush(None))
+            self.deliver(Mark(True))
+
+    def nudge(self) -> None:
+        """Say that the parcels in the batch being gathered may have new `followers`."""
+        if self._cell.gathering is not None:
+            self.deliver(Mark(False))
 
     @property
     def accepting(self) -> bool:

@@ -12,7 +12,8 @@ import trio
 from ..actors.nurseries import open_plain_nursery
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..worker.handle import WorkerHandle
-from ..worker.worker import STOP_SECONDS, Worker
+from ..worker.running import STOP_SECONDS
+from ..worker.worker import Worker
 from .app import load_worker
 from .logs import default_logging
 from .options import COUNT, SECONDS, SECONDS_OR_ZERO, SIZE, app_argument

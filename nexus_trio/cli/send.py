@@ -10,6 +10,7 @@ import click
 from ..actors.errors import ConfigurationError, NexusError, describe, printable
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError
+from ..messenger.serializer import JsonSerializer
 from ..messenger.transport import Transport, encode_key, too_large
 from ..transports.opening import parse_dsn
 from ..worker.worker import Worker
@@ -42,8 +43,8 @@ def send(
     if (json is None) == (file is None):
         raise click.UsageError("give either a JSON argument or --file")
     worker = load_worker_quietly(app)
-    if type_name not in worker.serializer.types:
-        known = ", ".join(worker.serializer.types) or "none"
+    if type_name not in (types := JsonSerializer(*worker.types).types):
+        known = ", ".join(types) or "none"
         raise ConfigurationError(f"unknown type '{type_name}'; the known types are: {known}")
 
     async def job(transport: Transport) -> int:
@@ -108,7 +109,7 @@ class _Sender:
             raise MessageError(f"not a valid {self.headers['type']}: {describe(error)}") from None
 
     def _require_lasting_queue(self) -> None:
-        if parse_dsn(self.worker.dsn).scheme == "memory":
+        if parse_dsn(self.worker.endpoints["default"].dsn).scheme == "memory":
             raise ConfigurationError(
                 "a memory:// queue ends with this command, so no worker would get the message; "
                 "use a DSN such as sqlite:///queue.db"

@@ -10,6 +10,7 @@ import trio
 from ..actors.checks import require, require_instance, require_positive
 from ..actors.context import ActorContext
 from ..actors.errors import describe
+from ..actors.system import ActorSystem
 from ..actors.throttle import ThrottledLog
 from .memory import resident_memory
 from .thresholds import LifecycleThresholds
@@ -112,12 +113,17 @@ class _Watch:
         reason = thresholds.breach(
             memory=self.memory, messages=self.messages, uptime=uptime, failures=self.failures
         )
-        if reason is None or system.shutdown_reason is not None:
-            return
+        if reason is not None and system.shutdown_reason is None:
+            recycle(system, reason, self._settings.shutdown_timeout)
+            self._ctx.stop()
+
+
+def recycle(system: ActorSystem, reason: str, timeout: float) -> None:
+    """Announce a recycle and begin the shutdown, unless one has begun."""
+    if system.shutdown_reason is None:
         logger.info("Recycling the worker: %s", reason)
         system.emit(WorkerRecyclingTriggered(reason))
         system.meter.create_counter(
             "nexus.messenger.worker.recycles", "{recycle}", "Shutdowns begun by a limit"
         ).add(1)
-        system.shutdown(self._settings.shutdown_timeout, reason=reason)
-        self._ctx.stop()
+        system.shutdown(timeout, reason=reason)

@@ -3,6 +3,7 @@
 import attrs
 
 from ..actors.checks import at_least, require
+from ..actors.errors import AskError, bare
 from ..actors.supervision import Backoff
 
 
@@ -17,6 +18,14 @@ class RetryAfter(Exception):
         require("seconds", seconds)
         super().__init__(seconds)
         self.seconds = seconds
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error that says what to do next, also if a nursery or an `ask` passed it on."""
+    error = bare(error)
+    while isinstance(error, AskError) and error.__cause__ is not None:
+        error = bare(error.__cause__)
+    return error
 
 
 @attrs.frozen

@@ -11,6 +11,7 @@ import msgspec
 from ..actors.errors import ConfigurationError, describe
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
+from .models import encode_model, is_model, is_secret, model_decoder
 
 T = TypeVar("T", bound=type)
 
@@ -44,22 +45,29 @@ def type_name(cls: type) -> str:
 
 def require_message_class(cls: object) -> None:
     if not isinstance(cls, type) or not (
-        attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, msgspec.Struct)
+        attrs.has(cls)
+        or dataclasses.is_dataclass(cls)
+        or issubclass(cls, msgspec.Struct)
+        or is_model(cls)
     ):
         raise ConfigurationError(
             f"{getattr(cls, '__name__', cls)} cannot be a message: "
-            "expected an attrs class, a dataclass or a msgspec Struct"
+            "expected an attrs class, a dataclass, a msgspec Struct or a pydantic model"
         )
 
 
-def _require_public_fields(annotation: Any, seen: set[type]) -> None:
+def _require_lossless(annotation: Any, seen: set[type]) -> None:
     """msgspec leaves the private fields of an attrs class out, which would lose their values."""
     for part in get_args(annotation):
-        _require_public_fields(part, seen)
+        _require_lossless(part, seen)
     cls = get_origin(annotation) or annotation
     if not isinstance(cls, type) or cls in seen:
         return
     seen.add(cls)
+    if is_secret(cls):
+        raise ConfigurationError(
+            f"a {cls.__name__} would be sent as asterisks; a message needs a plain field for it"
+        )
     for field in attrs.fields(cls) if attrs.has(cls) else ():
         if field.name.startswith("_"):
             raise ConfigurationError(
@@ -69,7 +77,7 @@ def _require_public_fields(annotation: Any, seen: set[type]) -> None:
     with suppress(NameError):  # a class that is only sent may name types that are not imported
         for hint in get_type_hints(cls).values():
             if get_origin(hint) is not ClassVar:
-                _require_public_fields(hint, seen)
+                _require_lossless(hint, seen)
 
 
 class JsonSerializer:
@@ -96,10 +104,11 @@ class JsonSerializer:
         cls = type(message)
         if cls not in self._headers:
             require_message_class(cls)
-            _require_public_fields(cls, set())
+            _require_lossless(cls, set())
             self._headers[cls] = {"type": type_name(cls)}
         try:
-            return msgspec.json.encode(message), self._headers[cls]
+            body = encode_model(message) if is_model(cls) else msgspec.json.encode(message)
+            return body, self._headers[cls]
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
             raise MessageError(f"cannot encode {cls.__name__}: {describe(error)}") from error
 
@@ -121,7 +130,7 @@ class JsonSerializer:
 
     def _add(self, cls: type) -> None:
         require_message_class(cls)
-        _require_public_fields(cls, set())
+        _require_lossless(cls, set())
         name = type_name(cls)
         other = self.types.setdefault(name, cls)
         if other is not cls:
@@ -130,6 +139,8 @@ class JsonSerializer:
                 f"are both named {name!r}; rename one with @message_type"
             )
         try:
-            self._decoders[name] = msgspec.json.Decoder(cls).decode
+            self._decoders[name] = (
+                model_decoder(cls) if is_model(cls) else msgspec.json.Decoder(cls).decode
+            )
         except (TypeError, NameError) as error:
             raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None

@@ -73,8 +73,8 @@ class Receiver(Protocol):
         """Keep these for another `lease` seconds."""
 
     @abc.abstractmethod
-    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        """Store the count that this delivery comes back with if the process dies."""
+    async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
+        """Store the counts that these suspects come back with if the process dies."""
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import attrs
@@ -198,10 +198,10 @@ class MemoryTransport(Transport):
             entry.expires = trio.current_time() + self.lease
         return lost
 
-    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        ours, _ = await self._sort([delivery])
-        for entry in ours.values():
-            entry.attempts = attempts
+    async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
+        ours, _ = await self._sort(list(attempts))
+        for delivery, entry in ours.items():
+            entry.attempts = attempts[delivery]
 
     async def statistics(self) -> TransportStatistics:
         await self._begin()

@@ -1,34 +1,153 @@
-"""What the decorators register, and the actor that runs a handler."""
+"""The actor that runs a handler: one loop over its mailbox for each unit of concurrency."""
 
-from collections.abc import Awaitable, Callable
+import inspect
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
+import trio
 
-from ..actors.context import ActorContext, Behavior
+from .._bridge.clock import hold_the_clock
+from .._bridge.gil import share_the_gil
+from ..actors.context import ActorContext
+from ..actors.errors import ConfigurationError
+from ..lifecycle.watchdog import recycle
+from ..messenger.receiver.held import Held
+from .context import HandlerContext
+from .options import HandlerOptions
+from .sending import Sender
+from .signatures import Signature, name_of
+from .timeouts import HandlerTimeoutError, Slot, Timekeeper
+
+DEFAULT_BATCH_SIZE = 100
 
 
 @attrs.frozen
-class Registration:
-    """An actor to spawn, and the message types to route to it."""
+class Surroundings:
+    """What one run of the worker gives its handlers."""
 
-    name: str
-    types: tuple[type, ...]
-    behavior: Behavior[Any]
-    #: Whether the behavior's second argument is the lifespan's value.
-    takes_state: bool = False
+    state: Any
+    sender: Sender
+    recycle_timeout: float
 
 
 @attrs.frozen
-class HandlerActor:
-    """Calls `function` for each message. An error fails that message, and nothing else."""
+class Handler:
+    """A behavior. An error in `function` fails that message or batch, and nothing else."""
 
-    function: Callable[[Any], Awaitable[object]]
+    function: Callable[..., Any]
+    signature: Signature
+    options: HandlerOptions
 
-    async def __call__(self, ctx: ActorContext[Any]) -> None:
-        function = self.function
-        async for message in ctx:
+    def __attrs_post_init__(self) -> None:
+        if self.options.batch_size is not None and not self.signature.takes_batch:
+            raise ConfigurationError(
+                f"the handler {name_of(self.function)} has a batch_size, so it must take a list, "
+                f"such as list[{self.signature.types[0].__name__}]"
+            )
+
+    async def __call__(self, ctx: ActorContext[Any], surroundings: Surroundings) -> None:
+        run = _Run(self, ctx, surroundings)
+        ctx.nursery.start_soon(run.timekeeper.run, name=f"{ctx.self.path} timeouts")
+        with nullcontext() if self.signature.is_async else share_the_gil():
+            async with trio.open_nursery() as slots:
+                for number in range(self.options.concurrency):
+                    slots.start_soon(run.work, name=f"{ctx.self.path} slot {number + 1}")
+
+
+class _Run:
+    def __init__(self, handler: Handler, ctx: ActorContext[Any], outside: Surroundings) -> None:
+        self._handler = handler
+        self._options = handler.options
+        self._ctx = ctx
+        self._outside = outside
+        self._threads = trio.CapacityLimiter(handler.options.concurrency)
+        self._next_turn = -math.inf
+        self.timekeeper = Timekeeper(self._overdue)
+
+    async def work(self) -> None:
+        ctx, options, slot = self._ctx, self._options, Slot()
+        self.timekeeper.slots.append(slot)
+        messages = (
+            ctx.batches(options.batch_size or DEFAULT_BATCH_SIZE, options.batch_wait)
+            if self._handler.signature.takes_batch
+            else aiter(ctx)
+        )
+        while True:
+            with trio.CancelScope() as slot.scope:
+                try:
+                    return await self._call_for_each(messages, slot)
+                except BaseException as cancelled:
+                    where = cancelled.__traceback__
+                    raise
+            if slot.deadline < math.inf:  # or else the call ended just in time
+                slot.deadline = math.inf
+                error = HandlerTimeoutError(f"it took more than {options.timeout:g} s")
+                ctx.fail(error.with_traceback(where))
+            del where
+
+    async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot) -> None:
+        call, timekeeper, timeout = self._make_call(), self.timekeeper, self._options.timeout
+        now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
+        async for message in messages:
+            if limited and not await self._wait_turn(limited):
+                self._ctx.release()
+                continue
+            slot.deadline = now() + timeout
+            if timekeeper.dormant:
+                timekeeper.wake(slot.deadline)
             try:
-                await function(message)
+                await call(message)
             except Exception as error:
-                ctx.fail(error)
+                self._ctx.fail(error)
+            slot.deadline = math.inf
+
+    def _make_call(self) -> Callable[[Any], Awaitable[object]]:
+        """Only what this handler needs, so that a plain one is called with nothing in between."""
+        signature = self._handler.signature
+        call = self._handler.function if signature.is_async else self._call_in_thread
+        if not signature.takes_context:
+            return call
+
+        async def call_with_context(message: Any) -> None:
+            envelopes = [each.envelope for each in self._ctx.parcels if isinstance(each, Held)]
+            context = HandlerContext(envelopes, self._outside.state, self._outside.sender)
+            await call(message, context)
+            if context.unconfirmed:
+                raise RuntimeError(
+                    "the handler returned before its send did: `await ctx.send(...)`"
+                )
+
+        return call_with_context
+
+    async def _call_in_thread(self, *arguments: Any) -> None:
+        def call() -> list[Any]:
+            return [self._handler.function(*arguments)]  # Trio refuses a bare coroutine
+
+        with hold_the_clock():
+            [result] = await trio.to_thread.run_sync(
+                call, limiter=self._threads, thread_name=self._ctx.self.path
+            )
+        if inspect.isawaitable(result):  # a plain decorator around an async function
+            await result
+
+    async def _wait_turn(self, rate: float) -> bool:
+        """Space the calls evenly. False if the message should go back instead."""
+        turn = max(self._next_turn, trio.current_time())
+        self._next_turn = turn + 1 / rate
+        if turn <= trio.current_time():
+            return True
+        with trio.CancelScope() as wait, self._ctx.system.on_shutdown(wait.cancel):
+            await trio.sleep_until(turn)
+        recalled = any(isinstance(p, Held) and p.delivery.recalled for p in self._ctx.parcels)
+        return not wait.cancelled_caught and not recalled
+
+    def _overdue(self) -> None:
+        if not self._handler.signature.is_async:
+            reason = (
+                f"{name_of(self._handler.function)} is over its timeout of "
+                f"{self._options.timeout:g} s, in a thread that cannot be cancelled"
+            )
+            recycle(self._ctx.system, reason, self._outside.recycle_timeout)

@@ -40,12 +40,16 @@ class History:
 
     async def handle(self, messages):
         keys = [message.customer for message in messages if message.customer]
+        in_batch = {}
         for message in messages:
             key = message.customer
             if key and not self.handled[message.id] and not self.crashes:
-                if key in self.running or message.id < self.last_started.get(key, -1):
+                last = in_batch.get(key, self.last_started.get(key, -1))
+                if key in self.running or message.id < last:
                     self.violations.append(message)
-                self.last_started[key] = message.id
+                if key not in in_batch:  # if the batch fails, the first of its key runs again
+                    self.last_started[key] = message.id
+                in_batch[key] = message.id
         self.running.update(keys)
         try:
             if self.random.random() < 0.6:
@@ -57,6 +61,7 @@ class History:
         finally:
             self.running.difference_update(keys)
         self.handled.update(message.id for message in messages)
+        self.last_started.update(in_batch)
 
     async def behavior(self, ctx, downstream):
         async def loop():

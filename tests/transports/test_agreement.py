@@ -26,7 +26,7 @@ async def story(broker, seed, now):
                     batch, key=lambda _: rng.choice([None, "a", "b"]), delay=rng.choice([0, 0, 8])
                 )
             elif action == "record" and some:
-                await transport.record_attempts(some[0], step)
+                await transport.record_attempts({some[0]: step})
             elif action == "requeue":
                 told.append(numbers(await transport.list_failed()))
                 told.append(await transport.requeue_failed(None))

@@ -274,7 +274,7 @@ async def test_a_dead_holders_message_is_a_suspect_with_its_recorded_attempts(cl
     async with broker.open() as doomed:
         await doomed.send(Note(1))
         [delivery] = await take(doomed, 1)
-        await doomed.record_attempts(delivery, 2)
+        await doomed.record_attempts({delivery: 2})
         await broker.die(doomed)
     async with broker.open() as heir:
         [again] = await take(heir, 1)
@@ -300,7 +300,7 @@ async def test_a_late_settlement_is_dropped(clock, broker, transport, verb):
     async with broker.open() as other:
         await take(other, 1)
         if verb == "record_attempts":
-            await transport.record_attempts(stale, 5)
+            await transport.record_attempts({stale: 5})
         else:
             item = Failure(stale, "no") if verb == "reject" else stale
             assert list(await getattr(transport, verb)([item])) == [stale]

@@ -32,7 +32,7 @@ async def steps_of_each_call(folder, backlog, key):
         held = await counted("get", transport.get(10, PLENTY))
         await counted("get again", transport.get(10, PLENTY))
         await counted("renew", transport.renew(held))
-        await counted("record_attempts", transport.record_attempts(held[0], 1))
+        await counted("record_attempts", transport.record_attempts({held[0]: 1}))
         await counted("ack", transport.ack(held[:3]))
         await counted("reject", transport.reject([Failure(d, "no") for d in held[3:6]]))
         await counted("release", transport.release(held[6:8]))

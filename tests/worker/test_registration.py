@@ -28,7 +28,7 @@ async def generator(order: Order):
         (unknown_name, "'Nowhere' is not defined"),
         (too_many, "must take one message"),
         (keyword_only, "must take one message"),
-        (generator, "must be an async function"),
+        (generator, "must not `yield`"),
     ],
 )
 def test_a_wrong_signature_is_named(function, complaint):
@@ -42,7 +42,7 @@ def test_the_decorator_returns_the_function_and_reads_a_string_annotation():
 
     worker = Worker("memory://")
     assert worker.handler(ship) is ship
-    assert worker.serializer.types == {"Order": Order}
+    assert worker.types == [Order]
 
 
 def test_a_type_has_one_handler():

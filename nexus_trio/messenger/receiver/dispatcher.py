@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ...actors.errors import AskError, NexusError, bare, describe
+from ...actors.errors import NexusError, bare, describe
 from ...actors.events import EventListener
 from ...actors.mailbox import EnqueueResult
 from ...actors.ref import ActorRef
@@ -20,13 +20,13 @@ from ..envelope import Delivery, Envelope, Tombstone, UnknownMessage, text_or_by
 from ..errors import TargetStoppedError, UnknownTypeError
 from ..events import MessageRetried
 from ..failed import Failure
-from ..retry import RetryAfter, RetryPolicy, UnrecoverableError
+from ..retry import RetryAfter, RetryPolicy, UnrecoverableError, root_cause
 from ..routing import MapMessageRouter, MessageRouter, Target, Tellable
 from ..transport import Receiver, too_large
 from .config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
 from .group import ReceiverGroup
 from .held import OFFERED, READY, RUNNING, SETTLING, WAITING, Held
-from .lanes import Lanes
+from .order import KeyOrder
 from .outlets import Outlets
 from .settler import Settler
 from .telemetry import Telemetry
@@ -61,8 +61,10 @@ class Dispatcher:
         self.log = ThrottledLog(logger, "message failures")
         self.telemetry = Telemetry(system, receiver.attributes)
         self.window = Window()
+        self.order = KeyOrder(group)
         self.outlets = Outlets(self)
         self.settler = Settler(self, processed_listener)
+        self.trials = self.settler.trials
 
         self.held: dict[Held, None] = {}
         self.held_bytes = 0
@@ -80,7 +82,6 @@ class Dispatcher:
         self.idle_wait = trio.CancelScope()
 
         self._router = router
-        self._lanes = Lanes[Held]()
         self._retries: list[tuple[float, int, Held]] = []  # a heap
         self._tie_breaker = itertools.count()
         self._timer = trio.CancelScope()
@@ -100,6 +101,7 @@ class Dispatcher:
         self.telemetry.refresh()
         decode, size_limit = self.receiver.serializer.decode, self.receiver.max_message_size
         route, outlets, line = self._router.route, self.outlets.known, self.group.line
+        aside = self.aside
         for delivery in deliveries:
             held = Held(self, delivery)
             self.held[held] = None
@@ -124,42 +126,22 @@ class Dispatcher:
             except Exception as error:
                 self._reject(held, error)
                 continue
-            if (delivery.key is None and held.route_key is None) or self._join_lanes(held):
+            if delivery.key is not None or held.route_key is not None:
+                self.order.join(held)
+            if held.blockers:
+                held.stage = WAITING
+                self.aside += 1
+            else:
                 line.append(held)
         self.group.advance()
+        if self.aside > aside:
+            self.outlets.nudge()
 
     def _route_key(self, message: object) -> Any:
         route = self._find_route and self._find_route(message)
         key = route.key(message) if route and route.key else None
         hash(key)  # fail here, where it parks only this message
         return key
-
-    def _join_lanes(self, held: Held) -> bool:
-        """True if it is first in all of them."""
-        key, blockers = held.delivery.key, 0
-        if key is not None and not self._lanes.join(key, held):
-            blockers += 1
-        if held.route_key is not None and not self.group.lanes.join(held.route_key, held):
-            blockers += 1
-        held.blockers = blockers
-        if blockers:
-            held.stage = WAITING
-            self.aside += 1
-        return not blockers
-
-    def leave_lanes(self, held: Held) -> None:
-        if held.blockers is None:
-            return
-        held.blockers = None
-        if held.delivery.key is not None:
-            _move_up(self._lanes.leave(held.delivery.key, held))
-        if held.route_key is not None:
-            _move_up(self.group.lanes.leave(held.route_key, held))
-
-    def make_ready(self, held: Held) -> None:
-        held.stage = READY
-        self.aside -= 1
-        self.group.line.append(held)
 
     def _reject(self, held: Held, error: Exception) -> None:
         """The message is unroutable or undecodable."""
@@ -195,23 +177,24 @@ class Dispatcher:
         elif held.span is not None:
             self.telemetry.close_span(held, "acked")
         self.settler.acks.put(held)
-        if held.blockers is not None:
-            self.leave_lanes(held)
+        if held.in_lanes:
+            self.order.leave(held)
+        if held.charged:
+            self.trials.passed(held)
         if group.line:
             group.advance()
         if self.closed:
             self.room_wakeup.set()
 
     def fail(self, held: Held, error: BaseException) -> None:
-        error = cause = bare(error)
-        while isinstance(cause, AskError) and cause.__cause__ is not None:
-            cause = bare(cause.__cause__)
+        error, cause = bare(error), root_cause(error)
         delivery, policy = held.delivery, self.retry_policy(held)
         wait: float | None
         if isinstance(cause, RetryAfter):
             wait = cause.seconds
         else:
             delivery.attempts += 1
+            held.batch_limit = 1
             final = isinstance(cause, UnrecoverableError)
             wait = None if final else policy.wait_after(delivery.attempts)
             self.log.log(
@@ -263,12 +246,13 @@ class Dispatcher:
             self.hand_back(held)
             return
         self._set_aside(held, WAITING)
+        held.blockers += 1
         due = trio.current_time() + seconds
         heapq.heappush(self._retries, (due, next(self._tie_breaker), held))
         self._timer.deadline = min(self._timer.deadline, due)
         self.window.finished(1, trio.current_time())
         if self.group.on_trial is held:
-            self.settler.acquit(held)
+            self.trials.acquit(held)
 
     def reroute(self, held: Held) -> None:
         """Its actor has stopped for good. The router may have another by now."""
@@ -302,7 +286,7 @@ class Dispatcher:
         self.telemetry.close_span(held, "released")
         self._set_aside(held, SETTLING)
         self.settler.releases.put(held)
-        self.leave_lanes(held)
+        self.order.leave(held)
 
     def _set_aside(self, held: Held, stage: str) -> None:
         """Take it out of the window, and give back its share of the budget."""
@@ -355,16 +339,6 @@ class Dispatcher:
             self.outlets.offer_again()
             now = trio.current_time()
             while self._retries and self._retries[0][0] <= now:
-                held = heapq.heappop(self._retries)[2]
-                if held.stage is WAITING:
-                    self.make_ready(held)
+                heapq.heappop(self._retries)[2].unblock()
             self.group.advance()
             self.room_wakeup.set()
-
-
-def _move_up(held: Held | None) -> None:
-    """It has come to the front of one of its lanes."""
-    if held is not None and held.blockers:
-        held.blockers -= 1
-        if not held.blockers and held.stage is WAITING:
-            held.dispatcher.make_ready(held)

@@ -48,6 +48,8 @@ class ReceiverGroup:
         #: The suspect that has the worker to itself.
         self.on_trial: Held | None = None
         self.fetched = self.processed = self.failed_attempts = self.parked = 0
+        #: Whether a batch stops waiting to fill as soon as the brokers have no more.
+        self.flush_when_dry = False
         self._failure_limit = failure_limit
         self._advancing = False
         self._idle = trio.lowlevel.ParkingLot()
@@ -84,7 +86,7 @@ class ReceiverGroup:
                 self.out += 1
                 if suspect:
                     self.on_trial = held
-                    held.dispatcher.settler.begin_trial(held)
+                    held.dispatcher.trials.begin(held)
                 else:
                     held.outlet.push(held)
             if self.budget <= 0:
@@ -92,11 +94,23 @@ class ReceiverGroup:
         finally:
             self._advancing = False
 
+    def spend(self, count: int) -> None:
+        """So many messages have started without going through the line."""
+        self.budget -= count
+        self.out += count
+        if count and self.budget <= 0:
+            self.flush()
+
+    def end_trial(self) -> None:
+        self.on_trial = None
+        self.advance()
+        self.changed()
+
     def leave(self, member: Dispatcher) -> None:
         """A receiver has ended. What it could not settle must not hold the others up."""
         self.members.remove(member)
         for held in member.held:
-            member.leave_lanes(held)
+            member.order.leave(held)
         if self.on_trial in member.held:
             self.on_trial = None
         self.advance()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Final
 from ...actors.parcel import Parcel
 from ...actors.ref import ActorRef
 from ..envelope import Delivery, Envelope
+from ..retry import RetryAfter, root_cause
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -28,8 +29,8 @@ class Held(Parcel):
     """The parcel in which a broker's message goes to an actor."""
 
     __slots__ = (
-        "blockers", "context", "delivery", "dispatcher", "failure", "outlet", "route_key", "span",
-        "stage", "stranded_at",
+        "batch_limit", "blockers", "charged", "context", "delivery", "dispatcher", "failure",
+        "in_lanes", "outlet", "route_key", "span", "stage", "stranded_at",
     )  # fmt: skip
 
     kept = True
@@ -42,7 +43,13 @@ class Held(Parcel):
         self.dispatcher = dispatcher
         self.delivery = delivery
         self.stage: str = READY
-        self.blockers: int | None = None  # lanes in which it is not first; None if in no lane
+        #: What it waits for: each lane in which it is not first, and the timer of a retry.
+        self.blockers = 0
+        self.in_lanes = False
+        #: It is a suspect, and the broker has counted its next attempt.
+        self.charged = False
+        # One that has failed before runs alone, so that it cannot drag others down again.
+        self.batch_limit = 1 if delivery.attempts or delivery.suspect else None
         self.route_key: Hashable = None
         self.span: Span | None = None
         self.context = None
@@ -51,6 +58,13 @@ class Held(Parcel):
     @property
     def envelope(self) -> Envelope:
         return Envelope(self.message, self.delivery)
+
+    def unblock(self) -> None:
+        self.blockers -= 1
+        if not self.blockers and self.stage is WAITING:
+            self.stage = READY
+            self.dispatcher.aside -= 1
+            self.dispatcher.group.line.append(self)
 
     def start(self) -> bool:
         if self.stage is not OFFERED:
@@ -64,6 +78,16 @@ class Held(Parcel):
     def failed(self, error: BaseException) -> None:
         self.dispatcher.fail(self, error)
 
+    def failed_in_batch(self, error: BaseException, size: int) -> None:
+        if isinstance(root_cause(error), RetryAfter):
+            self.failed(error)
+        else:  # halve the batch until the bad message is alone, and only then use an attempt
+            self.batch_limit = (size + 1) // 2
+            self.dispatcher.try_again(self, 0, "retried")
+
+    def followers(self, room: int) -> list[Held]:
+        return self.dispatcher.order.followers(self, room)
+
     def unfinished(self) -> None:
         self.dispatcher.try_again(self, 0, "released")
 
@@ -76,5 +100,9 @@ class Held(Parcel):
             self.stranded_at = at
             self.dispatcher.try_again(self, 0, "released")
 
-    def forwarded(self, to: ActorRef[Any]) -> None:
+    def forwarded(self, to: ActorRef[Any]) -> bool:
+        if self.blockers:  # only sharing a batch kept it behind the one before it
+            self.dispatcher.try_again(self, 0, "released")
+            return False
         self.dispatcher.outlets.get(to)  # its slots count toward the window
+        return True

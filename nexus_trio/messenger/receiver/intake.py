@@ -29,6 +29,8 @@ async def take_in(dispatcher: Dispatcher) -> None:
             await trio.lowlevel.checkpoint()
         elif dispatcher.ran_dry:
             dispatcher.group.notice_idle()
+            if dispatcher.group.flush_when_dry:
+                dispatcher.outlets.flush()
             if not dispatcher.closed and dispatcher.fatal is None:
                 with trio.CancelScope() as dispatcher.idle_wait:
                     await receiver.wait(config.poll_interval)

@@ -1,7 +1,7 @@
 """Key order: one lane for each key that is in use, so that a slow key delays only itself."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -23,6 +23,9 @@ class Lanes(Generic[T]):
             lane = self._lanes[key] = OrderedDict()
         lane[item] = None
         return len(lane) == 1
+
+    def lane(self, key: Hashable) -> Iterator[T]:
+        return iter(self._lanes[key])
 
     def leave(self, key: Hashable, item: T) -> T | None:
         """Leave the lane. Returns the item that this brings to the front, if any."""

@@ -63,6 +63,7 @@ class Leases:
         while True:
             await dispatcher.receiver.wait_recalled()
             dispatcher.hand_back_unstarted([h for h in dispatcher.held if h.delivery.recalled])
+            dispatcher.outlets.flush()
 
     async def renew_if_due(self) -> None:
         if trio.current_time() < self._due:

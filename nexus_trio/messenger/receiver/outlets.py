@@ -171,6 +171,12 @@ class Outlets:
         return max(slots, 1)
 
     def flush(self) -> None:
-        for outlet in self.known.values():
-            if isinstance(outlet.target, ActorRef):
-                outlet.target.flush()
+        for actor in self._actors():
+            actor.flush()
+
+    def nudge(self) -> None:
+        for actor in self._actors():
+            actor.nudge()
+
+    def _actors(self) -> list[ActorRef[Any]]:
+        return [each.target for each in self.known.values() if isinstance(each.target, ActorRef)]

@@ -13,11 +13,11 @@ from ...actors.throttle import ThrottledLog
 from ...lifecycle.watchdog import AttemptsFailed, LifecycleWatchdog, MessagesProcessed
 from ..envelope import Delivery
 from ..events import MessageConsumed, MessageDeadLettered, MessageParked, MessageRejected
-from ..failed import Failure
 from ..routing import Tellable
-from .held import OFFERED, Held
+from .held import Held
 from .leases import Leases
 from .outbox import Outbox
+from .trials import Trials
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
@@ -40,10 +40,11 @@ class Settler:
         self.parks = Outbox("park", self._park, log, ordered=False)
         self.rejections = Outbox("park", self._reject, log, ordered=False)
         self.releases = Outbox("hand back", self._release, log)
-        self._trials = Outbox("count an attempt", self._record, log)
+        self.trials = Trials(dispatcher, log)
         self._reports = Outbox("report to the listener", self._report, log)
         self._outboxes: list[Outbox[Any]] = [
-            self.acks, self.parks, self.rejections, self.releases, self._trials, self._reports,
+            self.acks, self.parks, self.rejections, self.releases, self.trials.outbox,
+            self._reports,
         ]  # fmt: skip
         self._shield = trio.CancelScope(shield=True)
         self._finishing = False
@@ -108,7 +109,7 @@ class Settler:
         dispatcher = self._dispatcher
         lost = await self._receiver.reject([held.failure for held in batch])
         for held in batch:
-            dispatcher.leave_lanes(held)
+            dispatcher.order.leave(held)
         dispatcher.aside -= len(batch)
         dispatcher.window.finished(len(batch), trio.current_time())
         stored = self._forget(batch, lost)
@@ -149,40 +150,6 @@ class Settler:
 
     def _emit(self, event: object) -> None:
         self._dispatcher.system.emit(event, self._dispatcher.events)
-
-    # Suspects: the attempt is counted before it begins, since it may end the process.
-
-    def begin_trial(self, held: Held) -> None:
-        attempts = held.delivery.attempts
-        if self._dispatcher.retry_policy(held).wait_after(attempts) is not None or not attempts:
-            self._trials.put((held, attempts + 1))
-            return
-        reason = f"the process died while handling this message, and all {attempts} attempts failed"
-        self._dispatcher.log.log(
-            logging.ERROR, "%s %s is parked: %s",
-            type(held.message).__name__, held.delivery.id, reason,
-        )  # fmt: skip
-        self._dispatcher.telemetry.open_span(held)
-        self._dispatcher.telemetry.close_span(held, "failed")
-        self._dispatcher.park(held, Failure(held.delivery, reason))
-
-    def acquit(self, held: Held) -> None:
-        """The suspect must try again, but the process lived: put its true count back."""
-        self._trials.put((held, None))
-
-    async def _record(self, batch: list[tuple[Held, int | None]]) -> None:
-        group = self._dispatcher.group
-        for held, charged in batch:
-            if group.on_trial is not held:
-                continue
-            await self._receiver.record_attempts(held.delivery, charged or held.delivery.attempts)
-            if charged is None and group.on_trial is held:
-                group.on_trial = None
-                group.advance()
-                group.changed()
-            elif charged is not None and held.stage is OFFERED:
-                held.outlet.push(held)
-                group.flush()
 
     # Reports
 

@@ -1,8 +1,7 @@
 """All that one transport does on the asyncio thread. Each method is one hop from Trio."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import MessageError
@@ -77,8 +76,8 @@ class Session:
         """Heartbeats keep the partitions. A commit proves that they do."""
         return await self._settle(deliveries, Partition.touch)
 
-    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        await self._settle([delivery], partial(Partition.record_attempts, attempts=attempts))
+    async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
+        await self._settle(list(attempts), lambda owner, d: owner.record_attempts(d, attempts[d]))
 
     async def statistics(self) -> TransportStatistics:
         settings = self._settings

@@ -1,7 +1,7 @@
 """A Kafka topic and consumer group as a `Transport`."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -64,8 +64,8 @@ class KafkaTransport(Transport):
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(self.session.renew, deliveries)
 
-    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        await self._call(self.session.record_attempts, delivery, attempts)
+    async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
+        await self._call(self.session.record_attempts, attempts)
 
     async def statistics(self) -> TransportStatistics:
         return await self._call(self.session.statistics)

@@ -8,7 +8,7 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from sqlite3 import Connection
 from typing import Any
@@ -210,11 +210,12 @@ class Queue:
             )
         return lost
 
-    def record_attempts(self, db: Connection, delivery: Delivery, attempts: int) -> None:
-        db.execute(
-            "UPDATE nexus_messages SET attempts = ? WHERE id = ? AND lease = ?",
-            (attempts, delivery.id, delivery.receipt),
-        )
+    def record_attempts(self, db: Connection, attempts: Mapping[Delivery, int]) -> None:
+        with transaction(db):
+            db.executemany(
+                "UPDATE nexus_messages SET attempts = ? WHERE id = ? AND lease = ?",
+                ((count, delivery.id, delivery.receipt) for delivery, count in attempts.items()),
+            )
 
     def statistics(self, db: Connection) -> TransportStatistics:
         [(queued, in_flight, later, due, failed)] = db.execute(

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from urllib.parse import unquote
 
@@ -72,8 +72,8 @@ class SqliteTransport(Transport):
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(self._queue.renew, deliveries)
 
-    async def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        await self._call(self._queue.record_attempts, delivery, attempts)
+    async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
+        await self._call(self._queue.record_attempts, attempts)
 
     async def statistics(self) -> TransportStatistics:
         return await self._call(self._queue.statistics)

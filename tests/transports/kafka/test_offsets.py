@@ -77,7 +77,7 @@ async def test_attempts_and_suspicion_survive_two_changes_of_owner(topic):
     async with topic.open() as doomed:
         await doomed.send_many(notes(3))
         _, second, third = await take(doomed, 3)
-        await doomed.record_attempts(third, 2)
+        await doomed.record_attempts({third: 2})
         await doomed.ack([second])
         await topic.die(doomed)
     await topic.send([Note(n) for n in range(3, 30)])

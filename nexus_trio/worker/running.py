@@ -1,0 +1,176 @@
+"""One run of a worker: transports, the lifespan, and the actors between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+
+from ..actors.checks import require
+from ..actors.context import Behavior
+from ..actors.errors import ConfigurationError, NexusError
+from ..actors.mailbox import Mailbox
+from ..actors.system import ActorSystem, open_actor_system
+from ..lifecycle.memory import resident_memory
+from ..lifecycle.thresholds import LifecycleThresholds, format_bytes
+from ..lifecycle.watchdog import LifecycleWatchdog
+from ..messenger.errors import TransportError
+from ..messenger.receiver.actor import ReceiverActor
+from ..messenger.receiver.config import ReceiverActorConfig
+from ..messenger.receiver.group import ReceiverGroup
+from ..messenger.routing import MapMessageRouter, Route
+from ..messenger.transport import Transport
+from .endpoint import choose_endpoint
+from .handle import WorkerHandle
+from .handlers import Handler, Surroundings
+from .lifespan import open_lifespan
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+STOP_SECONDS = 10
+ACTOR_RECYCLE_SECONDS = 600  # an actor has no timeout of its own
+MEMORY_CHECK_SECONDS = 0.2
+
+
+class MemoryLimitError(NexusError):
+    """The worker is over its memory limit before it has handled anything."""
+
+
+@attrs.frozen
+class Registration:
+    """An actor to spawn, and the message types to route to it."""
+
+    name: str
+    types: tuple[type, ...]
+    behavior: Behavior[Any]
+    #: Whether the behavior's second argument is the lifespan's value.
+    takes_state: bool = False
+
+    @property
+    def timeout(self) -> float:
+        behavior = self.behavior
+        return behavior.options.timeout if isinstance(behavior, Handler) else ACTOR_RECYCLE_SECONDS
+
+
+class Run:
+    def __init__(
+        self,
+        worker: Worker,
+        names: Sequence[str] | None,
+        limits: LifecycleThresholds,
+        until_empty: bool,
+        poll_interval: float,
+        shutdown_timeout: float | None,
+    ) -> None:
+        if not worker.registrations:
+            raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
+        self._worker = worker
+        self._names = _names_to_consume(worker, names)
+        self._limits = limits
+        self._until_empty = until_empty
+        self._config = ReceiverActorConfig(poll_interval, retry=worker.retry)
+        self._group = ReceiverGroup(limits.message_limit, limits.failure_limit)
+        self._group.flush_when_dry = until_empty
+        self._stop_timeout: float = STOP_SECONDS
+        # A moment longer, so that a handler's own timeout comes first and uses an attempt.
+        self._recycle_timeout = max(each.timeout for each in worker.registrations) + 0.1
+        if shutdown_timeout is not None:
+            require("shutdown_timeout", shutdown_timeout)
+            self._stop_timeout = self._recycle_timeout = shutdown_timeout
+
+    async def run(self, task_status: trio.TaskStatus[WorkerHandle]) -> str:
+        worker = self._worker
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            transports = {name: await enter(worker.connect(name)) for name in worker.endpoints}
+            consumed = {name: transports[name] for name in self._names}
+            for transport in consumed.values():
+                await transport.prepare()
+            state = await enter(open_lifespan(worker.lifespan))
+            _require_memory_to_spare(self._limits)
+
+            system = await enter(open_actor_system(worker.events))
+            handle = WorkerHandle(transports, system, self._group, self._stop_timeout)
+            self._spawn(system, Surroundings(state, handle, self._recycle_timeout), consumed)
+            task_status.started(handle)
+
+            if self._until_empty:
+                with trio.CancelScope() as scope, system.on_shutdown(scope.cancel):
+                    await self._wait_empty(consumed.values())
+                    system.shutdown(self._recycle_timeout, reason="the queue is empty")
+            await system.wait_stopped()
+        return str(system.shutdown_reason)
+
+    def _spawn(
+        self, system: ActorSystem, surroundings: Surroundings, consumed: dict[str, Transport]
+    ) -> None:
+        """They stop in the reverse of this order: the receivers first, the watchdog last."""
+        watchdog = system.spawn(
+            LifecycleWatchdog(
+                self._limits,
+                check_interval=MEMORY_CHECK_SECONDS,
+                shutdown_timeout=self._recycle_timeout,
+            ),
+            name="watchdog",
+        )
+        router = MapMessageRouter(*self._spawn_handlers(system, surroundings))
+        for name, transport in consumed.items():
+            receiver = ReceiverActor(
+                transport, router, self._config, processed_listener=watchdog, group=self._group
+            )
+            system.spawn(receiver, name=f"{name}-receiver")
+
+    def _spawn_handlers(self, system: ActorSystem, surroundings: Surroundings) -> list[Route]:
+        # The receivers' windows are the real bound.
+        mailbox = Mailbox(capacity=self._config.max_in_flight * len(self._names))
+        routes, taken = [], {"watchdog"}
+        for number, each in enumerate(self._worker.registrations, 1):
+            name = f"{each.name}-{number}" if each.name in taken else each.name
+            taken.add(name)
+            args, key, retry = [surroundings.state] if each.takes_state else [], None, None
+            if isinstance(handler := each.behavior, Handler):
+                args, key, retry = [surroundings], handler.options.key, handler.options.retry
+            ref = system.spawn(each.behavior, *args, name=name, mailbox=mailbox)
+            routes += [Route(cls, ref, key=key, retry=retry) for cls in each.types]
+        return routes
+
+    async def _wait_empty(self, transports: Iterable[Transport]) -> None:
+        """Wait until nothing is ready, delayed or in flight, with this worker or any other."""
+        while True:
+            await self._group.wait_idle()
+            # If anything is handled meanwhile, it may send to a queue that is already counted.
+            fetched = self._group.fetched
+            try:
+                counts = [await transport.statistics() for transport in transports]
+            except TransportError:
+                pass  # the receiver logs it, and waits for the broker
+            else:
+                left = any(each.ready or each.delayed or each.in_flight for each in counts)
+                if not left and fetched == self._group.fetched:
+                    return
+            await trio.sleep(self._config.poll_interval)
+
+
+def _names_to_consume(worker: Worker, names: Sequence[str] | None) -> list[str]:
+    consumable = [name for name, endpoint in worker.endpoints.items() if endpoint.consume]
+    if isinstance(names, str):
+        raise ConfigurationError(f"expected a list of endpoint names, such as [{names!r}]")
+    for name in names or ():
+        if choose_endpoint(worker.endpoints, name) not in consumable:
+            raise ConfigurationError(f"the endpoint {name!r} is only sent to: it has consume=False")
+    if not (chosen := consumable if names is None else list(dict.fromkeys(names))):
+        raise ConfigurationError("there is no endpoint to consume")
+    return chosen
+
+
+def _require_memory_to_spare(limits: LifecycleThresholds) -> None:
+    limit = limits.memory_limit_bytes
+    if limit is not None and (size := resident_memory()) >= limit:
+        raise MemoryLimitError(
+            f"the memory limit of {format_bytes(limit)} is below the {format_bytes(size)} that "
+            "the worker needs to start, so it would recycle for ever; raise the limit"
+        )

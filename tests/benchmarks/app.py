@@ -19,6 +19,6 @@ worker = Worker(os.environ["BENCH_DSN"])
 meter = Meter()
 
 
-@worker.handler
+@worker.handler(concurrency=int(os.environ.get("BENCH_CONCURRENCY", "1")))
 async def count(order: OrderPlaced) -> None:
     meter.tick()

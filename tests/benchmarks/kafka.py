@@ -26,7 +26,9 @@ def run(rounds):
 
         contenders = [
             Contender("nexus-trio", 100_000, nexus_trio),
+            ours.keyed_contender(lambda: dsn(uuid.uuid4().hex)),
             Contender("FastStream", 3000, lambda trial: faststream(trial, batch=False)),
             Contender("FastStream, batches of 500", 100_000, lambda t: faststream(t, batch=True)),
         ]
-        compare("Kafka", contenders, [Goal("nexus-trio", "FastStream", 20)], rounds)
+        goals = [Goal("nexus-trio", "FastStream", 20), Goal(ours.KEYED, "nexus-trio", 0.5)]
+        compare("Kafka", contenders, goals, rounds)

@@ -14,8 +14,14 @@ def run(rounds):
     contenders = [
         Contender("nexus-trio", 100_000, lambda trial: ours.consume(trial, DSN)),
         Contender(whole, 100_000, lambda trial: ours.whole_command(trial, DSN)),
+        ours.keyed_contender(lambda: DSN),
         Contender("huey", 10_000, lambda trial: huey(trial, fsync=True)),
         # Not its default, and a power cut can then corrupt the file.
         Contender("huey, fsync off", 10_000, lambda trial: huey(trial, fsync=False)),
     ]
-    compare("SQLite", contenders, [Goal("nexus-trio", "huey", 10), Goal(whole, "huey", 10)], rounds)
+    goals = [
+        Goal("nexus-trio", "huey", 10),
+        Goal(whole, "huey", 10),
+        Goal(ours.KEYED, "nexus-trio", 0.5),
+    ]
+    compare("SQLite", contenders, goals, rounds)

@@ -47,6 +47,10 @@ class Broker(abc.ABC):
     def open(self, **options):
         return open_transport(self.dsn, SERIALIZER, options={**self.options(), **options})
 
+    def dsn_with_lease(self, seconds):
+        """For worker processes, whose death is then noticed after about that long."""
+        return f"{self.dsn}?redeliver_timeout={seconds}"
+
     @abc.abstractmethod
     async def lose_leases(self, transport):
         """Let the broker take back all that `transport` holds, without telling it."""
@@ -103,6 +107,9 @@ class Kafka(Broker):
 
     def options(self):
         return {"heartbeat_interval_ms": 50, "fetch_max_wait_ms": 10, "retry_backoff_ms": 20}
+
+    def dsn_with_lease(self, seconds):
+        return f"{self.dsn}&session_timeout_ms={int(seconds * 1500)}&heartbeat_interval_ms=100"
 
     async def lose_leases(self, transport):
         """What a session timeout does, without the wait."""

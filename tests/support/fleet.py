@@ -14,7 +14,7 @@ from .processes import wait_until
 APP = """
     import os, time
     import attrs, trio
-    from nexus_trio import Worker
+    from nexus_trio import HandlerContext, RetryPolicy, Worker
 
     @attrs.frozen
     class Job:
@@ -23,8 +23,8 @@ APP = """
     worker = Worker({dsn!r})
     record = os.open("handled", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-    @worker.handler
-    async def work(job: Job) -> None:
+    @worker.handler({options})
+    async def work(job: Job, ctx: HandlerContext) -> None:
         {work}
         os.write(record, b"%d %d\\n" % (job.number, os.getpid()))
 """
@@ -44,16 +44,19 @@ class Tally:
 
 
 class Fleet:
-    """`work` is a statement that the handler runs before it records its message."""
+    """`work` is a statement that the handler runs before it records its message.
 
-    def __init__(self, project, dsn, *, keys=100, work="pass"):
+    `options` are those of `@worker.handler`, as source text.
+    """
+
+    def __init__(self, project, dsn, *, keys=100, work="pass", options=""):
         self.project, self.dsn, self.keys = project, dsn, keys
         self.sent = 0
         self.workers = []
         self.handled = []  # (number, process id), in the order of handling
         self._seen = set()
         self._read = 0
-        project.write("jobs.py", APP.format(dsn=dsn, work=work))
+        project.write("jobs.py", APP.format(dsn=dsn, work=work, options=options))
         (project.folder / "handled").touch()
 
     def call(self, job):
@@ -65,7 +68,8 @@ class Fleet:
 
     def send(self, count):
         jobs = [Job(number) for number in range(self.sent, self.sent + count)]
-        self.call(lambda t: t.send_many(jobs, key=lambda job: job.number % self.keys))
+        key = (lambda job: job.number % self.keys) if self.keys else None
+        self.call(lambda transport: transport.send_many(jobs, key=key))
         self.sent += count
 
     def statistics(self):
@@ -125,7 +129,7 @@ class Fleet:
         counts, highest, out_of_order = Counter(), {}, 0
         for number, _ in self.handled:
             counts[number] += 1
-            if counts[number] == 1:
+            if counts[number] == 1 and self.keys:
                 key = number % self.keys
                 out_of_order += number < highest.get(key, -1)
                 highest[key] = max(number, highest.get(key, -1))

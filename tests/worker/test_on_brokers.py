@@ -1,0 +1,90 @@
+"""Worker processes on every durable broker."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.support.brokers import BROKERS
+from tests.support.fleet import Fleet, Tally
+from tests.support.processes import Project, wait_until
+
+DURABLE = [kind for kind in BROKERS if not kind.virtual_time]
+
+
+@pytest.fixture(params=DURABLE, ids=lambda kind: kind.__name__.lower())
+def broker(request):
+    return request.param(request.getfixturevalue(request.param.fixture))
+
+
+@pytest.fixture
+def fleet(broker, tmp_path):
+    with Project(tmp_path) as project:
+        yield lambda **options: Fleet(project, broker.dsn_with_lease(1), **options)
+
+
+def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_handled(fleet):
+    fleet = fleet(
+        work="await trio.sleep(0.01); job.number == 13 and os.kill(os.getpid(), 9)",
+        options="concurrency=8, retry=RetryPolicy(max_retries=1)",
+        keys=5,
+    )
+    fleet.send(30)
+    exits = []
+    while 0 not in exits and len(exits) < 10:
+        exits.append(fleet.add("--until-empty").wait(60))
+
+    assert exits == [-9, -9, -9, 0]  # the crash that raised the suspicion, and two attempts
+    [parked] = fleet.call(lambda transport: transport.list_failed())
+    assert (json.loads(parked.body), parked.attempts) == ({"number": 13}, 2)
+    assert "the process died" in parked.error
+    assert fleet.progress() == 29
+
+
+def test_a_retry_holds_up_its_own_key_and_no_other(fleet):
+    fleet = fleet(
+        work="assert job.number != 0 or ctx.attempt > 1",
+        options="concurrency=4, retry=RetryPolicy(delay=1)",
+        keys=2,
+    )
+    fleet.send(3)  # A1, B1, A2
+    assert fleet.add("--until-empty").wait(60) == 0
+    fleet.progress()
+    assert [number for number, _ in fleet.handled] == [1, 0, 2]
+
+
+def test_attempts_survive_recycles(fleet):
+    fleet = fleet(work="raise ValueError(ctx.attempt)", options="retry=RetryPolicy(2, delay=30)")
+    fleet.send(1)
+    for _ in range(3):
+        assert fleet.add("--failure-limit", "1").wait(60) == 0
+    [parked] = fleet.call(lambda transport: transport.list_failed())
+    assert (parked.error, parked.attempts) == ("ValueError: 3", 3)
+
+
+def test_slow_workers_split_the_work_and_outlast_their_leases(broker, fleet):
+    if not broker.shares_work:
+        pytest.skip("this broker splits by partition")
+    fleet = fleet(work="await trio.sleep(1.5)", keys=None)
+    fleet.add(), fleet.add()
+    wait_until(lambda: fleet.log.count("Consuming") == 2, "both workers")
+    fleet.send(10)
+    fleet.wait_for(10)
+    fleet.stop(*fleet.workers)
+    assert fleet.tally() == Tally(lost=0, repeated=0, out_of_order=0)
+    assert sorted(Counter(pid for _, pid in fleet.handled).values()) in ([5, 5], [4, 6])
+
+
+def test_keys_stay_in_order_across_concurrent_processes_and_crashes(broker, fleet):
+    if not broker.orders_keys_across_workers:
+        pytest.skip("this broker orders keys within one worker")
+    fleet = fleet(work="await trio.sleep(job.number % 7 / 2000)", options="concurrency=8", keys=20)
+    fleet.send(2000)
+    fleet.add(), fleet.add()
+    for _ in range(2):
+        fleet.wait_for(fleet.progress() + 300)
+        fleet.kill(next(w for w in fleet.workers if w.pid == fleet.handled[-1][1]))
+        fleet.add()
+    fleet.wait_for(2000)
+    tally = fleet.tally()
+    assert (tally.lost, tally.out_of_order) == (0, 0)

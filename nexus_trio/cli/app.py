@@ -3,19 +3,11 @@
 import importlib
 import os
 import sys
-from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
 from types import ModuleType
-from typing import TypeVar
-
-import trio
 
 from ..actors.errors import ConfigurationError
-from ..messenger.transport import Transport
 from ..worker.worker import Worker
-from .logs import default_logging
-
-T = TypeVar("T")
 
 
 def load_worker(app: str) -> Worker:
@@ -44,17 +36,6 @@ def load_worker_quietly(app: str) -> Worker:
     """For commands whose output programs read: what the module prints goes to standard error."""
     with redirect_stdout(sys.stderr):
         return load_worker(app)
-
-
-def run_connected(worker: Worker, job: Callable[[Transport], Awaitable[T]]) -> T:
-    """Run `job` with the worker's transport open."""
-
-    async def connected() -> T:
-        async with worker.connect() as transport:
-            return await job(transport)
-
-    with default_logging():
-        return trio.run(connected)
 
 
 def _import(name: str) -> ModuleType:

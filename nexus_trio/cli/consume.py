@@ -29,6 +29,7 @@ class Settings:
     """The command line: one field for each argument and option."""
 
     app: str
+    names: tuple[str, ...]
     limit: int | None
     memory_limit: int | None
     time_limit: float | None
@@ -49,6 +50,7 @@ class Settings:
 
 @click.command()
 @app_argument
+@click.argument("names", nargs=-1)
 @click.option("-l", "--limit", type=COUNT, help="Stop after exactly this many messages.")
 @click.option("-m", "--memory-limit", type=SIZE, help="Stop at this much memory, such as 128M.")
 @click.option("-t", "--time-limit", type=SECONDS, help="Stop after this long.")
@@ -62,10 +64,13 @@ class Settings:
 @click.option(
     "--shutdown-timeout",
     type=SECONDS_OR_ZERO,
-    help="How long a stop waits for running handlers.  [default: 10 on a signal, 600 on a limit]",
+    help="How long a stop waits for running handlers. By default a signal waits 10 s, and a "
+    "recycle at a limit waits for the handlers' own timeout.",
 )
 def consume(**options: Any) -> None:
     """Handle messages until a limit or a signal.
+
+    NAMES are the endpoints to consume; the default is all but those with consume=False.
 
     SIGTERM and Ctrl-C let the running handlers finish. A second Ctrl-C stops at once.
     """
@@ -106,6 +111,7 @@ class _Run:
             async with open_plain_nursery() as self._nursery:
                 with self._stopper.calling(self._stop):
                     reason = await worker.run(
+                        names=settings.names or None,
                         thresholds=settings.thresholds,
                         until_empty=settings.until_empty,
                         poll_interval=settings.sleep,

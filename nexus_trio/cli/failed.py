@@ -1,22 +1,34 @@
-"""`nexus-trio failed show|retry|remove`. Each holds one page of the store at a time."""
+"""`nexus-trio failed show|retry|remove`. Each holds one page of a store at a time."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import sqlite3
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
 
 import click
 
-from ..actors.errors import NexusError
-from ..messenger.failed import FailedMessage, FailedStore
-from ..messenger.transport import Transport
-from .app import load_worker_quietly, run_connected
-from .listings import DetailListing, JsonListing, Listing, TableListing
-from .options import app_argument, format_option
-from .output import count_of, emit
+from ..actors.errors import ConfigurationError, NexusError, printable
+from ..messenger.failed import FailedStore
+from ..worker.worker import Worker
+from .app import load_worker_quietly
+from .listings import DetailListing, JsonListing, Listing
+from .options import TEXT, app_argument, format_option
+from .output import count_of, emit, output_width
+from .selection import Page, Selection, Walk
 
-Page = Sequence[FailedMessage]
-PageAction = Callable[[FailedStore, Page], Awaitable[int]]
 
-ids_argument = click.argument("ids", nargs=-1)
-all_option = click.option("--all", "everything", is_flag=True, help="Every parked message.")
+def selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """One for each field of `Selection`."""
+    for add in (
+        click.option("--transport", type=TEXT, metavar="NAME", help="Only this endpoint."),
+        click.option("--error", type=TEXT, help="Only those whose error contains this."),
+        click.option("--type", type=TEXT, metavar="NAME", help="Only those of this type."),
+        click.option("--all", "everything", is_flag=True, help="Every parked message."),
+        click.argument("ids", nargs=-1),
+    ):
+        command = add(command)
+    return command
 
 
 @click.group()
@@ -26,72 +38,113 @@ def failed() -> None:
 
 @failed.command()
 @app_argument
-@ids_argument
-@all_option
+@selection_options
 @format_option
-def show(app: str, ids: tuple[str, ...], everything: bool, format: str) -> None:
+def show(app: str, format: str, **choice: Any) -> None:
     """List the parked messages, or show some in full."""
-    _require_choice(ids, everything or not ids)
-    listing: Listing = (
-        JsonListing() if format == "json" else DetailListing() if ids else TableListing()
-    )
+    from .table import TableListing  # it loads rich, which would slow every worker's start
 
-    async def add(store: FailedStore, page: Page) -> int:
-        listing.add(page)
+    selection = _select(choice, required=False)
+    worker = load_worker_quietly(app)
+    walk, named = Walk(worker, selection), len(worker.endpoints) > 1
+    listing: Listing
+    if format == "json":
+        listing = JsonListing()
+    else:
+        listing = DetailListing(named) if selection.ids else TableListing(named, output_width())
+
+    async def add(name: str, store: FailedStore, page: Page) -> int:
+        listing.add(name, page)
         return len(page)
 
-    _, missing = _for_each_page(app, ids, add)
+    walk.run(add)
     listing.finish()
-    _require_found(missing)
+    walk.require_complete()
+    if format == "table" and not walk.counts:
+        emit("No parked message matches" if selection.filtered else "No messages are parked")
 
 
 @failed.command()
 @app_argument
-@ids_argument
-@all_option
-def retry(app: str, ids: tuple[str, ...], everything: bool) -> None:
+@selection_options
+def retry(app: str, **choice: Any) -> None:
     """Put parked messages back in the queue."""
-    _require_choice(ids, everything)
-    count, missing = _for_each_page(app, ids, lambda store, page: store.requeue(page))
-    emit(f"Requeued {count_of(count, 'message')}")
-    _require_found(missing)
+    selection = _select(choice, required=True)
+    walk = Walk(load_worker_quietly(app), selection)
+    walk.run(lambda name, store, page: store.requeue(page))
+    emit(f"Requeued {_amount(walk)}")
+    walk.require_complete()
 
 
 @failed.command()
 @app_argument
-@ids_argument
-@all_option
-def remove(app: str, ids: tuple[str, ...], everything: bool) -> None:
-    """Delete parked messages for good."""
-    _require_choice(ids, everything)
-    count, missing = _for_each_page(app, ids, lambda store, page: store.remove(page))
-    emit(f"Removed {count_of(count, 'message')}")
-    _require_found(missing)
+@selection_options
+@click.option("--force", is_flag=True, help="Do not ask first.")
+def remove(app: str, force: bool, **choice: Any) -> None:
+    """Delete parked messages for good, after asking."""
+    selection = _select(choice, required=True)
+    worker = load_worker_quietly(app)
+    walk = Walk(worker, selection)
+    if force:
+        walk.run(lambda name, store, page: store.remove(page))
+    else:
+        _remove_if_confirmed(worker, selection, walk)
+    emit(f"Removed {_amount(walk)}")
+    walk.require_complete()
 
 
-def _for_each_page(app: str, ids: Sequence[str], action: PageAction) -> tuple[int, list[str]]:
-    """Act on `ids`, or on all if there are none. Returns the count, and the ids not found."""
-    wanted = set(ids)
+def _remove_if_confirmed(worker: Worker, selection: Selection, removal: Walk) -> None:
+    """Count, ask, and remove what was counted: workers go on parking while the person thinks."""
+    # A temporary database keeps the list on disk. It holds the time too, as ids may be reused.
+    with closing(sqlite3.connect("")) as counted:
+        counted.execute("CREATE TABLE seen (name, id, at, UNIQUE (name, id, at))")
 
-    async def job(transport: Transport) -> tuple[int, list[str]]:
-        count, missing = 0, dict.fromkeys(ids)
-        async with transport.open_failed(ids or None) as store:
-            async for page in store:
-                # A store may read "07" as 7, and what is called missing must not be touched.
-                if chosen := [each for each in page if not wanted or each.id in wanted]:
-                    count += await action(store, chosen)
-                for message in chosen:
-                    missing.pop(message.id, None)
-        return count, list(missing)
+        async def count(name: str, store: FailedStore, page: Page) -> int:
+            marks = [(name, message.id, message.failed_at) for message in page]
+            counted.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?, ?)", marks)
+            return len(page)
 
-    return run_connected(load_worker_quietly(app), job)
+        async def remove_counted(name: str, store: FailedStore, page: Page) -> int:
+            query = "SELECT 1 FROM seen WHERE name = ? AND id = ? AND at = ?"
+            seen = [m for m in page if counted.execute(query, (name, m.id, m.failed_at)).fetchone()]
+            return await store.remove(seen) if seen else 0
+
+        census = Walk(worker, selection)
+        census.run(count)
+        if not census.counts:
+            census.require_complete()
+            return
+        _confirm(_amount(census))
+        removal.run(remove_counted)
+        removal.errors |= census.errors
 
 
-def _require_choice(ids: Sequence[str], everything: bool) -> None:
-    if bool(ids) == everything:
+def _confirm(amount: str) -> None:
+    # With standard error elsewhere, nobody would see the question.
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise ConfigurationError(
+            f"this would remove {amount}, and there is no terminal to ask on; add --force"
+        )
+    try:
+        agreed = click.confirm(f"Remove {amount} for good?", err=True)
+    except click.Abort:  # Ctrl-C or Ctrl-D
+        click.echo(err=True)
+        agreed = False
+    if not agreed:
+        raise NexusError("not confirmed. Nothing was removed")
+
+
+def _select(choice: dict[str, Any], *, required: bool) -> Selection:
+    selection = Selection(**choice)
+    if selection.ids and selection.everything:
         raise click.UsageError("give either the ids of parked messages or --all")
+    if required and not (selection.ids or selection.everything or selection.filtered):
+        raise click.UsageError("give the ids of parked messages, --type, --error or --all")
+    return selection
 
 
-def _require_found(missing: Sequence[str]) -> None:
-    if missing:
-        raise NexusError(f"not in the failed store: {', '.join(map(repr, missing))}")
+def _amount(walk: Walk) -> str:
+    text = count_of(walk.counts.total(), "message")
+    if len(walk.names) > 1 and walk.counts:
+        text += f" ({', '.join(f'{name}: {count}' for name, count in walk.counts.items())})"
+    return printable(text)

@@ -11,45 +11,26 @@ from .output import emit, printable_lines, row
 
 
 class Listing(Protocol):
-    def add(self, page: Sequence[FailedMessage]) -> None: ...
+    def add(self, name: str, page: Sequence[FailedMessage]) -> None: ...
 
     def finish(self) -> None: ...
-
-
-class TableListing:
-    """A line for each message."""
-
-    _HEADINGS = ("ID", "TYPE", "ATTEMPTS", "FAILED AT", "ERROR")
-
-    def __init__(self) -> None:
-        self._widths: list[int] = []
-
-    def add(self, page: Sequence[FailedMessage]) -> None:
-        rows: list[Sequence[object]] = [
-            (m.id, _cut(m.type or "-", 60), m.attempts, _when(m), _cut(m.error, 120)) for m in page
-        ]
-        if not self._widths:  # the first page sets them
-            rows.insert(0, self._HEADINGS)
-            columns = zip(*rows, strict=True)
-            self._widths = [max(len(str(cell)) for cell in column) for column in columns]
-        emit("\n".join(row(cells, self._widths) for cells in rows))
-
-    def finish(self) -> None:
-        if not self._widths:
-            emit("No messages are parked")
 
 
 class DetailListing:
     """Each message in full, with its body and traceback."""
 
-    def add(self, page: Sequence[FailedMessage]) -> None:
+    def __init__(self, named: bool) -> None:
+        self._named = named
+
+    def add(self, name: str, page: Sequence[FailedMessage]) -> None:
         for message in page:
             fields = {
+                "Transport": name if self._named else None,
                 "Id": message.id,
                 "Type": message.type,
                 "Key": _text(message.key),
                 "Attempts": message.attempts,
-                "Failed at": _when(message),
+                "Failed at": failure_time(message),
                 "Error": message.error,
                 "Body": _text(message.body),
             }
@@ -68,8 +49,8 @@ class JsonListing:
     def __init__(self) -> None:
         self._begun = False
 
-    def add(self, page: Sequence[FailedMessage]) -> None:
-        objects = ",\n".join(json.dumps(_as_object(message)) for message in page)
+    def add(self, name: str, page: Sequence[FailedMessage]) -> None:
+        objects = ",\n".join(json.dumps(_as_object(name, message)) for message in page)
         emit((",\n" if self._begun else "[\n") + objects, end="")
         self._begun = True
 
@@ -77,15 +58,16 @@ class JsonListing:
         emit("\n]" if self._begun else "[]")
 
 
-def _as_object(message: FailedMessage) -> dict[str, object]:
+def _as_object(name: str, message: FailedMessage) -> dict[str, object]:
     return {
+        "transport": name,
         "id": message.id,
         "type": message.type,
         "error": message.error,
         "attempts": message.attempts,
         **_lossless("body", message.body),
         **_lossless("key", message.key),
-        "failed_at": _when(message),
+        "failed_at": failure_time(message),
         "traceback": message.traceback,
     }
 
@@ -102,9 +84,5 @@ def _text(raw: bytes | None) -> str | None:
     return None if raw is None else raw.decode(errors="backslashreplace")
 
 
-def _when(message: FailedMessage) -> str:
+def failure_time(message: FailedMessage) -> str:
     return datetime.fromtimestamp(message.failed_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"

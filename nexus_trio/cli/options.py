@@ -9,15 +9,15 @@ from ..transports.dsn import parse_seconds, parse_size
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]  # click 8.2's is not generic
-    """A number that `parse` reads. Its `ValueError` becomes a usage error naming the option."""
+    """A value that `parse` reads. Its `ValueError` becomes a usage error naming the option."""
 
-    def __init__(self, name: str, parse: Callable[[str], float]) -> None:
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
         self._parse = parse
 
     def convert(
         self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
+    ) -> object:
         try:
             return self._parse(str(value))
         except ValueError as error:
@@ -40,6 +40,13 @@ def _parse_seconds_or_zero(text: str) -> float:
     return seconds
 
 
+def _parse_text(text: str) -> str:
+    if not text:  # an unset shell variable must not come to mean "everything"
+        raise ValueError("it must not be empty")
+    return text
+
+
+TEXT = Parsed("text", _parse_text)
 COUNT = Parsed("count", _parse_count)
 SIZE = Parsed("size", parse_size)
 SECONDS = Parsed("seconds", parse_seconds)

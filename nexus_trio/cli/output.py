@@ -1,6 +1,7 @@
 """A command's results on standard output."""
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -33,6 +34,11 @@ def discard(stream: TextIO) -> None:
 def on_terminal() -> bool:
     """Whether a line on standard error can be drawn over."""
     return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def output_width() -> int | None:
+    """The columns of the terminal, if standard output is one."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def printable_lines(text: str, indent: str = "") -> str:

@@ -6,19 +6,24 @@ from typing import IO
 
 import attrs
 import click
+import trio
 
-from ..actors.errors import ConfigurationError, NexusError, describe, printable
+from ..actors.errors import ConfigurationError, NexusError, printable
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError
-from ..messenger.serializer import JsonSerializer
 from ..messenger.transport import Transport, encode_key, too_large
 from ..transports.opening import parse_dsn
+from ..worker.endpoint import choose_endpoint
+from ..worker.running import STOP_SECONDS
 from ..worker.worker import Worker
-from .app import load_worker_quietly, run_connected
+from .app import load_worker_quietly
+from .encoding import Encoder
 from .jsonlines import check_lines
-from .options import SECONDS_OR_ZERO, app_argument
+from .logs import default_logging
+from .options import SECONDS_OR_ZERO, TEXT, app_argument
 from .output import count_of, emit
 from .progress import progress_bar
+from .signals import Interrupted, Stopper
 
 
 @click.command()
@@ -26,6 +31,7 @@ from .progress import progress_bar
 @click.argument("type_name", metavar="TYPE")
 @click.argument("json", required=False)
 @click.option("--file", type=click.File("rb"), help="A JSON Lines file; - is standard input.")
+@click.option("--to", type=TEXT, metavar="NAME", help="The endpoint, if there are several.")
 @click.option("--key", help="Messages with the same key are handled in order.")
 @click.option("--delay", type=SECONDS_OR_ZERO, default=0, help="Deliver no sooner than this.")
 def send(
@@ -33,6 +39,7 @@ def send(
     type_name: str,
     json: str | None,
     file: IO[bytes] | None,
+    to: str | None,
     key: str | None,
     delay: float,
 ) -> None:
@@ -43,78 +50,101 @@ def send(
     if (json is None) == (file is None):
         raise click.UsageError("give either a JSON argument or --file")
     worker = load_worker_quietly(app)
-    if type_name not in (types := JsonSerializer(*worker.types).types):
-        known = ", ".join(types) or "none"
-        raise ConfigurationError(f"unknown type '{type_name}'; the known types are: {known}")
-
-    async def job(transport: Transport) -> int:
-        sender = _Sender(worker, transport, {"type": type_name}, encode_key(key), delay)
-        if file is not None:
-            return await sender.send_file(file)
-        return await sender.send_one(os.fsencode(json or ""))
-
-    emit(printable(f"Sent {count_of(run_connected(worker, job), f'{type_name} message')}"))
+    name = _destination(worker, to)
+    encoder = Encoder(worker, worker.endpoints[name], type_name)
+    stopper = Stopper(STOP_SECONDS)
+    sender = _Sender(encoder, encode_key(key), delay, stopper)
+    with stopper.catching_signals(), default_logging():
+        trio.run(sender.run, worker, name, os.fsencode(json or "") if file is None else file)
+        if sender.sent != sender.total:
+            raise NexusError(f"interrupted. {sender.progress()}")
+        emit(printable(f"Sent {count_of(sender.sent, f'{type_name} message')}"))
 
 
-@attrs.frozen
+def _destination(worker: Worker, to: str | None) -> str:
+    try:
+        name = choose_endpoint(worker.endpoints, to)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"--to: {error}") from None
+    if parse_dsn(worker.endpoints[name].dsn).scheme == "memory":
+        raise ConfigurationError(
+            "a memory:// queue ends with this command, so no worker would get the message; "
+            "use a DSN such as sqlite:///queue.db"
+        )
+    return name
+
+
+@attrs.define
 class _Sender:
-    """Sends the user's own bytes, so that fields which this worker does not know survive."""
+    """Sends, and keeps count. A signal lets the chunk under way finish, so the count is exact."""
 
-    worker: Worker
-    transport: Transport
-    headers: dict[str, str]
+    encoder: Encoder
     key: bytes | None
     delay: float
+    stopper: Stopper
+    total: int | None = None
+    sent: int = 0
+    _last_line: int = 0
+    _unconfirmed: int = 0
 
-    async def send_one(self, body: bytes) -> int:
+    async def run(self, worker: Worker, name: str, source: bytes | IO[bytes]) -> None:
+        def stop() -> None:
+            grace = self.stopper.timeout if self._unconfirmed else 0
+            scope.deadline = min(scope.deadline, trio.current_time() + grace)
+
+        with trio.CancelScope() as scope, self.stopper.calling(stop):
+            async with worker.connect(name) as transport:
+                if isinstance(source, bytes):
+                    await self._send_one(transport, source)
+                else:
+                    await self._send_file(transport, source)
+
+    def progress(self) -> str:
+        if self.total is None:
+            return "Nothing was sent"
+        text = (
+            f"{self.sent} of {self.total} messages were sent; "
+            f"to send the rest, start at line {self._last_line + 1}"
+        )
+        if self._unconfirmed:
+            text += f". The broker did not confirm the next {self._unconfirmed}, and may have them"
+        return text
+
+    async def _send_one(self, transport: Transport, text: bytes) -> None:
         try:
-            if len(body) > self.transport.max_message_size:
-                raise too_large(body, self.transport.max_message_size)
-            self._check(body)
+            self._check(transport, text)
         except MessageError as error:
             raise ConfigurationError(str(error)) from None
-        self._require_lasting_queue()
-        await self._publish([body])
-        return 1
+        self.total = 1
+        await self._publish(transport, [text])
 
-    async def send_file(self, file: IO[bytes]) -> int:
-        with progress_bar("Checking") as advance:
-            lines = check_lines(file, self._check, self.transport.max_message_size, advance)
-        sent = last_line = 0
+    async def _send_file(self, transport: Transport, file: IO[bytes]) -> None:
+        try:
+            with progress_bar("Checking") as advance, self.stopper.interruptible():
+                if self.stopper.reason is not None:
+                    return
+                limit = transport.max_message_size
+                lines = check_lines(file, lambda text: self._check(transport, text), limit, advance)
+        except Interrupted:  # caught here, or a transport's nursery would wrap it in a group
+            return
+        self.total = lines.count
         with closing(lines), progress_bar("Sending", lines.count) as advance:
-            self._require_lasting_queue()
-            try:
-                for chunk, number in lines.chunks():
-                    await self._publish(chunk)
-                    sent, last_line = sent + len(chunk), number
-                    advance(len(chunk))
-            except (NexusError, KeyboardInterrupt) as error:
-                cause = str(error) if isinstance(error, NexusError) else "interrupted"
-                raise NexusError(
-                    f"{cause}. {sent} of {lines.count} messages were sent; "
-                    f"to send the rest, start at line {last_line + 1}"
-                ) from None
-        return sent
+            for chunk, number in lines.chunks():
+                if self.stopper.reason is not None:
+                    return
+                try:
+                    await self._publish(transport, chunk)
+                except NexusError as error:
+                    raise NexusError(f"{error}. {self.progress()}") from None
+                self._last_line = number
+                advance(len(chunk))
 
-    def _check(self, body: bytes) -> None:
-        try:
-            body.decode()  # the decoder does not look inside the fields that it skips
-        except UnicodeDecodeError as error:
-            raise MessageError(f"the text is not UTF-8 at byte {error.start + 1}") from None
-        try:
-            self.transport.serializer.decode(body, self.headers)
-        except MessageError:
-            raise
-        except Exception as error:  # the class's own validators may raise anything
-            raise MessageError(f"not a valid {self.headers['type']}: {describe(error)}") from None
+    def _check(self, transport: Transport, text: bytes) -> None:
+        if len(body := self.encoder.check(text)) > transport.max_message_size:
+            raise too_large(body, transport.max_message_size)
 
-    def _require_lasting_queue(self) -> None:
-        if parse_dsn(self.worker.endpoints["default"].dsn).scheme == "memory":
-            raise ConfigurationError(
-                "a memory:// queue ends with this command, so no worker would get the message; "
-                "use a DSN such as sqlite:///queue.db"
-            )
-
-    async def _publish(self, bodies: list[bytes]) -> None:
-        batch = [Outgoing(body, self.headers, self.key) for body in bodies]
-        await self.transport.publish(batch, delay=self.delay)
+    async def _publish(self, transport: Transport, texts: list[bytes]) -> None:
+        batch = [Outgoing(*self.encoder.encode(text), self.key) for text in texts]
+        self._unconfirmed = len(batch)
+        await transport.publish(batch, delay=self.delay)
+        self.sent, self._unconfirmed = self.sent + len(batch), 0

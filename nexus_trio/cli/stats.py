@@ -5,23 +5,31 @@ import json
 import attrs
 import click
 
-from .app import load_worker_quietly, run_connected
+from ..messenger.transport import Transport
+from .app import load_worker_quietly
+from .endpoints import require_no_errors, visit
 from .options import app_argument, format_option
 from .output import emit, row
-
-_WIDTHS = (12, 9, 9, 9, 0)
 
 
 @click.command()
 @app_argument
 @format_option
 def stats(app: str, format: str) -> None:
-    """Count the messages in the queue."""
+    """Count the messages of every endpoint."""
     worker = load_worker_quietly(app)
-    transports = {"default": attrs.asdict(run_connected(worker, lambda it: it.statistics()))}
+    counts: dict[str, dict[str, object]] = {}
+
+    async def count(name: str, transport: Transport) -> None:
+        counts[name] = attrs.asdict(await transport.statistics())
+
+    errors = visit(worker, worker.endpoints, count)
     if format == "json":
-        emit(json.dumps({"transports": transports}))
-        return
-    emit(row(["TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"], _WIDTHS))
-    for name, counts in transports.items():
-        emit(row([name, *counts.values()], _WIDTHS))
+        found = {n: counts.get(n) or {"error": str(errors[n])} for n in worker.endpoints}
+        emit(json.dumps({"transports": found}))
+    else:
+        widths = (max(12, *map(len, worker.endpoints)), 9, 9, 9, 0)
+        emit(row(["TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"], widths))
+        for name in worker.endpoints:
+            emit(row([name, *(counts[name].values() if name in counts else "????")], widths))
+    require_no_errors(errors)

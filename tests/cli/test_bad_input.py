@@ -38,6 +38,7 @@ def message(result):
         (f"send {APP} OrderPlaced {{}} --delay inf", "--delay"),
         (f"stats {APP} --format xml", "--format"),
         (f"failed remove {APP}", "--all"),
+        (f"failed remove {APP} --force --error=", "must not be empty"),
         (f"failed retry {APP} 1 --all", "--all"),
     ],
 )

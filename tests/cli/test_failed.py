@@ -2,13 +2,18 @@
 
 import base64
 import json
+import os
+import pty
 import subprocess
 
 import pytest
+from rich.cells import cell_len
 
 from nexus_trio import Failure, Outgoing, TransportStatistics
+from tests.support.processes import wait_until
 
 APP = "orders:worker"
+FORCE = {"remove": ["--force"]}
 
 
 def park(project, bodies, text="OrderPlaced"):
@@ -68,14 +73,16 @@ def test_every_page_of_a_large_store_is_reached(cli, project, command, ready):
     ids = park(project, [b"{}"] * 2500)
     assert [shown["id"] for shown in show_json(cli)] == ids
     assert len(cli("failed", "show", APP).stdout.splitlines()) == 2501
-    assert "2500 messages" in cli("failed", command, APP, "--all").stdout
+    assert "2500 messages" in cli("failed", command, APP, "--all", *FORCE.get(command, [])).stdout
     assert project.counts() == TransportStatistics(ready, 0, 0, 0)
 
 
 @pytest.mark.parametrize(("command", "left"), [("show", 2), ("retry", 1), ("remove", 1)])
 def test_unknown_ids_are_named_and_the_known_ones_are_served(cli, project, command, left):
     first, second = park(project, [b"{}"] * 2)
-    result = cli("failed", command, APP, first, "99", f"0{second}", "x", code=1)
+    result = cli(
+        "failed", command, APP, first, "99", f"0{second}", "x", *FORCE.get(command, []), code=1
+    )
     assert result.stderr == f"Error: not in the failed store: '99', '0{second}', 'x'\n"
     assert project.counts().failed == left
 
@@ -87,3 +94,54 @@ def test_a_closed_pipe_is_quiet(project):
     process.stdout.close()
     assert process.wait(60) == 0
     assert project.read("stderr") == ""
+
+
+def test_filters_choose_messages_in_place_of_all(cli, project):
+    for text in ("Order", "OrderPlaced", "Refund"):
+        park(project, [b"{}"] * 2, text)
+    assert len(cli("failed", "show", APP, "--error", "d Order").stdout.splitlines()) == 5
+    both = cli("failed", "show", APP, "--type", "Refund", "--error", "Order")
+    assert both.stdout == "No parked message matches\n"
+    assert cli("failed", "remove", APP, "--type=Order", "--force").stdout == "Removed 2 messages\n"
+    assert cli("failed", "retry", APP, "--error", "fund").stdout == "Requeued 2 messages\n"
+    assert [shown["type"] for shown in show_json(cli)] == ["OrderPlaced"] * 2
+
+
+def test_remove_refuses_without_a_terminal(cli, project):
+    park(project, [b"{}"] * 2)
+    error = cli("failed", "remove", APP, "--all", input="y\n", code=2).stderr
+    assert "2 messages" in error
+    assert "--force" in error
+    assert project.counts().failed == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "left"),
+    [
+        (b"y\n", 0, ["New"] * 2),
+        (b"\n", 1, ["Old", "New", "New"]),
+        (b"\x04", 1, ["Old", "New", "New"]),
+    ],
+)
+def test_remove_asks_and_removes_only_what_it_counted(cli, project, answer, code, left):
+    _, last = park(project, [b"{}"] * 2, "Old")
+    ours, theirs = pty.openpty()
+    with open(ours, "wb", buffering=0) as keyboard:
+        terminal = project.start_on_terminal("failed", "remove", APP, "--all", stdin=theirs)
+        os.close(theirs)
+        wait_until(lambda: "Remove 2 messages for good?" in terminal.text, "the question")
+        project.on_queue(lambda transport: transport.remove_failed([last]))  # frees its id
+        park(project, [b"{}"] * 2, "New")
+        keyboard.write(answer)
+        assert terminal.wait() == code
+    assert [shown["type"] for shown in show_json(cli)] == left
+
+
+@pytest.mark.parametrize(("columns", "lines"), [(30, 4), (80, 4), (160, 2)])
+def test_the_table_fits_the_terminal(project, columns, lines):
+    park(project, [b"{}"], "注文" * 100)
+    terminal = project.start_on_terminal("failed", "show", APP, columns=columns)
+    assert terminal.wait() == 0
+    assert "bad 注文" in terminal.text
+    assert len(terminal.text.splitlines()) == lines
+    assert max(map(cell_len, terminal.text.splitlines())) <= columns

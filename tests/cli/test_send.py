@@ -1,6 +1,8 @@
 """`send` and `stats`."""
 
 import json
+import signal
+import subprocess
 
 import pytest
 
@@ -72,13 +74,12 @@ def test_the_size_limit_counts_neither_the_bom_nor_the_line_ending(cli, project)
     assert [message.body for message in project.queued()] == [GOOD]
 
 
-@pytest.mark.parametrize("error", [TransportError("the disk is full"), KeyboardInterrupt()])
-def test_a_send_that_is_cut_short_says_where_to_go_on(cli, project, monkeypatch, error):
+def test_a_send_that_is_cut_short_says_where_to_go_on(cli, project, monkeypatch):
     publish = Transport.publish
 
     async def fail_after_four(self, batch, **options):
         if (await self.statistics()).ready == 4:
-            raise error
+            raise TransportError("the disk is full")
         await publish(self, batch, **options)
 
     monkeypatch.setattr(Transport, "publish", fail_after_four)
@@ -86,3 +87,28 @@ def test_a_send_that_is_cut_short_says_where_to_go_on(cli, project, monkeypatch,
     result = cli(*SEND, "--file", "-", input=b"\n" + (GOOD + b"\n") * 7, code=1)
     assert "4 of 7 messages were sent; to send the rest, start at line 6" in result.stderr
     assert project.counts().ready == 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_send_gives_the_exact_count(project, number):
+    signalling = f"""
+    publish = Transport.publish
+    async def signal_first(*args, **kwargs):
+        os.kill(os.getpid(), {int(number)})
+        await publish(*args, **kwargs)
+    Transport.publish = signal_first
+    """
+    project.app(before=signalling)
+    result = project.run(*SEND, "--file", "-", input='{"order_id": 1}\n' * 6000, code=1)
+    assert "5000 of 6000 messages were sent; to send the rest, start at line 5001" in result.stderr
+    assert project.counts().ready == 5000
+
+
+def test_sigterm_while_the_input_is_read_sends_nothing(project):
+    process = project.start(*SEND, "--file", "-", stdin=subprocess.PIPE)
+    process.stdin.write((GOOD + b"\n") * 20_000)  # more than a pipe holds, so reading has begun
+    process.stdin.flush()
+    process.terminate()
+    assert process.wait(60) == 1
+    assert project.read("stderr") == "Error: interrupted. Nothing was sent\n"
+    assert project.queued() == []

@@ -95,7 +95,7 @@ def remove(app: str, force: bool, **choice: Any) -> None:
 
 def _remove_if_confirmed(worker: Worker, selection: Selection, removal: Walk) -> None:
     """Count, ask, and remove what was counted: workers go on parking while the person thinks."""
-    # A temporary database keeps the list on disk. It holds the time too, as ids may be reused.
+    # A temporary database keeps the list on disk. The time tells two parkings of one id apart.
     with closing(sqlite3.connect("")) as counted:
         counted.execute("CREATE TABLE seen (name, id, at, UNIQUE (name, id, at))")
 

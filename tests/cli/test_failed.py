@@ -130,7 +130,7 @@ def test_remove_asks_and_removes_only_what_it_counted(cli, project, answer, code
         terminal = project.start_on_terminal("failed", "remove", APP, "--all", stdin=theirs)
         os.close(theirs)
         wait_until(lambda: "Remove 2 messages for good?" in terminal.text, "the question")
-        project.on_queue(lambda transport: transport.remove_failed([last]))  # frees its id
+        project.on_queue(lambda transport: transport.remove_failed([last]))  # as another operator
         park(project, [b"{}"] * 2, "New")
         keyboard.write(answer)
         assert terminal.wait() == code

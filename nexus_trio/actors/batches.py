@@ -26,12 +26,13 @@ class Gathering:
 class BatchLoop(Loop, Generic[M]):
     """`async for messages in ctx.batches(...)`."""
 
-    __slots__ = ("_flushed", "_limit", "_max_wait")
+    __slots__ = ("_ended", "_flushed", "_limit", "_max_wait")
 
     def __init__(self, cell: Cell, max_size: int, max_wait: float) -> None:
         super().__init__(cell, max_size)
         self._max_wait = max_wait
-        self._flushed = False
+        self._flushed = False  # it takes what is there, but waits for no more
+        self._ended = False  # the next message belongs in another batch
         self._limit: int | None = None  # the `batch_limit` of what is in hand
 
     async def __anext__(self) -> list[M]:
@@ -64,19 +65,19 @@ class BatchLoop(Loop, Generic[M]):
     async def _gather(self, gathering: Gathering) -> None:
         cell = self.cell
         while not self.hand:
-            self._flushed, self._limit = False, None
+            self._flushed, self._ended, self._limit = False, False, None
             self._take_waiting()
-            if not self.hand and not self._flushed:
+            if not self.hand:
                 self._take(await self._wait_for_item())
         self._take_waiting()
         self._take_followers()
-        if self._complete() or cell.stopping or self._limit is not None:
+        if self._complete() or self._flushed or cell.stopping or self._limit is not None:
             return
         with (
             trio.move_on_after(self._max_wait) as gathering.wait,
             cell.system.on_shutdown(gathering.wait.cancel),
         ):
-            while not self._complete():
+            while not self._complete() and not self._flushed:
                 self._take(await cell.receiver.receive())
                 self._take_waiting()
 
@@ -84,7 +85,7 @@ class BatchLoop(Loop, Generic[M]):
         return min(self.size, self._limit or self.size) - len(self.hand)
 
     def _complete(self) -> bool:
-        return self._flushed or self._room() <= 0
+        return self._ended or self._room() <= 0
 
     def _take_waiting(self) -> None:
         cell = self.cell
@@ -100,14 +101,15 @@ class BatchLoop(Loop, Generic[M]):
         limit = item.batch_limit if isinstance(item, Parcel) else None
         if isinstance(item, Mark):
             self._take_followers()
-            self._flushed = item.message
+            self._flushed |= item.message
         elif self.hand and limit != self._limit:  # it belongs in the next batch
             self.cell.put_back.append(item)
             self.cell.share_put_back()
-            self._flushed = True
+            self._ended = True
         elif not isinstance(item, Parcel) or item.start():
             self.hand.append(item)
             self._limit = limit
+            self._flushed = False  # a flush speaks only for the messages before it
 
     def _take_followers(self) -> None:
         for item in list(self.hand):

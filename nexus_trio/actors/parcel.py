@@ -66,7 +66,7 @@ class Parcel:
 
 
 class Mark(Parcel):
-    """Not a message, but news for the batch being gathered. `message` says if it must end."""
+    """Not a message, but news for the batch being gathered. `message` says if its wait is over."""
 
     __slots__ = ()
 

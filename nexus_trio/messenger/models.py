@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..actors.errors import ConfigurationError
 from .errors import MessageError
 
 
@@ -12,6 +13,23 @@ def is_model(cls: type) -> bool:
 
 def is_secret(cls: type) -> bool:
     return hasattr(cls, "get_secret_value")
+
+
+def field_types(cls: Any) -> list[Any]:
+    return [field.annotation for field in cls.model_fields.values()]
+
+
+def require_round_trip(cls: Any) -> None:
+    """A field that is written under one name and read by another would lose its value."""
+    config = cls.model_config
+    by_name = config.get("populate_by_name") or config.get("validate_by_name")
+    for name, field in cls.model_fields.items():
+        written, read = field.serialization_alias or name, field.validation_alias or name
+        if written not in getattr(read, "choices", [read]) and not (by_name and written == name):
+            raise ConfigurationError(
+                f"{cls.__name__}.{name} is written as {written!r} but read as {read!r}, "
+                "so its value would be lost; give it one name with Field(alias=...)"
+            )
 
 
 def encode_model(model: Any) -> bytes:

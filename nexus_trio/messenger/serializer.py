@@ -11,7 +11,14 @@ import msgspec
 from ..actors.errors import ConfigurationError, describe
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
-from .models import encode_model, is_model, is_secret, model_decoder
+from .models import (
+    encode_model,
+    field_types,
+    is_model,
+    is_secret,
+    model_decoder,
+    require_round_trip,
+)
 
 T = TypeVar("T", bound=type)
 
@@ -75,7 +82,7 @@ def _require_lossless(annotation: Any, seen: set[type]) -> None:
                 "name the field without the leading underscore"
             )
     with suppress(NameError):  # a class that is only sent may name types that are not imported
-        for hint in get_type_hints(cls).values():
+        for hint in field_types(cls) if is_model(cls) else get_type_hints(cls).values():
             if get_origin(hint) is not ClassVar:
                 _require_lossless(hint, seen)
 
@@ -104,7 +111,11 @@ class JsonSerializer:
         cls = type(message)
         if cls not in self._headers:
             require_message_class(cls)
-            _require_lossless(cls, set())
+            parts: set[type] = set()
+            _require_lossless(cls, parts)
+            if cls in self.types.values():  # one that is only sent may have another reader
+                for model in filter(is_model, parts):
+                    require_round_trip(model)
             self._headers[cls] = {"type": type_name(cls)}
         try:
             body = encode_model(message) if is_model(cls) else msgspec.json.encode(message)

@@ -4,6 +4,8 @@ import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
+from types import TracebackType
 from typing import Any
 
 import attrs
@@ -80,7 +82,7 @@ class _Run:
                 try:
                     return await self._call_for_each(messages, slot)
                 except BaseException as cancelled:
-                    where = cancelled.__traceback__
+                    where = _where_it_waited(cancelled)
                     raise
             if slot.deadline < math.inf:  # or else the call ended just in time
                 slot.deadline = math.inf
@@ -89,7 +91,7 @@ class _Run:
             del where
 
     async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot) -> None:
-        call, timekeeper, timeout = self._make_call(), self.timekeeper, self._options.timeout
+        call, timekeeper, timeout = self._make_call(slot), self.timekeeper, self._options.timeout
         now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
         async for message in messages:
             if limited and not await self._wait_turn(limited):
@@ -102,12 +104,17 @@ class _Run:
                 await call(message)
             except Exception as error:
                 self._ctx.fail(error)
+            except BaseExceptionGroup as group:  # one of its tasks raised as it was cancelled
+                _, failures = group.split(trio.Cancelled)
+                if not isinstance(failures, Exception):
+                    raise
+                self._ctx.fail(failures)  # the cancellation comes again by itself
             slot.deadline = math.inf
 
-    def _make_call(self) -> Callable[[Any], Awaitable[object]]:
+    def _make_call(self, slot: Slot) -> Callable[[Any], Awaitable[object]]:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
         signature = self._handler.signature
-        call = self._handler.function if signature.is_async else self._call_in_thread
+        call = self._handler.function if signature.is_async else partial(self._call_in_thread, slot)
         if not signature.takes_context:
             return call
 
@@ -122,14 +129,18 @@ class _Run:
 
         return call_with_context
 
-    async def _call_in_thread(self, *arguments: Any) -> None:
+    async def _call_in_thread(self, slot: Slot, *arguments: Any) -> None:
         def call() -> list[Any]:
             return [self._handler.function(*arguments)]  # Trio refuses a bare coroutine
 
-        with hold_the_clock():
-            [result] = await trio.to_thread.run_sync(
-                call, limiter=self._threads, thread_name=self._ctx.self.path
-            )
+        slot.in_thread = True
+        try:
+            with hold_the_clock():
+                [result] = await trio.to_thread.run_sync(
+                    call, limiter=self._threads, thread_name=self._ctx.self.path
+                )
+        finally:
+            slot.in_thread = False
         if inspect.isawaitable(result):  # a plain decorator around an async function
             await result
 
@@ -144,10 +155,17 @@ class _Run:
         recalled = any(isinstance(p, Held) and p.delivery.recalled for p in self._ctx.parcels)
         return not wait.cancelled_caught and not recalled
 
-    def _overdue(self) -> None:
-        if not self._handler.signature.is_async:
+    def _overdue(self, slot: Slot) -> None:
+        if slot.in_thread:
             reason = (
                 f"{name_of(self._handler.function)} is over its timeout of "
                 f"{self._options.timeout:g} s, in a thread that cannot be cancelled"
             )
             recycle(self._ctx.system, reason, self._outside.recycle_timeout)
+
+
+def _where_it_waited(cancelled: BaseException) -> TracebackType | None:
+    """A nursery's own traceback ends at its `async with`, so take that of a task in it."""
+    while isinstance(cancelled, BaseExceptionGroup):
+        cancelled = cancelled.exceptions[0]
+    return cancelled.__traceback__

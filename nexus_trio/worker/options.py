@@ -1,5 +1,6 @@
 """The options of `@worker.handler`."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,6 +23,10 @@ class HandlerOptions:
     batch_wait: float = attrs.field(validator=at_least(0))
 
     def __attrs_post_init__(self) -> None:
-        require_instance("retry", self.retry or RetryPolicy(), RetryPolicy)
-        if self.key is not None and not callable(self.key):
-            raise ConfigurationError("key must be a function: key=lambda order: order.customer")
+        if self.retry is not None:
+            require_instance("retry", self.retry, RetryPolicy)
+        # An async one would return a new coroutine for each message, and so order nothing.
+        if inspect.iscoroutinefunction(self.key) or not (self.key is None or callable(self.key)):
+            raise ConfigurationError(
+                "key must be a plain function: key=lambda order: order.customer"
+            )

@@ -39,7 +39,7 @@ class Signature:
             raise ConfigurationError(f"the handler {name} must not `yield`: {example}")
         try:
             first, takes_context = _parameters(inspect.signature(function, eval_str=True))
-            takes_batch = get_origin(first) is list
+            takes_batch = get_origin(first) is list and bool(get_args(first))
             classes = _members(get_args(first)[0] if takes_batch else first)
         except (NameError, ConfigurationError) as error:
             raise ConfigurationError(f"the handler {name}: {error}. Like so: {example}") from None

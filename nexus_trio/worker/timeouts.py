@@ -15,18 +15,20 @@ class HandlerTimeoutError(TimeoutError):
 class Slot:
     """One task's calls. Its cancel scope goes around its whole loop, and is replaced if used."""
 
-    __slots__ = ("deadline", "scope")
+    __slots__ = ("deadline", "in_thread", "scope")
 
     def __init__(self) -> None:
         #: When the running call is overdue. Setting a float is all that a call pays.
         self.deadline = math.inf
+        #: Whether the call is in a thread, where cancelling does not reach it.
+        self.in_thread = False
         self.scope = trio.CancelScope()
 
 
 class Timekeeper:
     """Sleeps until the earliest deadline that it saw. Later calls can only have later ones."""
 
-    def __init__(self, on_overdue: Callable[[], None]) -> None:
+    def __init__(self, on_overdue: Callable[[Slot], None]) -> None:
         self.slots: list[Slot] = []
         #: It has no timer while no call runs, so the next call must `wake` it.
         self.dormant = True
@@ -53,5 +55,5 @@ class Timekeeper:
         for slot in self.slots:
             if slot.deadline <= now and not slot.scope.cancel_called:
                 slot.scope.cancel()
-                self._on_overdue()
+                self._on_overdue(slot)
         return min((slot.deadline for slot in self.slots if slot.deadline > now), default=math.inf)

@@ -1,7 +1,9 @@
+import typing
+
 import attrs
 import pytest
 
-from nexus_trio import ConfigurationError, Worker
+from nexus_trio import ConfigurationError, Endpoint, JsonSerializer, Worker
 
 
 @attrs.frozen
@@ -15,6 +17,9 @@ async def not_a_message(order: dict): ...
 async def unknown_name(order: "Nowhere"): ...  # noqa: F821
 async def too_many(order: Order, second, third): ...
 async def keyword_only(*, order: Order): ...
+async def optional(order: Order | None): ...
+async def bare_list(orders: typing.List): ...  # noqa: UP006
+async def wrong_context(order: Order, ctx: int): ...
 async def generator(order: Order):
     yield
 
@@ -28,6 +33,9 @@ async def generator(order: Order):
         (unknown_name, "'Nowhere' is not defined"),
         (too_many, "must take one message"),
         (keyword_only, "must take one message"),
+        (optional, "NoneType cannot be a message"),
+        (bare_list, "List cannot be a message"),
+        (wrong_context, "may take a HandlerContext"),
         (generator, "must not `yield`"),
     ],
 )
@@ -73,3 +81,30 @@ def test_an_unknown_scheme_is_refused_without_the_password():
     with pytest.raises(ConfigurationError, match="no transport sqs://") as caught:
         Worker("sqs://user:hunter2@localhost/queue")
     assert "hunter2" not in str(caught.value)
+
+
+async def ship(order: Order): ...
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("concurrency", 0), ("concurrency", 1.5), ("timeout", 0), ("timeout", None),
+        ("timeout", float("nan")), ("retry", 3), ("retry", 0), ("rate_limit", 0),
+        ("batch_size", 0), ("batch_size", 10), ("batch_wait", -1), ("key", "number"), ("key", ship),
+    ],
+)  # fmt: skip
+def test_a_wrong_option_is_named(option, value):
+    with pytest.raises(ConfigurationError, match=option):
+        Worker("memory://").handler(**{option: value})(ship)
+
+
+@pytest.mark.parametrize("endpoints", [{}, {"": "memory://"}, {"a/b": "memory://"}])
+def test_endpoints_need_names(endpoints):
+    with pytest.raises(ConfigurationError, match="need names"):
+        Worker(endpoints)
+
+
+def test_an_endpoint_takes_a_default_or_a_serializer():
+    with pytest.raises(ConfigurationError, match="`default` or `serializer`"):
+        Endpoint("memory://", default=Order, serializer=JsonSerializer(Order))

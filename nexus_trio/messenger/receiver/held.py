@@ -79,11 +79,14 @@ class Held(Parcel):
         self.dispatcher.fail(self, error)
 
     def failed_in_batch(self, error: BaseException, size: int) -> None:
-        if isinstance(root_cause(error), RetryAfter):
+        cause = root_cause(error)
+        if isinstance(cause, RetryAfter):
             self.failed(error)
-        else:  # halve the batch until the bad message is alone, and only then use an attempt
-            self.batch_limit = (size + 1) // 2
-            self.dispatcher.try_again(self, 0, "retried")
+            return
+        # Halve the batch until the bad message is alone, and only then use an attempt. If each
+        # step costs a timeout, a recycle could come first every time, so go straight to the end.
+        self.batch_limit = 1 if isinstance(cause, TimeoutError) else (size + 1) // 2
+        self.dispatcher.try_again(self, 0, "retried")
 
     def followers(self, room: int) -> list[Held]:
         return self.dispatcher.order.followers(self, room)

@@ -8,6 +8,8 @@ from .dispatcher import Dispatcher
 async def take_in(dispatcher: Dispatcher) -> None:
     """Fetch whenever there is room, until the dispatcher closes."""
     receiver, config, leases = dispatcher.receiver, dispatcher.config, dispatcher.settler.leases
+    # Actors spawned along with this one open their loops first, so the first fetch fills them.
+    await trio.lowlevel.checkpoint()
     while not dispatcher.closed:
         if dispatcher.fatal is not None:
             error, dispatcher.fatal = dispatcher.fatal, None

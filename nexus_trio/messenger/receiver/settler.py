@@ -132,7 +132,8 @@ class Settler:
             if held.delivery.key is not None:  # the broker may have kept its successor from us
                 dispatcher.freed_a_key, dispatcher.ran_dry = True, False
         dispatcher.held_bytes -= size
-        if dispatcher.freed_a_key and not holdings:
+        # A successor may now begin a batch, which only another empty fetch would flush.
+        if group.flush_when_dry or (dispatcher.freed_a_key and not holdings):
             dispatcher.idle_wait.cancel()
         if group.on_trial is not None and group.on_trial in batch:
             group.on_trial = None

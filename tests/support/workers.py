@@ -1,0 +1,37 @@
+"""Feeding a `Worker` on `memory://`, and looking at what it left behind."""
+
+from contextlib import asynccontextmanager
+
+import attrs
+import trio
+
+
+async def send(worker, messages, to=None, **options):
+    async with worker.connect(to) as transport:
+        await transport.send_many(messages, **options)
+
+
+async def left(worker, name=None):
+    """The queue's statistics that are not zero."""
+    async with worker.connect(name) as transport:
+        return {kind: n for kind, n in attrs.asdict(await transport.statistics()).items() if n}
+
+
+async def parked(worker, name=None):
+    async with worker.connect(name) as transport:
+        return await transport.list_failed()
+
+
+async def drain(worker, **options):
+    with trio.fail_after(100_000):
+        return await worker.run(until_empty=True, **options)
+
+
+@asynccontextmanager
+async def started(worker, **options):
+    async with trio.open_nursery() as nursery:
+        handle = await nursery.start(
+            lambda task_status: worker.run(task_status=task_status, **options)
+        )
+        yield handle
+        handle.shutdown()

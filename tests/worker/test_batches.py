@@ -9,7 +9,7 @@ from nexus_trio import (
     UnrecoverableError,
     Worker,
 )
-from tests.support.messages import Order, orders
+from tests.support.messages import Order, Refund, orders
 from tests.support.workers import drain, left, parked, send, started
 
 
@@ -132,3 +132,15 @@ async def test_a_message_that_hangs_its_batch_is_found_within_one_more_timeout(a
     assert (failed.id, failed.error) == ("38", "HandlerTimeoutError: it took more than 60 s")
     assert len(saved) == 99
     assert trio.current_time() < 121
+
+
+async def test_a_batch_does_not_reach_past_another_handlers_message(autojump_clock):
+    worker, batches = make()
+
+    @worker.handler
+    async def refund(refund: Refund):
+        batches.append((trio.current_time(), refund))
+
+    await send(worker, [Order(0), Order(1), Refund(2), Order(3)], key="one")
+    await drain(worker)
+    assert [each for _, each in batches] == [[0, 1], Refund(2), [3]]

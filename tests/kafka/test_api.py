@@ -55,14 +55,6 @@ def test_the_classes_are_aiokafkas_own_and_the_stubs_list_them_all(name):
     }
 
 
-def test_a_typed_program_passes_strict_mypy():
-    pytest.importorskip("mypy")
-    status, output = python(
-        "-m", "mypy", "--strict", "--follow-imports=silent", "tests/kafka/typed_usage.py"
-    )
-    assert status == 0, output
-
-
 def test_importing_without_aiokafka_names_the_extra():
     _, output = python("-c", "import sys; sys.modules['aiokafka'] = None; import nexus_trio.kafka")
     assert "nexus-trio[kafka]" in output

@@ -8,7 +8,7 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from sqlite3 import Connection
 from typing import Any
@@ -48,6 +48,8 @@ _ROWS_BEHIND = f"""
             WHERE queue = head.queue AND key = head.key AND id > head.id ORDER BY id LIMIT :share
         )
     ) ORDER BY id"""
+
+_LARGE_FETCH, _DEPTH = 256, 8
 
 _decode_headers = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -139,29 +141,23 @@ class Queue:
         ]
 
     def _choose(self, db: Connection, limit: int, max_bytes: int) -> list[Any]:
-        """The oldest ready rows and then, if there is room, the rows behind them on their keys."""
-        rows = []
-        with closing(db.execute(_READY_ROWS, {"queue": self.name, "limit": limit})) as cursor:
-            for row in cursor:
-                rows.append(row)
-                max_bytes -= len(row[1] or b"")
-                if max_bytes <= 0:
-                    return rows
-        if len(rows) == limit or not (heads := [row[0] for row in rows if row[3] is not None]):
-            return rows
-
-        values = {"heads": to_json(heads), "share": math.ceil((limit - len(rows)) / len(heads))}
-        interrupted = set()  # keys with a row still leased, which no later row may pass
-        with closing(db.execute(_ROWS_BEHIND, values)) as cursor:
-            for state, *row in cursor:
-                if state != BEHIND:
-                    interrupted.add(row[3])
-                elif row[3] not in interrupted:
-                    rows.append(tuple(row))
-                    max_bytes -= len(row[1] or b"")
-                    if len(rows) == limit or max_bytes <= 0:
-                        break
-        return sorted(rows)
+        """The oldest ready rows, and some of the rows behind them on their keys."""
+        chosen = _Rows(limit, max_bytes)
+        # Settling a key writes a page of the index, for one of its messages as for several. So
+        # a large fetch takes fewer keys, and more of each: nobody else could have taken those.
+        first = limit // _DEPTH if limit >= _LARGE_FETCH else limit
+        with closing(db.execute(_READY_ROWS, {"queue": self.name, "limit": limit})) as ready:
+            chosen.extend(itertools.islice(ready, first))
+            heads = [row[0] for row in chosen.rows if row[3] is not None]
+            if heads and not chosen.full:
+                all_seen = len(chosen.rows) < first
+                share = (
+                    math.ceil((limit - len(chosen.rows)) / len(heads)) if all_seen else _DEPTH - 1
+                )
+                with closing(_rows_behind(db, heads, share)) as behind:
+                    chosen.extend(behind)
+            chosen.extend(ready)
+        return sorted(chosen.rows) if heads else chosen.rows
 
     def ack(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
         with transaction(db):
@@ -231,6 +227,35 @@ class Queue:
 
     def _now(self) -> dict[str, Any]:
         return {"queue": self.name, "now": time.time()}
+
+
+class _Rows:
+    """Rows, up to a count and a size."""
+
+    def __init__(self, limit: int, max_bytes: int) -> None:
+        self.rows: list[Any] = []
+        self.full = False
+        self._limit = limit
+        self._bytes_left = max_bytes
+
+    def extend(self, more: Iterable[Any]) -> None:
+        rows, left = self.rows, self._bytes_left
+        for row in itertools.islice(more, 0 if self.full else self._limit - len(rows)):
+            rows.append(row)
+            if (left := left - len(row[1] or b"")) <= 0:
+                break
+        self._bytes_left = left
+        self.full = left <= 0 or len(rows) == self._limit
+
+
+def _rows_behind(db: Connection, heads: list[int], share: int) -> Generator[Any, None, None]:
+    interrupted = set()  # keys with a row still leased, which no later row may pass
+    with closing(db.execute(_ROWS_BEHIND, {"heads": to_json(heads), "share": share})) as cursor:
+        for row in cursor:
+            if row[0] != BEHIND:
+                interrupted.add(row[4])
+            elif row[4] not in interrupted:
+                yield row[1:]
 
 
 def _ids(deliveries: Iterable[Delivery]) -> str:

@@ -123,5 +123,8 @@ async def test_the_commands_show_retry_and_remove(topic, tmp_path):
             ("0-0", "Old", "0"), ("0-1", "Old", "1"),
         ]  # fmt: skip
         assert "1 message" in project.run("failed", "retry", "orders:worker", "0-0").stdout
-        assert "1 message" in project.run("failed", "remove", "orders:worker", "--all").stdout
+        assert (
+            "1 message"
+            in project.run("failed", "remove", "orders:worker", "--all", "--force").stdout
+        )
         assert project.stats() == {"ready": 2, "delayed": 0, "in_flight": 0, "failed": 0}

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.kafka_server import KafkaServer
+from tests.support.rabbitmq_server import RabbitServer
+from tests.support.redis_server import RedisServer
 from tests.support.servers import Unavailable
 
 # The same examples on every run, so that a failure is the code's doing and not luck's.
@@ -32,4 +34,16 @@ def running(kind, tmp_path_factory):
 def kafka(tmp_path_factory):
     """Shared by all tests, so each uses topics of its own, and restarts it if it stops it."""
     with running(KafkaServer, tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with running(RedisServer, tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(tmp_path_factory):
+    with running(RabbitServer, tmp_path_factory) as server:
         yield server

@@ -21,7 +21,11 @@ import nexus_trio
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SERVERS = {"localhost:9092": "kafka"}
+SERVERS = {
+    "localhost:9092": "kafka",
+    "localhost:6379": "redis_server",
+    "localhost:5672": "rabbitmq",
+}
 FENCE = re.compile(r"^```(\w*)(?: title=\"(.+?)\")?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

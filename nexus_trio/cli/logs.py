@@ -8,7 +8,7 @@ from ..actors.errors import printable
 from .output import printable_lines
 
 # These log every retry while their broker is away. The transports say the same, once.
-_CLIENTS = ("aiokafka",)
+_CLIENTS = ("aiokafka", "aiormq")
 
 
 class PlainFormatter(logging.Formatter):

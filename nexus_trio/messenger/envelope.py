@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import msgspec
 
+from .symfony import read_stamps
 from .tracing import TraceContextStamp, read_trace_context
 
 
@@ -74,6 +75,36 @@ class Envelope:
     @property
     def trace_context(self) -> TraceContextStamp | None:
         return read_trace_context(self.delivery.headers)
+
+    @property
+    def stamps(self) -> Mapping[str, list[Any]]:
+        """Symfony's stamps, by the full name of their class, each as its decoded JSON."""
+        return read_stamps(self.delivery.headers)
+
+    def stamp(self, name: str) -> Any:
+        """The last Symfony stamp of a class, such as ``"BusNameStamp"``, or `None`."""
+        for cls, stamps in self.stamps.items():
+            if stamps and name in (cls, cls.rpartition("\\")[2]):
+                return stamps[-1]
+        return None
+
+    # What Nexus's own producers add.
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self.headers.get("X-Nexus-Correlation-Id")
+
+    @property
+    def reply_to(self) -> str | None:
+        return self.headers.get("X-Nexus-Reply-To")
+
+    @property
+    def source_path(self) -> str | None:
+        return self.headers.get("X-Nexus-Source-Path")
+
+    @property
+    def target_path(self) -> str | None:
+        return self.headers.get("X-Nexus-Target-Path")
 
 
 def text_or_bytes(raw: bytes | None) -> str | bytes | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..actors.errors import ConfigurationError
 from .errors import MessageError
+from .symfony import refuse_php_format
 
 
 def is_model(cls: type) -> bool:
@@ -42,6 +43,7 @@ def model_decoder(cls: Any) -> Callable[[bytes], Any]:
         try:
             return cls.model_validate_json(body)
         except ValueError as error:
+            refuse_php_format(body)
             invalid: Any = error  # a ValidationError, whose own text runs over many lines
             problems = "; ".join(
                 f"{each['msg']} - at `{'.'.join(['$', *map(str, each['loc'])])}`"

@@ -19,6 +19,7 @@ from .models import (
     model_decoder,
     require_round_trip,
 )
+from .symfony import refuse_php_format
 
 T = TypeVar("T", bound=type)
 
@@ -128,6 +129,7 @@ class JsonSerializer:
         try:
             decode = self._decoders[name]
         except (KeyError, TypeError):
+            refuse_php_format(body)
             problem = "no type header" if name is None else f"unknown type {name!r:.200}"
             known = ", ".join(self.types) or "none"
             raise UnknownTypeError(f"{problem}; the known types are: {known}") from None
@@ -136,6 +138,7 @@ class JsonSerializer:
         except RecursionError:
             raise MessageError("the JSON is nested too deeply") from None
         except (msgspec.DecodeError, UnicodeError) as error:
+            refuse_php_format(body)
             cause = error if body else "the body is empty"
             raise MessageError(f"not a valid {name or 'message'}: {cause}") from None
 

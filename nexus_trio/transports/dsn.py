@@ -1,5 +1,6 @@
 """Reading a DSN. Its text is never shown, since it may hold a password."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +11,8 @@ from urllib.parse import parse_qsl
 import attrs
 
 from ..actors.errors import ConfigurationError
+
+logger = logging.getLogger("nexus_trio.transports")
 
 Converter = Callable[[Any], Any]
 
@@ -55,7 +58,22 @@ class Dsn:
             except ValueError as error:
                 cause = "" if spilled else f": {error}"
                 raise ConfigurationError(f"the DSN option {name} is wrong{cause}") from None
-        return values
+        if idle := [name for name in values if known[name] is meaningless]:
+            logger.info("These %s:// options have no effect here: %s", self.scheme, ", ".join(idle))
+        return {name: value for name, value in values.items() if name not in idle}
+
+
+def meaningless(value: object) -> None:
+    """The converter for an option of Symfony's that can be ignored without changing the result."""
+
+
+def refused(reason: str) -> Converter:
+    """The converter for one that cannot."""
+
+    def refuse(value: object) -> None:
+        raise ValueError(reason)
+
+    return refuse
 
 
 def parse_name(text: object) -> str:

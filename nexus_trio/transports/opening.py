@@ -11,7 +11,15 @@ from ..messenger.transport import Transport
 from .dsn import Dsn
 
 # Imported on use: each recycle pays for start-up, and a broker's client may not be installed.
-_MODULES = {"memory": ".memory", "sqlite": ".sqlite.transport", "kafka": ".kafka.transport"}
+_MODULES = {
+    "memory": ".memory",
+    "sqlite": ".sqlite.transport",
+    "kafka": ".kafka.transport",
+    "redis": ".redis.transport",
+    "rediss": ".redis.transport",
+    "amqp": ".amqp.transport",
+    "amqps": ".amqp.transport",
+}
 
 
 def parse_dsn(text: str, options: Mapping[str, Any] | None = None) -> Dsn:

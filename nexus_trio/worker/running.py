@@ -70,6 +70,7 @@ class Run:
             raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
         self._worker = worker
         self._names = _names_to_consume(worker, names)
+        self._in_priority_order = names is not None
         self._limits = limits
         self._until_empty = until_empty
         self._config = ReceiverActorConfig(poll_interval, retry=worker.retry)
@@ -118,10 +119,11 @@ class Run:
             name="watchdog",
         )
         router = MapMessageRouter(*self._spawn_handlers(system, surroundings))
-        for name, transport in consumed.items():
+        for rank, (name, transport) in enumerate(consumed.items()):
             receiver = ReceiverActor(
-                transport, router, self._config, processed_listener=watchdog, group=self._group
-            )
+                transport, router, self._config, processed_listener=watchdog, group=self._group,
+                rank=rank if self._in_priority_order else None,
+            )  # fmt: skip
             system.spawn(receiver, name=f"{name}-receiver")
 
     def _spawn_handlers(self, system: ActorSystem, surroundings: Surroundings) -> list[Route]:

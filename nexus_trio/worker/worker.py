@@ -140,8 +140,9 @@ class Worker:
     ) -> str:
         """Handle messages until a limit, an empty queue or a shutdown, and return the reason.
 
-        `names` chooses the endpoints to consume. Cancelling the run cancels the running
-        handlers, and hands their messages back.
+        `names` chooses the endpoints to consume, in strict priority order; without it, all are
+        consumed side by side. Cancelling the run cancels the running handlers, and hands their
+        messages back.
         """
         limits = thresholds or LifecycleThresholds.none()
         run = Run(self, names, limits, until_empty, poll_interval, shutdown_timeout)

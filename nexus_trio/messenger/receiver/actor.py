@@ -31,7 +31,7 @@ class ReceiverActor:
     `dead_letters` gets unroutable messages under `UnroutablePolicy.DEAD_LETTERS`; without it they
     are parked. `processed_listener`, usually a watchdog, is told `MessagesProcessed(count)`.
     `events` is given this receiver's events, as the system's listener is. Receivers that share a
-    `group` share its limits.
+    `group` share its limits; among those with a `rank`, one works only while no lower number does.
     """
 
     #: A broker that has gone away is waited for.
@@ -49,6 +49,7 @@ class ReceiverActor:
         processed_listener: Tellable | None = None,
         events: EventListener | None = None,
         group: ReceiverGroup | None = None,
+        rank: int | None = None,
     ) -> None:
         self.receiver = receiver
         self.router = router
@@ -57,6 +58,7 @@ class ReceiverActor:
         self.processed_listener = processed_listener
         self.events = events
         self.group = group
+        self.rank = rank
         self._dispatchers: dict[ActorRef[Any], Dispatcher] = {}
 
     async def __call__(self, ctx: ActorContext[Any]) -> None:
@@ -70,9 +72,10 @@ class ReceiverActor:
         group = self.group or ReceiverGroup()
         dispatcher = self._dispatchers[ref] = Dispatcher(
             ref.path, system, self.receiver, self.router, self.config, group,
-            self.dead_letters, self.processed_listener, self.events,
+            self.dead_letters, self.processed_listener, self.events, self.rank,
         )  # fmt: skip
         group.members.append(dispatcher)
+        dispatcher.priority.review()
         try:
             async with open_plain_nursery() as nursery:
                 dispatcher.nursery = nursery

@@ -28,6 +28,7 @@ from .group import ReceiverGroup
 from .held import OFFERED, READY, RUNNING, SETTLING, WAITING, Held
 from .order import KeyOrder
 from .outlets import Outlets
+from .priority import Priority
 from .settler import Settler
 from .telemetry import Telemetry
 from .window import Window
@@ -51,6 +52,7 @@ class Dispatcher:
         dead_letters: Target | None,
         processed_listener: Tellable | None,
         events: EventListener | None,
+        rank: int | None,
     ) -> None:
         self.path = path
         self.system = system
@@ -61,6 +63,7 @@ class Dispatcher:
         self.log = ThrottledLog(logger, "message failures")
         self.telemetry = Telemetry(system, receiver.attributes)
         self.window = Window()
+        self.priority = Priority(self, rank)
         self.order = KeyOrder(group)
         self.outlets = Outlets(self)
         self.settler = Settler(self, processed_listener)
@@ -241,12 +244,17 @@ class Dispatcher:
         self._wait(held, wait)
         self.timer_wakeup.set()
 
+    def set_waiting(self, held: Held) -> None:
+        """Keep it until its `unblock` is called."""
+        self.telemetry.close_span(held, "released")
+        self._set_aside(held, WAITING)
+        held.blockers += 1
+
     def _wait(self, held: Held, seconds: float) -> None:
         if self.closed or held.delivery.recalled:
             self.hand_back(held)
             return
-        self._set_aside(held, WAITING)
-        held.blockers += 1
+        self.set_waiting(held)
         due = trio.current_time() + seconds
         heapq.heappush(self._retries, (due, next(self._tie_breaker), held))
         self._timer.deadline = min(self._timer.deadline, due)

@@ -69,6 +69,9 @@ class Held(Parcel):
     def start(self) -> bool:
         if self.stage is not OFFERED:
             return self.stage is RUNNING  # it was forwarded; or else it has been handed back
+        if self.dispatcher.priority.outranked and not self.charged:
+            self.dispatcher.priority.defer(self)
+            return False
         self.stage = RUNNING
         return True
 

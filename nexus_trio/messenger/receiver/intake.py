@@ -7,6 +7,14 @@ from .dispatcher import Dispatcher
 
 async def take_in(dispatcher: Dispatcher) -> None:
     """Fetch whenever there is room, until the dispatcher closes."""
+    try:
+        await trio.lowlevel.checkpoint()  # receivers spawned along with this one join its group
+        await _fetch(dispatcher)
+    finally:
+        dispatcher.priority.set_has_work(False)  # a broker that is away must not starve the others
+
+
+async def _fetch(dispatcher: Dispatcher) -> None:
     receiver, config, leases = dispatcher.receiver, dispatcher.config, dispatcher.settler.leases
     # Actors spawned along with this one open their loops first, so the first fetch fills them.
     await trio.lowlevel.checkpoint()
@@ -17,6 +25,8 @@ async def take_in(dispatcher: Dispatcher) -> None:
         # After a stall, our own leases may have run out, and we would fetch those messages again.
         await leases.renew_if_due()
         if (room := _room(dispatcher)) <= 0:
+            if len(dispatcher.held) == dispatcher.aside and not dispatcher.priority.outranked:
+                dispatcher.priority.set_has_work(False)  # all that it holds is waiting
             await dispatcher.room_wakeup.wait()
             continue
 
@@ -24,6 +34,7 @@ async def take_in(dispatcher: Dispatcher) -> None:
         dispatcher.freed_a_key = False
         deliveries = await receiver.get(room, config.max_bytes_in_flight - dispatcher.held_bytes)
         dispatcher.ran_dry = not deliveries and not dispatcher.freed_a_key
+        dispatcher.priority.set_has_work(not dispatcher.ran_dry)
         if deliveries:
             dispatcher.group.fetched += len(deliveries)
             leases.taken(asked_at)
@@ -40,7 +51,7 @@ async def take_in(dispatcher: Dispatcher) -> None:
 
 def _room(dispatcher: Dispatcher) -> int:
     config, group, held = dispatcher.config, dispatcher.group, len(dispatcher.held)
-    if dispatcher.closed or dispatcher.outlets.blocked:
+    if dispatcher.closed or dispatcher.outlets.blocked or dispatcher.priority.outranked:
         return 0
     if held >= config.max_in_flight or dispatcher.held_bytes >= config.max_bytes_in_flight:
         dispatcher.outlets.flush()

@@ -126,7 +126,26 @@ class Kafka(Broker):
         await self.lose_leases(transport)
 
 
-BROKERS = [Memory, Sqlite, Kafka]
+class Redis(Broker):
+    fixture = "redis_server"
+    orders_keys_across_workers = False
+
+    def __init__(self, server):
+        self.server, self.call = server, server.call
+        self.stream, self.group = f"s{uuid.uuid4().hex[:12]}", "workers"
+        self.dsn = f"redis://{server.address}/{self.stream}/{self.group}"
+
+    def pending(self):
+        return self.call("XPENDING", self.stream, self.group, "-", "+", 100_000)
+
+    async def lose_leases(self, transport):
+        """All that is pending goes to a worker that died long ago."""
+        if ids := [entry[0] for entry in self.pending()]:
+            dead = "dead:nexus-trio:lease=1"
+            self.call("XCLAIM", self.stream, self.group, dead, 0, *ids, "JUSTID", "TIME", 1)
+
+
+BROKERS = [Memory, Sqlite, Kafka, Redis]
 
 
 async def take(transport, count):

@@ -30,7 +30,19 @@ class RedisServer(Server):
             "--appendonly", "yes" if self._persistent else "no",
             "--tls-port", str(self._secure_port), "--tls-cert-file", pem, "--tls-key-file", pem,
             "--tls-auth-clients", "no", "--user", USER, "on", f">{PASSWORD}", "~*", "+@all",
+            "--unixsocket", "redis.sock",
         ]  # fmt: skip
+
+    def call(self, *command):
+        """Run a command as another client would, and return the reply as it comes."""
+        import redis
+
+        connection = redis.Connection(host="127.0.0.1", port=self.port, protocol=2)
+        try:
+            connection.send_command(*command)
+            return connection.read_response()
+        finally:
+            connection.disconnect()
 
     def is_ready(self):
         try:

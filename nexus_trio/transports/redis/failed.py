@@ -1,0 +1,63 @@
+"""The failed stream. An entry is six fields about the failure, then the original's own fields."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ...messenger.envelope import Delivery
+from ...messenger.errors import MessageError, TransportError
+from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage
+from . import wire
+from .link import Link
+
+
+@attrs.frozen
+class ParkedEntry(FailedMessage):
+    #: Its place in the failed stream. `id` is the one that it had in the queue.
+    entry: str
+
+
+class FailedStream:
+    """One pass over our group's entries."""
+
+    def __init__(self, link: Link, ids: set[str] | None) -> None:
+        self._link = link
+        self._ids = ids
+        self._after, self._last = b"0-0", b""
+
+    async def begin(self) -> None:
+        """Leave out what is requeued and parked again, or retrying everything might never end."""
+        *_, self._last = await self._link.run("failed_page", self._after, "", 0, 0)
+
+    async def next_page(self) -> Sequence[FailedMessage]:
+        while self._after:
+            entries, self._after, _ = await self._link.run(
+                "failed_page", self._after, self._last, PAGE_MESSAGES, PAGE_BYTES
+            )
+            parked = (_read(entry.decode(), fields) for entry, fields in entries)
+            if page := [each for each in parked if self._ids is None or each.id in self._ids]:
+                return page
+        return []
+
+    async def end(self, messages: Sequence[FailedMessage], verb: str) -> int:
+        entries = [message.entry for message in messages if isinstance(message, ParkedEntry)]
+        while (count := await self._link.run("failed_end", verb, *entries)) < 0:
+            pass  # delayed messages that are due go first
+        return int(count)
+
+
+def _read(entry: str, fields: list[bytes]) -> ParkedEntry:
+    if fields[:2] != [b"failed_format", b"1"]:
+        raise TransportError(f"the failed entry {entry} needs a newer version of nexus-trio")
+    id, error, traceback, attempts = (value.decode() for value in fields[5:12:2])
+    original = dict(zip(fields[12::2], fields[13::2], strict=True))
+    raw = original.get(b"message", b" ".join(fields[12:]))
+    try:
+        message = wire.decode(id, raw)
+    except MessageError:
+        message = Delivery(id, raw, {})
+    failed_at = int(entry.partition("-")[0]) / 1000
+    return ParkedEntry(
+        id, message.body, message.headers, message.key,
+        error, traceback, int(attempts), failed_at, entry,
+    )  # fmt: skip

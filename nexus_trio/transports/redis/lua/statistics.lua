@@ -1,0 +1,43 @@
+-- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream;
+-- and for each stream whose unread entries are too many to count here, its key and last read id.
+-- A group's own `lag` is no help: it is missing or wrong once entries have been deleted.
+
+-- Returns nil if there are more than about `most`.
+local function count_range(key, from, to, most)
+  local count = 0
+  while count <= most do
+    local entries = redis.call('XRANGE', key, from, to, 'COUNT', 20)
+    count = count + #entries
+    if #entries < 20 then return count end
+    from = '(' .. entries[20][1]
+  end
+end
+
+local ready = redis.call('ZCOUNT', delayed, '-inf', now_ms())
+local waiting, in_flight, uncounted = redis.call('ZCARD', delayed) - ready, 0, {}
+for _, key in ipairs({stream, requeued}) do
+  local info, length = our_group(key), redis.call('XLEN', key)
+  if info then
+    for _, holder in ipairs(redis.call('XPENDING', key, group)[4] or {}) do
+      if holder[1] == HANDED_BACK then
+        ready = ready + holder[2]
+      else
+        in_flight = in_flight + holder[2]
+      end
+    end
+    local last = field(info, 'last-delivered-id')
+    local unread = count_range(key, '(' .. last, '+', 20)
+    local read = not unread and count_range(key, '-', last, 20000)
+    if unread or read then
+      ready = ready + (unread or length - read)
+    else
+      uncounted[#uncounted + 1] = {key, last}
+    end
+  else
+    ready = ready + length
+  end
+end
+
+local newest = redis.call('XREVRANGE', failed, '+', '-', 'COUNT', 1)[1]
+local mark = newest and newest[1] .. ' ' .. redis.call('XLEN', failed) or ''
+return {ready, waiting, in_flight, mark, uncounted}

@@ -1,0 +1,130 @@
+"""Publishing that is pipelined, mandatory and confirmed."""
+
+import asyncio
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+
+import attrs
+import pamqp.frame
+from pamqp import constants, decode
+from pamqp.body import ContentBody
+from pamqp.commands import Basic
+
+from ...messenger.errors import MessageError
+from .line import Line
+from .messages import Content, Draft
+from .settings import Settings
+from .sieve import MAIN, PREAMBLE
+
+# So much may be unconfirmed, for one caller.
+_CHUNK_MESSAGES = 2000
+_CHUNK_BYTES = 8 * 2**20
+
+
+@attrs.define
+class _Chunk:
+    drafts: list[Draft]
+    refusals: list[str | None]
+    unconfirmed: int
+    done: asyncio.Future[None]
+
+
+class Publisher:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.line = Line(settings, self._hear)
+        self._sent = 0
+        self._pending: dict[int, tuple[_Chunk, int]] = {}  # by the broker's count of publishes
+        #: What has been declared since the last sign that something is missing.
+        self.declared: set[str] = set()
+
+    def oversize(self, content: Content) -> MessageError | None:
+        """Properties go in one frame, and the broker drops a connection over a larger one."""
+        size, room = len(content.properties), self.line.properties_room
+        if size <= room:
+            return None
+        return MessageError(f"the key and headers are {size} bytes, over RabbitMQ's {room}")
+
+    async def publish(self, drafts: Sequence[Draft]) -> list[str | None]:
+        """For each draft, `None` if the broker has it, or else why not."""
+        refusals: list[str | None] = []
+        chunk: list[Draft] = []
+        size = 0
+        for number, draft in enumerate(drafts, 1):
+            chunk.append(draft)
+            size += len(draft.content.body) + len(draft.content.properties)
+            if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES or number == len(drafts):
+                refusals += await self._publish_chunk(chunk)
+                chunk, size = [], 0
+        return refusals
+
+    async def _publish_chunk(self, drafts: list[Draft]) -> list[str | None]:
+        chunk = _Chunk(drafts, [], 0, asyncio.get_running_loop().create_future())
+        frames: list[bytes] = []
+        places = []
+        for place, draft in enumerate(drafts):
+            error = self.oversize(draft.content)
+            chunk.refusals.append(error and str(error))
+            if error is None:
+                frames += self._frames(draft)
+                places.append(place)
+        if places:
+            self.line.write(b"".join(frames))
+            chunk.unconfirmed = len(places)
+            for place in places:
+                self._sent += 1
+                self._pending[self._sent] = chunk, place
+            await self.line.ask(chunk.done, self._settings.confirm_timeout)
+        return chunk.refusals
+
+    def _frames(self, draft: Draft) -> list[bytes]:
+        properties, body, room = draft.content.properties, draft.content.body, self.line.frame_room
+        head = struct.pack(
+            ">BHIHxxQ", constants.FRAME_HEADER, MAIN, PREAMBLE + len(properties), Basic.frame_id,
+            len(body),
+        )  # fmt: skip
+        parts = (ContentBody(body[at : at + room]) for at in range(0, len(body), room))
+        return [
+            _method(draft.exchange, draft.routing_key),
+            head + properties + constants.FRAME_END_CHAR,
+            *(pamqp.frame.marshal(part, MAIN) for part in parts),
+        ]
+
+    def _hear(self, method: int, arguments: bytes, content: Content) -> None:
+        if method == Basic.Return.index:
+            self._returned(arguments)
+            return
+        last, multiple = int.from_bytes(arguments[:8]), arguments[8] & 1
+        tags = list(itertools.takewhile(last.__ge__, self._pending)) if multiple else [last]
+        for tag in tags:
+            chunk, place = self._pending.pop(tag)
+            if method == Basic.Nack.index:
+                where = _destination(chunk.drafts[place])
+                chunk.refusals[place] = f"it refused a message for {where}; is the queue full?"
+            chunk.unconfirmed -= 1
+            if not chunk.unconfirmed and not chunk.done.done():
+                chunk.done.set_result(None)
+
+    def _returned(self, arguments: bytes) -> None:
+        """A return does not say which publish it answers, so all with its address fail."""
+        self.declared.clear()
+        at = 3 + arguments[2]
+        size, exchange = decode.short_str(arguments[at:])
+        address = exchange, decode.short_str(arguments[at + size :])[1]
+        for chunk, place in self._pending.values():
+            draft = chunk.drafts[place]
+            if not chunk.refusals[place] and (draft.exchange, draft.routing_key) == address:
+                chunk.refusals[place] = f"no queue takes messages for {_destination(draft)}"
+
+
+@functools.lru_cache(maxsize=64)
+def _method(exchange: str, routing_key: str) -> bytes:
+    return pamqp.frame.marshal(Basic.Publish(0, exchange, routing_key, mandatory=True), MAIN)
+
+
+def _destination(draft: Draft) -> str:
+    if not draft.exchange:
+        return repr(draft.routing_key)
+    return f"the exchange {draft.exchange!r} with the routing key {draft.routing_key!r}"

@@ -1,0 +1,99 @@
+"""Takes messages and confirms out of the incoming stream, and leaves aiormq the rest.
+
+aiormq drops the connection over a header that it cannot decode, so one such message would stop its
+queue for good. And it matches a returned message by its `message_id`, so it reports success for an
+unroutable copy that has none, or shares one.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+import pamqp.frame
+from pamqp import constants
+from pamqp.commands import Basic, Channel, Connection
+from pamqp.heartbeat import Heartbeat
+
+from .messages import Content
+
+#: The channel that carries messages. Any other is aiormq's alone.
+MAIN = 1
+#: A content header's class, weight and body size, which come before the properties.
+PREAMBLE = 12
+
+_WITH_CONTENT = {Basic.Deliver.index, Basic.GetOk.index, Basic.Return.index}
+_WITHOUT_CONTENT = {Basic.Ack.index, Basic.Nack.index, Basic.GetEmpty.index}
+_CLOSES = {(0, Connection.Close.index), (MAIN, Channel.Close.index)}
+_HEARTBEAT = Heartbeat().marshal()
+_GOODBYE = pamqp.frame.marshal(Connection.CloseOk(), 0)
+NOTHING = Content(b"", b"")
+
+#: Is given a method's index, its encoded arguments and its content.
+Listener = Callable[[int, bytes, Content], None]
+
+
+class Sieve(asyncio.StreamReader):
+    def __init__(self, listener: Listener, on_end: Callable[[str], None]) -> None:
+        super().__init__()
+        self._listener = listener
+        self._on_end = on_end
+        self._unread = bytearray()
+        self._method = 0
+        self._arguments = self._properties = b""
+        self._parts: list[bytes] = []
+        self._missing = 0
+        self.logged_in = False
+
+    def feed_data(self, data: bytes) -> None:  # type: ignore[override]
+        unread, at, passed = self._unread, 0, []
+        unread += data
+        while True:
+            kind, channel, size = pamqp.frame.frame_parts(bytes(unread[at : at + 7]))
+            if size is None or (end := at + size + 8) > len(unread):
+                break
+            if not self._take(kind, channel, bytes(unread[at + 7 : end - 1])):
+                passed.append(unread[at:end])
+            at = end
+        del unread[:at]
+        # aiormq must hear that the broker is alive, even when it sends nothing but messages.
+        super().feed_data(b"".join(passed) or (_HEARTBEAT if self.logged_in else b""))
+
+    def feed_eof(self) -> None:
+        self._end("the connection was lost")
+
+    def set_exception(self, exc: BaseException) -> None:  # type: ignore[override]
+        self._end(f"the connection was lost: {exc}")
+
+    def _end(self, reason: str) -> None:
+        if self.logged_in:  # our callers report the loss, so aiormq need not log a traceback
+            self.logged_in = False
+            super().feed_data(_GOODBYE)
+        super().feed_eof()
+        self._on_end(reason)
+
+    def _take(self, kind: int, channel: int, payload: bytes) -> bool:
+        if kind == constants.FRAME_METHOD:
+            method = int.from_bytes(payload[:4])
+            if self.logged_in and (channel, method) in _CLOSES:
+                self._on_end(payload[7 : 7 + payload[6]].decode(errors="backslashreplace"))
+                return True
+            if channel == MAIN and method in _WITH_CONTENT:
+                self._method, self._arguments = method, payload[4:]
+                return True
+            if channel == MAIN and method in _WITHOUT_CONTENT:
+                self._listener(method, payload[4:], NOTHING)
+                return True
+            return False
+        if channel != MAIN:
+            return False
+        if kind == constants.FRAME_HEADER:
+            self._missing, self._properties = (
+                int.from_bytes(payload[4:PREAMBLE]),
+                payload[PREAMBLE:],
+            )
+        else:
+            self._missing -= len(payload)
+            self._parts.append(payload)
+        if not self._missing:
+            body, self._parts = b"".join(self._parts), []
+            self._listener(self._method, self._arguments, Content(self._properties, body))
+        return True

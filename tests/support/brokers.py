@@ -145,7 +145,27 @@ class Redis(Broker):
             self.call("XCLAIM", self.stream, self.group, dead, 0, *ids, "JUSTID", "TIME", 1)
 
 
-BROKERS = [Memory, Sqlite, Kafka, Redis]
+class Rabbit(Broker):
+    fixture = "rabbitmq"
+    orders_keys_across_workers = False
+    has_timed_leases = False  # a delivery is ours for as long as its connection lives
+
+    def __init__(self, server):
+        self.server = server
+        self.queue = f"q{uuid.uuid4().hex[:12]}"
+        self.dsn = f"amqp://guest:guest@{server.address}/%2f/{self.queue}"
+
+    def dsn_with_lease(self, seconds):
+        return self.dsn
+
+    async def lose_leases(self, transport):
+        await transport._call(transport.session.consumer.line.close)
+
+    async def die(self, transport):
+        await self.lose_leases(transport)
+
+
+BROKERS = [Memory, Sqlite, Kafka, Redis, Rabbit]
 
 
 async def take(transport, count):

@@ -40,7 +40,8 @@ class FailedReader:
         await self.line.open()
         for queue in self._settings.consumed:
             counting = topology.count(self.line, topology.failed_queue(queue))
-            self._unread[queue] = await self.line.ask(counting) or 0
+            count = await self.line.ask(counting)
+            self._unread[queue] = count or 0
 
     async def next_page(self) -> list[FailedMessage]:
         page: list[FailedMessage] = []

@@ -66,7 +66,7 @@ class Publisher:
         places = []
         for place, draft in enumerate(drafts):
             error = self.oversize(draft.content)
-            chunk.refusals.append(error and str(error))
+            chunk.refusals.append(None if error is None else str(error))
             if error is None:
                 frames += self._frames(draft)
                 places.append(place)

@@ -223,7 +223,8 @@ class Session:
         line, queues = (await self.publisher()).line, self._settings.consumed
 
         async def total(names: list[str]) -> int:
-            return sum([await line.ask(topology.count(line, name)) or 0 for name in names])
+            counts = [await line.ask(topology.count(line, name)) for name in names]
+            return sum(filter(None, counts))
 
         consumer = self.consumer
         before = len(consumer.unacked) if consumer else 0

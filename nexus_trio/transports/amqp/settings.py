@@ -107,7 +107,7 @@ class Settings:
         user, has_password, password = login.partition(":")
         plain = {f.name for f in attrs.fields(cls) if f.default is not attrs.NOTHING}
         return cls(
-            host=given.get("host", match[1] or match[2] or "localhost"),
+            host=given.get("host") or match[1] or match[2] or "localhost",
             port=port,
             vhost=given.get("vhost", unquote_plus(vhost) or "/"),
             user=unquote(user) or given.get("login", given.get("user", "guest")),

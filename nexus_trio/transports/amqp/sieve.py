@@ -60,7 +60,7 @@ class Sieve(asyncio.StreamReader):
     def feed_eof(self) -> None:
         self._end("the connection was lost")
 
-    def set_exception(self, exc: BaseException) -> None:  # type: ignore[override]
+    def set_exception(self, exc: BaseException) -> None:
         self._end(f"the connection was lost: {exc}")
 
     def _end(self, reason: str) -> None:

@@ -47,8 +47,14 @@ class Receipt:
 
 
 class Consumer:
-    def __init__(self, settings: Settings, on_recall: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_recall: Callable[[], None], *, after_outage: bool
+    ) -> None:
         self._queues = settings.consumed
+        # A broker that crashed marks its whole backlog as redelivered, and suspects run one at a
+        # time. This process outlived the outage, so it trusts each queue up to its first fresh
+        # message. If one of those does kill it, the next process suspects them all.
+        self._trusted = set(self._queues if after_outage else ())
         self._on_recall = on_recall
         self.line = Line(settings, self._hear, self._recall)
         self.name = secrets.token_hex(5)
@@ -86,6 +92,9 @@ class Consumer:
                 await self._catch_up()
         elif len(self.buffer) > 2 * wanted * len(self._queues) + 2:
             self._pause_soon()
+        elif self._active and (idle := [q for q in self._queues if q not in self._active]):
+            # A busy queue may never let the buffer run empty, and must not starve the others.
+            await asyncio.shield(spawn(self._subscribe(idle, wanted)))
         # No await from here on, so a cancelled call takes nothing.
         batch: list[Delivery] = []
         size = 0
@@ -114,7 +123,7 @@ class Consumer:
     async def _subscribe(self, queues: list[str], prefetch: int) -> None:
         async with self.subscribing:
             await self._cancel(queues)
-            if self._closing or self.buffer:
+            if self._closing or (self.buffer and not self._active):
                 return
             await self.set_prefetch(prefetch)
             for queue in queues:
@@ -216,7 +225,11 @@ class Consumer:
             active.unacked += 1
         else:
             active = None
-        delivery.suspect |= bool(arguments[at + 8] & 1)  # redelivered
+        redelivered = arguments[at + 8] & 1
+        if not redelivered:
+            self._trusted.discard(queue)
+        elif queue not in self._trusted:
+            delivery.suspect = True
         delivery.receipt = Receipt(self, queue, content, tag, time.monotonic(), active)
         self.unacked[tag] = delivery
         self.buffer.append(delivery)

@@ -105,8 +105,11 @@ class Line(TransportFactory):
             raise self.error(self._ended.result())
         try:
             return task.result()
-        except (aiormq.AMQPError, OSError, RuntimeError, TypeError, ValueError) as error:
-            raise self.error(" ".join(map(str, error.args)) or repr(error)) from None
+        except Exception as error:  # on a lost connection, aiormq raises a bare Exception too
+            reason = " ".join(map(str, error.args))
+            if not reason and not self.alive:
+                reason = self._ended.result()
+            raise self.error(reason or repr(error)) from None
 
     @asynccontextmanager
     async def aside(self) -> AsyncIterator[Any]:

@@ -111,7 +111,9 @@ class Session:
         async with self._joining:
             if (consumer := self.consumer) is None or not consumer.line.alive:
                 await self.prepare()
-                consumer = Consumer(self._settings, self._on_recall)
+                consumer = Consumer(
+                    self._settings, self._on_recall, after_outage=consumer is not None
+                )
                 await consumer.open()
                 self.consumer, self._holding = consumer, Holding(consumer)
                 self._keeper = self._keeper or spawn(self._keep())

@@ -1,0 +1,108 @@
+"""Workers and brokers that die, freeze or lose their queue."""
+
+import signal
+from contextlib import suppress
+
+import aiormq
+import pytest
+import trio
+
+from nexus_trio import TransportError
+from tests.support.brokers import Note, assert_counts, notes, numbers, take
+from tests.support.fleet import Fleet, Tally
+from tests.support.processes import Project, wait_until
+
+
+@pytest.fixture
+def fleet(broker, tmp_path):
+    with Project(tmp_path) as project:
+        yield lambda **options: Fleet(project, broker.dsn, **options)
+
+
+def test_killing_the_worker_and_the_broker_loses_nothing(broker, fleet):
+    fleet = fleet(work="await trio.sleep(0.005)", options="concurrency=16")
+    fleet.send(10_000)
+    doomed = fleet.add()
+    fleet.wait_for(300)
+    fleet.kill(doomed)
+    survivor = fleet.add()
+    fleet.wait_working(survivor)
+    broker.server.kill()
+    try:
+        assert fleet.progress() < 10_000
+    finally:
+        broker.server.start()
+    fleet.wait_for(10_000)
+    fleet.stop(survivor)
+    assert fleet.tally().lost == 0
+    assert fleet.statistics().failed == 0
+
+
+async def test_a_worker_that_outlived_an_outage_suspects_only_later_redeliveries(broker):
+    async with broker.open() as transport:
+        await transport.send_many(notes(2))
+        await take(transport, 2)
+        await broker.lose_leases(transport)
+        await transport.send(Note(2))
+        again = await take(transport, 3)
+        assert [delivery.suspect for delivery in again] == [False] * 3
+        consumer = transport.session.consumer
+        transport._bridge.call_now(consumer.requeue, again[:1])
+        assert (await take(transport, 1))[0].suspect
+
+
+def test_a_limit_frees_what_was_prefetched_and_repeats_nothing(broker, fleet):
+    fleet = fleet(keys=None)
+    fleet.send(3000)
+    assert fleet.add("--limit", "1000").wait(60) == 0
+    assert fleet.statistics().ready == 2000
+
+    async def suspects(transport):
+        return sum(delivery.suspect for delivery in await take(transport, 2000))
+
+    assert fleet.call(suspects) == 0
+    assert fleet.add("--until-empty").wait(60) == 0
+    assert fleet.tally() == Tally(lost=0, repeated=0, out_of_order=0)
+
+
+def test_a_deleted_queue_is_set_up_again(broker, fleet, other_client):
+    fleet = fleet()
+    fleet.send(1)
+    worker = fleet.add()
+    fleet.wait_for(1)
+    other_client("queue_delete", broker.queue)
+
+    def consumed():
+        with suppress(aiormq.ChannelNotFoundEntity):
+            return other_client("queue_declare", broker.queue, passive=True).consumer_count
+
+    wait_until(consumed, "the queue and its consumer")
+    fleet.send(1)
+    fleet.wait_for(2)
+    fleet.stop(worker)
+
+
+async def test_a_silent_broker_is_noticed_and_does_not_hold_up_closing(broker):
+    async with broker.open(heartbeat=1) as watchful:
+        await watchful.send_many(notes(2))
+        [held] = await take(watchful, 1)
+        try:
+            async with broker.open() as leaving:
+                await take(leaving, 1)
+                broker.server.signal(signal.SIGSTOP)
+            with trio.fail_after(60):
+                await watchful.wait_recalled()
+        finally:
+            broker.server.signal(signal.SIGCONT)
+        assert held.recalled
+        assert await watchful.ack([held]) == [held]
+        with trio.fail_after(60):
+            while True:  # the connection for sending may be noticed a moment later
+                try:
+                    again = await take(watchful, 2)
+                    break
+                except TransportError:
+                    await trio.sleep(0.05)
+        assert sorted(numbers(again)) == [0, 1]
+        await watchful.send(Note(2))
+        await assert_counts(watchful, ready=1, in_flight=2)

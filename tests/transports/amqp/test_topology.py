@@ -1,0 +1,146 @@
+"""Exchanges, queues and prefetch, as the broker and other clients see them."""
+
+import pytest
+import trio
+
+from nexus_trio import Failure, MessageError, TransportError
+from tests.support.brokers import PLENTY, Note, assert_counts, first_batch, notes, numbers, take
+
+QUORUM = {"arguments": {"x-queue-type": "quorum"}}
+
+
+async def test_a_delay_queue_has_symfonys_name_and_arguments(broker, other_client):
+    async with broker.open() as transport:
+        await transport.send(Note(1), delay=60)
+    arguments = {
+        "x-message-ttl": 60_000,
+        "x-expires": 70_000,
+        "x-dead-letter-exchange": broker.queue,
+        "x-dead-letter-routing-key": "",
+    }
+    name = f"delay_{broker.queue}__60000_delay"
+    assert other_client("queue_declare", name, durable=True, arguments=arguments).message_count == 1
+
+
+async def test_a_requeued_message_reaches_only_the_queue_that_failed_it(broker):
+    a, b = f"{broker.queue}a", f"{broker.queue}b"
+    async with broker.open(queues={a: {}, b: {}}, only_queues=[a]) as transport:
+        await transport.send(Note(1))
+        await transport.reject([Failure(d, "no") for d in await take(transport, 1)])
+        await assert_counts(transport, failed=1)
+        assert await transport.requeue_failed(None) == 1
+        await assert_counts(transport, ready=1)
+    async with broker.open(queues={a: {}, b: {}}) as transport:
+        assert {d.receipt.queue for d in await take(transport, 2)} == {a, b}
+        await assert_counts(transport, in_flight=2)
+
+
+async def test_an_unroutable_message_is_an_error(broker):
+    exchange = {"type": "direct", "default_publish_routing_key": "nowhere"}
+    async with broker.open(exchange=exchange) as transport:
+        with pytest.raises(TransportError, match=r"no queue takes.*'nowhere'"):
+            await transport.send_many(notes(3))
+
+
+async def test_a_full_queue_refuses_a_send_and_still_takes_back_its_own(broker):
+    full = {"arguments": {"x-max-length": 1, "x-overflow": "reject-publish"}}
+    async with broker.open(queues={broker.queue: full}) as transport:
+        await transport.send(Note(0))
+        await take(transport, 1)
+        with pytest.raises(TransportError, match="refused"):
+            await transport.send_many(notes(3))
+    async with broker.open(queues={broker.queue: full}) as transport:
+        await assert_counts(transport, ready=2)
+
+
+async def test_headers_that_amqp_cannot_carry_are_refused(broker):
+    async with broker.open() as transport:
+        with pytest.raises(MessageError, match="255"):
+            await transport.send(Note(1), headers={"n" * 256: ""})
+        with pytest.raises(MessageError, match="key and headers"):
+            await transport.send(Note(1), key=b"\xff" * 60_000, headers={"a": "x" * 60_000})
+        await assert_counts(transport)
+
+
+async def test_without_auto_setup_a_missing_queue_is_named(broker):
+    async with broker.open(auto_setup="false") as transport:
+        with pytest.raises(TransportError, match="auto_setup is off"):
+            await transport.prepare()
+        with pytest.raises(TransportError, match="no exchange"):
+            await transport.send(Note(1))
+
+
+async def test_a_queue_with_other_arguments_is_named(broker, other_client):
+    other_client("queue_declare", broker.queue, durable=True, arguments={"x-max-priority": 3})
+    async with broker.open() as transport:
+        with pytest.raises(TransportError, match="x-max-priority"):
+            await transport.prepare()
+
+
+async def test_a_quorum_queue_keeps_counts_and_parks(broker):
+    async with broker.open(queues={broker.queue: QUORUM}) as doomed:
+        await doomed.send_many(notes(50))
+        first, *rest = await take(doomed, 1) + await take(doomed, 49)
+        await doomed.record_attempts({first: 2})
+        assert not await doomed.ack(rest)
+        await broker.die(doomed)
+    async with broker.open(queues={broker.queue: QUORUM}) as heir:
+        [again] = await take(heir, 1)
+        assert (numbers([again]), again.attempts, again.suspect) == ([0], 2, True)
+        await heir.reject([Failure(again, "no")])
+        await assert_counts(heir, failed=1)
+
+
+async def test_the_prefetch_follows_what_is_asked_for(broker, other_client):
+    def left():
+        return other_client("queue_declare", broker.queue, passive=True).message_count
+
+    async with broker.open() as transport:
+        await transport.send_many(notes(200))
+        await take(transport, 1)
+        assert left() == 199
+        await transport.ack(await take(transport, 50))
+        assert left() >= 49
+        await transport.ack(await first_batch(transport, 1, PLENTY))
+        await transport.statistics()
+        before = left()
+        for _ in range(10):  # it has turned slow, and lives on its buffer
+            await transport.ack(await take(transport, 1))
+        assert left() == before
+
+
+async def test_old_deliveries_are_swapped_before_the_consumer_timeout(broker, other_client):
+    async with broker.open(consumer_timeout=0.4) as transport:
+        await transport.send_many(notes(250))
+        held = await take(transport, 250)
+        newest = max(delivery.receipt.tag for delivery in held)
+        with trio.fail_after(30):
+            while any(delivery.receipt.tag <= newest for delivery in held):
+                await trio.sleep(0.02)
+        assert not await transport.renew(held)
+        assert not await transport.ack(held[1:])
+        holding = f"{broker.queue}.held.{transport.session.consumer.name}"
+        assert other_client("queue_declare", holding, passive=True).consumer_count == 1
+    with pytest.raises(Exception, match="NOT_FOUND"):
+        other_client("queue_declare", holding, passive=True)
+    async with broker.open() as transport:
+        await assert_counts(transport, ready=1)
+        [again] = await take(transport, 1)
+        assert (numbers([again]), again.suspect) == ([0], False)
+
+
+async def test_a_busy_queue_does_not_starve_one_that_was_deleted(broker, other_client):
+    busy, quiet = f"{broker.queue}a", f"{broker.queue}b"
+    async with broker.open(queues={busy: {}}) as producer:
+        await producer.send_many(notes(500))
+    async with broker.open(queues={busy: {}, quiet: {}}) as transport:
+        await transport.ack(await take(transport, 1))
+        other_client("queue_delete", quiet)
+        other_client("queue_declare", quiet, durable=True)
+        other_client("basic_publish", b"quiet", routing_key=quiet)
+        for _ in range(100):
+            await transport.statistics()  # by its end, the busy queue has refilled the buffer
+            await transport.ack(taken := await take(transport, 1))
+            if taken[0].body == b"quiet":
+                break
+        assert taken[0].body == b"quiet"

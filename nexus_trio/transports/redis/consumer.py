@@ -1,6 +1,7 @@
 """One consumer of a group: what it takes, holds and settles."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -104,7 +105,7 @@ class Consumer:
     async def _park_unreadable(self, errors: Mapping[str, str]) -> None:
         values: list[Argument] = [each for e in errors.values() for each in (e, "", 0, "")]
         try:
-            await self._link.run("settle", "park", " ".join(errors), *values)
+            await self._link.run("settle", "park", json.dumps(list(errors)), *values)
         except TransportError as error:  # they come back after the lease; their neighbours go on
             logger.error("Unreadable entries stay pending, as they cannot be parked: %s", error)
         else:
@@ -125,7 +126,7 @@ class Consumer:
             gone: set[int | str] = set()
             for start in range(0, len(ours), BATCH):
                 batch = ours[start : start + BATCH]
-                ids = " ".join([str(d.id) for d in batch])
+                ids = json.dumps([d.id for d in batch])
                 extra = [each for d in batch for each in values(d)] if values else []
                 gone.update(id.decode() for id in await self._link.run("settle", verb, ids, *extra))
             lost = [d for d in deliveries if d.id in gone or held.get(d.id) is not d]

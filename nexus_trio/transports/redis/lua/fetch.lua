@@ -8,9 +8,10 @@ local SUSPECT = 1000000 -- see delivery_count in wire.py
 local function has_room() return taken < limit and bytes_left > 0 end
 
 local function take(key, entry)
-  local message = field(entry[2], 'message') or ''
+  local fields = entry[2]
+  local message = fields[1] == 'message' and fields[2] or field(fields, 'message') or ''
   taken = taken + 1
-  ids[taken], messages[taken] = PREFIX[key] .. entry[1], message
+  ids[taken], messages[taken] = key == stream and entry[1] or PREFIX[key] .. entry[1], message
   bytes_left = bytes_left - #message
   if #message > largest then largest = #message end
 end

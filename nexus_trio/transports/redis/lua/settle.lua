@@ -1,13 +1,16 @@
--- Takes a verb, ids in one string, and the verb's values for each id in turn.
+-- Takes a verb, a JSON list of ids, and the verb's values for each id in turn.
 -- Returns the ids that are no longer ours, and leaves those alone.
 
 local verb = args[1]
-local asked, place, count = {[stream] = {}, [requeued] = {}}, {}, 0
-for name in string.gmatch(args[2], '%S+') do
-  local id = string.match(name, '^requeued%-(.*)')
-  table.insert(asked[id and requeued or stream], id or name)
-  count = count + 1
-  place[name] = count
+local names, count = cjson.decode(args[2]), 0
+local asked, place = {[stream] = names, [requeued] = {}}, {}
+if #args > 2 or string.find(args[2], PREFIX[requeued], 1, true) then -- a plain ack needs neither
+  asked[stream], count = {}, #names
+  for i, name in ipairs(names) do
+    local id = string.match(name, '^requeued%-(.*)')
+    table.insert(asked[id and requeued or stream], id or name)
+    place[name] = i
+  end
 end
 
 local function values(key, id)
@@ -18,14 +21,13 @@ end
 
 local lost = {}
 local function still_ours(key, ids)
-  local exists, seen, ours = our_group(key), {}, {}
-  if exists then -- a batch is most often one run of ids, which this finds in one call
-    for _, entry in ipairs(redis.call('XPENDING', key, group, ids[1], '+', #ids, me)) do
-      seen[entry[1]] = true
-    end
-  end
-  for _, id in ipairs(ids) do
-    if seen[id] or exists and #redis.call('XPENDING', key, group, id, id, 1, me) > 0 then
+  local exists, ours = our_group(key), {}
+  -- A batch is most often one run of ids, which this finds in one call.
+  local run = exists and redis.call('XPENDING', key, group, ids[1], '+', #ids, me) or {}
+  for i = 1, #ids do
+    local id = ids[i]
+    local in_run = run[i] and run[i][1] == id
+    if in_run or exists and #redis.call('XPENDING', key, group, id, id, 1, me) > 0 then
       ours[#ours + 1] = id
     else
       lost[#lost + 1] = PREFIX[key] .. id

@@ -70,7 +70,7 @@ class Run:
             raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
         self._worker = worker
         self._names = _names_to_consume(worker, names)
-        self._in_priority_order = names is not None
+        self._in_priority_order = names is not None and len(self._names) > 1
         self._limits = limits
         self._until_empty = until_empty
         self._config = ReceiverActorConfig(poll_interval, retry=worker.retry)

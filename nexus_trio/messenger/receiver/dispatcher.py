@@ -63,7 +63,7 @@ class Dispatcher:
         self.log = ThrottledLog(logger, "message failures")
         self.telemetry = Telemetry(system, receiver.attributes)
         self.window = Window()
-        self.priority = Priority(self, rank)
+        self.priority = None if rank is None else Priority(self, rank)
         self.order = KeyOrder(group)
         self.outlets = Outlets(self)
         self.settler = Settler(self, processed_listener)
@@ -104,7 +104,7 @@ class Dispatcher:
         self.telemetry.refresh()
         decode, size_limit = self.receiver.serializer.decode, self.receiver.max_message_size
         route, outlets, line = self._router.route, self.outlets.known, self.group.line
-        aside = self.aside
+        aside, priority = self.aside, self.priority
         for delivery in deliveries:
             held = Held(self, delivery)
             self.held[held] = None
@@ -134,8 +134,12 @@ class Dispatcher:
             if held.blockers:
                 held.stage = WAITING
                 self.aside += 1
+                if priority is not None:
+                    priority.waits_for_key(held)
             else:
                 line.append(held)
+                if priority is not None:
+                    priority.lined_up(held)
         self.group.advance()
         if self.aside > aside:
             self.outlets.nudge()
@@ -174,6 +178,8 @@ class Dispatcher:
         group = self.group
         held.stage = SETTLING
         group.out -= 1
+        if self.priority is not None:
+            self.priority.left_line(held)
         if held.outlet is self.dead_letter_outlet:
             group.budget += 1
             self.telemetry.close_span(held, "dead_lettered")
@@ -304,6 +310,8 @@ class Dispatcher:
         if held.stage is not WAITING:
             self.aside += 1
         held.stage = stage
+        if self.priority is not None:
+            self.priority.left_line(held)
         self.group.changed()
 
     # Stopping

@@ -73,7 +73,8 @@ class ReceiverGroup:
             line = self.line
             while line and self.budget > 0 and self.on_trial is None:
                 held = line[0]
-                if held.stage is not READY:
+                priority = held.dispatcher.priority
+                if held.stage is not READY or (priority is not None and priority.defers(held)):
                     line.popleft()
                     continue
                 suspect = held.delivery.suspect
@@ -109,6 +110,8 @@ class ReceiverGroup:
     def leave(self, member: Dispatcher) -> None:
         """A receiver has ended. What it could not settle must not hold the others up."""
         self.members.remove(member)
+        if member.priority is not None:
+            member.priority.review()
         for held in member.held:
             member.order.leave(held)
         if self.on_trial in member.held:

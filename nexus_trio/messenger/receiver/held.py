@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .outlets import Outlet
 
 # The stages. Plain strings, since looking up an enum's member costs more than most steps here.
-WAITING: Final = "waiting"  # for its key, or for a retry
+WAITING: Final = "waiting"  # for its key, for a retry, or for a higher receiver
 READY: Final = "ready"  # in the group's line
 OFFERED: Final = "offered"  # in a mailbox, or about to be
 RUNNING: Final = "running"
@@ -65,13 +65,18 @@ class Held(Parcel):
             self.stage = READY
             self.dispatcher.aside -= 1
             self.dispatcher.group.line.append(self)
+            if self.dispatcher.priority is not None:
+                self.dispatcher.priority.lined_up(self)
 
     def start(self) -> bool:
         if self.stage is not OFFERED:
             return self.stage is RUNNING  # it was forwarded; or else it has been handed back
-        if self.dispatcher.priority.outranked and not self.charged:
-            self.dispatcher.priority.defer(self)
-            return False
+        if (priority := self.dispatcher.priority) is not None:
+            # A suspect on trial cannot give way: nothing else may run until it has.
+            if not self.charged and priority.defers(self):
+                self.dispatcher.group.advance()  # its share of the limit is free again
+                return False
+            priority.left_line(self)
         self.stage = RUNNING
         return True
 

@@ -8,14 +8,15 @@ from .dispatcher import Dispatcher
 async def take_in(dispatcher: Dispatcher) -> None:
     """Fetch whenever there is room, until the dispatcher closes."""
     try:
-        await trio.lowlevel.checkpoint()  # receivers spawned along with this one join its group
         await _fetch(dispatcher)
     finally:
-        dispatcher.priority.set_has_work(False)  # a broker that is away must not starve the others
+        if dispatcher.priority is not None:  # a broker that is away must not starve the others
+            dispatcher.priority.expect_more(False)
 
 
 async def _fetch(dispatcher: Dispatcher) -> None:
     receiver, config, leases = dispatcher.receiver, dispatcher.config, dispatcher.settler.leases
+    priority = dispatcher.priority
     # Actors spawned along with this one open their loops first, so the first fetch fills them.
     await trio.lowlevel.checkpoint()
     while not dispatcher.closed:
@@ -25,8 +26,10 @@ async def _fetch(dispatcher: Dispatcher) -> None:
         # After a stall, our own leases may have run out, and we would fetch those messages again.
         await leases.renew_if_due()
         if (room := _room(dispatcher)) <= 0:
-            if len(dispatcher.held) == dispatcher.aside and not dispatcher.priority.outranked:
-                dispatcher.priority.set_has_work(False)  # all that it holds is waiting
+            if priority is not None and priority.outranked:
+                priority.expect_more(True)  # it must have its look before a lower one goes on
+            elif priority is not None and len(dispatcher.held) == dispatcher.aside:
+                priority.expect_more(False)  # it is full of messages that wait
             await dispatcher.room_wakeup.wait()
             continue
 
@@ -34,7 +37,8 @@ async def _fetch(dispatcher: Dispatcher) -> None:
         dispatcher.freed_a_key = False
         deliveries = await receiver.get(room, config.max_bytes_in_flight - dispatcher.held_bytes)
         dispatcher.ran_dry = not deliveries and not dispatcher.freed_a_key
-        dispatcher.priority.set_has_work(not dispatcher.ran_dry)
+        if priority is not None:
+            priority.fetched(may_have_more=not dispatcher.ran_dry)
         if deliveries:
             dispatcher.group.fetched += len(deliveries)
             leases.taken(asked_at)
@@ -51,7 +55,8 @@ async def _fetch(dispatcher: Dispatcher) -> None:
 
 def _room(dispatcher: Dispatcher) -> int:
     config, group, held = dispatcher.config, dispatcher.group, len(dispatcher.held)
-    if dispatcher.closed or dispatcher.outlets.blocked or dispatcher.priority.outranked:
+    priority = dispatcher.priority
+    if dispatcher.closed or dispatcher.outlets.blocked or (priority and priority.outranked):
         return 0
     if held >= config.max_in_flight or dispatcher.held_bytes >= config.max_bytes_in_flight:
         dispatcher.outlets.flush()
@@ -60,5 +65,5 @@ def _room(dispatcher: Dispatcher) -> int:
     return min(
         dispatcher.window.room(dispatcher.outlets.slots(), busy, trio.current_time()),
         config.max_in_flight - held,
-        group.budget - len(group.line),
+        group.budget - len(group.line) + (priority.unstarted_below() if priority else 0),
     )

@@ -27,6 +27,9 @@ class Lanes(Generic[T]):
     def lane(self, key: Hashable) -> Iterator[T]:
         return iter(self._lanes[key])
 
+    def from_back(self, key: Hashable) -> Iterator[T]:
+        return reversed(self._lanes[key])
+
     def leave(self, key: Hashable, item: T) -> T | None:
         """Leave the lane. Returns the item that this brings to the front, if any."""
         lane = self._lanes[key]

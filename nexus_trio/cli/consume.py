@@ -20,8 +20,12 @@ from .options import COUNT, SECONDS, SECONDS_OR_ZERO, SIZE, app_argument
 from .output import count_of
 from .screen import Screen, share_streams
 from .signals import Interrupted, Stopper
+from .symfony import EPILOG, SymfonyCommand, SymfonyFlags, symfony_options
 
 logger = logging.getLogger("nexus_trio.cli")
+
+# What `--sleep 0` waits. No pause at all would spend a whole core on an empty queue.
+SHORTEST_SLEEP = 0.01
 
 
 @attrs.frozen(kw_only=True)
@@ -48,7 +52,7 @@ class Settings:
         )
 
 
-@click.command()
+@click.command(cls=SymfonyCommand, epilog=EPILOG)
 @app_argument
 @click.argument("names", nargs=-1)
 @click.option("-l", "--limit", type=COUNT, help="Stop after exactly this many messages.")
@@ -56,7 +60,11 @@ class Settings:
 @click.option("-t", "--time-limit", type=SECONDS, help="Stop after this long.")
 @click.option("-f", "--failure-limit", type=COUNT, help="Stop after this many failed attempts.")
 @click.option(
-    "--sleep", type=SECONDS, default=0.1, show_default=True, help="How often to poll when idle."
+    "--sleep",
+    type=SECONDS_OR_ZERO,
+    default=0.1,
+    show_default=True,
+    help="How often to poll when idle.",
 )
 @click.option(
     "--until-empty", is_flag=True, help="Stop when nothing is ready, delayed or in flight."
@@ -67,13 +75,17 @@ class Settings:
     help="How long a stop waits for running handlers. By default a signal waits 10 s, and a "
     "recycle at a limit waits for the handlers' own timeout.",
 )
+@symfony_options
 def consume(**options: Any) -> None:
     """Handle messages until a limit or a signal.
 
-    NAMES are the endpoints to consume; the default is all but those with consume=False.
+    NAMES are the endpoints to consume, in strict priority order. Without them, all but those with
+    consume=False are consumed side by side.
 
     SIGTERM and Ctrl-C let the running handlers finish. A second Ctrl-C stops at once.
     """
+    flags = SymfonyFlags.take_from(options)
+    flags.set_environment()
     settings = Settings(**options)
     timeout = settings.shutdown_timeout
     stopper = Stopper(STOP_SECONDS if timeout is None else timeout)
@@ -85,12 +97,16 @@ def consume(**options: Any) -> None:
             with stopper.interruptible():
                 worker = load_worker(settings.app)
         except Interrupted:
-            with default_logging():
+            with default_logging(quiet=flags.quiet):
                 logger.info("Stopped during start-up: %s", stopper.reason)
             return
+        settings = attrs.evolve(settings, names=flags.choose_names(worker, settings.names))
+        flags.limit_queues(worker, settings.names)
         gc.freeze()  # what was imported stays for good, so collections need not go through it
-        with default_logging():
-            trio.run(_Run(settings, stopper, screen).main, worker)
+        with default_logging(quiet=flags.quiet):
+            flags.log_idle()
+            live = screen if flags.ansi and not flags.quiet else None
+            trio.run(_Run(settings, stopper, live).main, worker)
 
 
 class _Run:
@@ -114,7 +130,7 @@ class _Run:
                         names=settings.names or None,
                         thresholds=settings.thresholds,
                         until_empty=settings.until_empty,
-                        poll_interval=settings.sleep,
+                        poll_interval=settings.sleep or SHORTEST_SLEEP,
                         shutdown_timeout=settings.shutdown_timeout,
                         task_status=self,
                     )

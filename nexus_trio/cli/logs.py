@@ -25,7 +25,7 @@ class PlainFormatter(logging.Formatter):
 
 
 @contextmanager
-def default_logging() -> Iterator[None]:
+def default_logging(*, quiet: bool = False) -> Iterator[None]:
     """Show the records that the user's set-up has no handler for. Enter it after their import."""
     root, ours = logging.getLogger(), logging.getLogger("nexus_trio")
     with ExitStack() as undo:
@@ -35,7 +35,7 @@ def default_logging() -> Iterator[None]:
             handler.addFilter(_has_no_other_handler)
             root.addHandler(handler)
             undo.callback(root.removeHandler, handler)
-            if ours.level == logging.NOTSET and root.level == logging.WARNING:
+            if not quiet and ours.level == logging.NOTSET and root.level == logging.WARNING:
                 ours.setLevel(logging.INFO)
                 undo.callback(ours.setLevel, logging.NOTSET)
             for client in map(logging.getLogger, _CLIENTS):

@@ -27,7 +27,7 @@ def message(result):
         (f"consume {APP} -l 0", "--limit"),
         (f"consume {APP} -f 1.5", "--failure-limit"),
         (f"consume {APP} -t nan", "--time-limit"),
-        (f"consume {APP} --sleep 0", "--sleep"),
+        (f"consume {APP} --sleep -1", "--sleep"),
         (f"consume {APP} --shutdown-timeout -1", "--shutdown-timeout"),
         (f"send {APP} Order {{}}", "the known types are: OrderPlaced"),
         (f"send {APP} OrderPlaced {{}}", "order_id"),

@@ -141,9 +141,9 @@ async def test_symfony_handles_what_we_hand_back(symfony, dsn, python, attempts)
     reason="handed-back entries stay pending, and Symfony claims one of those a minute",
 )
 @pytest.mark.parametrize("dsn", ["redis"], indirect=True)
-async def test_symfony_on_default_settings_takes_at_once_what_we_hand_back(symfony, dsn, python):
+def test_symfony_on_default_settings_takes_at_once_what_we_hand_back(symfony, dsn, python):
     symfony.produce(dsn, ORDERS)
-    await python.hand_back(len(ORDERS))
+    trio.run(python.hand_back, len(ORDERS))
     assert orders_in(symfony.consume(dsn, len(ORDERS), timeout=2)) == ORDERS
 
 

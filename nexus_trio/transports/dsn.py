@@ -37,6 +37,8 @@ class Dsn:
             raise ConfigurationError("a DSN must start with its scheme, as in sqlite:///queue.db")
         scheme, authority, path, query = match.groups("")
         pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+        # PHP numbers the entries of a list written as `name[]=a&name[]=b`.
+        pairs = [(re.sub(r"\[]$", f"[{n}]", name), value) for n, (name, value) in enumerate(pairs)]
         if len(dict(pairs)) < len(pairs):
             raise ConfigurationError("the DSN gives one of its options twice")
         return cls(scheme.lower(), authority, path, {**dict(pairs), **(options or {})})

@@ -2,6 +2,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from tests.support import symfony
 from tests.support.rabbitmq_server import RabbitServer
 
 from . import ours
@@ -25,6 +26,8 @@ def run(rounds):
 
         contenders = [
             Contender("nexus-trio", COUNT, nexus_trio),
-            Contender("bare aiormq", COUNT, bare),
+            Contender("bare aiormq", 10_000, bare),
+            symfony.contender(lambda: dsn(uuid.uuid4().hex), 5000),
         ]
-        compare("RabbitMQ", contenders, [Goal("nexus-trio", "bare aiormq", 0.8)], rounds)
+        goals = [Goal("nexus-trio", "bare aiormq", 0.8), Goal("nexus-trio", "Symfony", 1)]
+        compare("RabbitMQ", contenders, goals, rounds)

@@ -2,6 +2,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from tests.support import symfony
 from tests.support.redis_server import RedisServer
 
 from . import ours
@@ -30,6 +31,11 @@ def run(rounds):
             Contender("nexus-trio", 100_000, nexus_trio),
             ours.keyed_contender(lambda: dsn(uuid.uuid4().hex)),
             Contender(BARE, 100_000, bare),
+            symfony.contender(lambda: dsn(uuid.uuid4().hex)),
         ]
-        goals = [Goal("nexus-trio", BARE, 0.5), Goal(ours.KEYED, "nexus-trio", 0.5)]
+        goals = [
+            Goal("nexus-trio", "Symfony", 15),
+            Goal("nexus-trio", BARE, 0.5),
+            Goal(ours.KEYED, "nexus-trio", 0.5),
+        ]
         compare("Redis", contenders, goals, rounds)

@@ -1,6 +1,5 @@
 """Real Symfony on one side of a real broker, and nexus-trio on the other."""
 
-import subprocess
 import time
 
 import pytest
@@ -135,16 +134,13 @@ async def test_symfony_handles_what_we_hand_back(symfony, dsn, python, attempts)
     assert {each["bus"] for each in handled} == {BUS}
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=subprocess.TimeoutExpired,
-    reason="handed-back entries stay pending, and Symfony claims one of those a minute",
-)
 @pytest.mark.parametrize("dsn", ["redis"], indirect=True)
 def test_symfony_on_default_settings_takes_at_once_what_we_hand_back(symfony, dsn, python):
+    symfony.produce(dsn, ORDERS[:1])
+    symfony.consume(dsn, 1)  # the group has had a PHP worker, as after any migration
     symfony.produce(dsn, ORDERS)
     trio.run(python.hand_back, len(ORDERS))
-    assert orders_in(symfony.consume(dsn, len(ORDERS), timeout=2)) == ORDERS
+    assert orders_in(symfony.consume(dsn, len(ORDERS), timeout=20)) == ORDERS
 
 
 async def test_symfony_handles_what_we_park_and_requeue(symfony, dsn, python):

@@ -83,6 +83,7 @@ class Consumer:
             self._held.clear()
             if self._joined:
                 await self._tidy()
+                await self._link.run("readd")
 
     async def _fetch(self, limit: int, max_bytes: int) -> list[Delivery]:
         ids, messages, counts = await self._link.run("fetch", limit, max_bytes)
@@ -105,7 +106,7 @@ class Consumer:
     async def _park_unreadable(self, errors: Mapping[str, str]) -> None:
         values: list[Argument] = [each for e in errors.values() for each in (e, "", 0, "")]
         try:
-            await self._link.run("settle", "park", json.dumps(list(errors)), *values)
+            await self._link.run("settle", -1, "park", json.dumps(list(errors)), *values)
         except TransportError as error:  # they come back after the lease; their neighbours go on
             logger.error("Unreadable entries stay pending, as they cannot be parked: %s", error)
         else:
@@ -128,7 +129,9 @@ class Consumer:
                 batch = ours[start : start + BATCH]
                 ids = json.dumps([d.id for d in batch])
                 extra = [each for d in batch for each in values(d)] if values else []
-                gone.update(id.decode() for id in await self._link.run("settle", verb, ids, *extra))
+                holding = -1 if self._unsure or start else len(held)
+                answer = await self._link.run("settle", holding, verb, ids, *extra)
+                gone.update(id.decode() for id in answer)
             lost = [d for d in deliveries if d.id in gone or held.get(d.id) is not d]
             for id in gone if keep else [d.id for d in ours]:
                 held.pop(id, None)

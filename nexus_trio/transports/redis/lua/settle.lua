@@ -1,6 +1,7 @@
--- Takes a verb, a JSON list of ids, and the verb's values for each id in turn.
+-- Takes how many entries we hold, a verb, a JSON list of ids, and the verb's values for each id.
 -- Returns the ids that are no longer ours, and leaves those alone.
 
+local holding = table.remove(args, 1)
 local verb = args[1]
 local names, count = cjson.decode(args[2]), 0
 local asked, place = {[stream] = names, [requeued] = {}}, {}
@@ -22,6 +23,11 @@ end
 local lost = {}
 local function still_ours(key, ids)
   local exists, ours = our_group(key), {}
+  -- If as many are pending under our name as we hold, none was taken from us.
+  local countable = exists and not our_group(requeued)
+  for _, holder in ipairs(countable and redis.call('XPENDING', key, group)[4] or {}) do
+    if holder[1] == me and holder[2] == holding then return ids end
+  end
   -- A batch is most often one run of ids, which this finds in one call.
   local run = exists and redis.call('XPENDING', key, group, ids[1], '+', #ids, me) or {}
   for i = 1, #ids do

@@ -34,6 +34,8 @@ from .transports.opening import open_transport
 from .worker.context import HandlerContext
 from .worker.endpoint import Endpoint
 from .worker.handle import WorkerHandle
+from .worker.health import Health, HealthState
+from .worker.metrics import Metric
 from .worker.running import MemoryLimitError
 from .worker.timeouts import HandlerTimeoutError
 from .worker.worker import Worker
@@ -67,6 +69,8 @@ __all__ = [
     "Failure",
     "HandlerContext",
     "HandlerTimeoutError",
+    "Health",
+    "HealthState",
     "JsonSerializer",
     "LifecycleThresholds",
     "LifecycleWatchdog",
@@ -82,6 +86,7 @@ __all__ = [
     "MessageRetried",
     "MessageRouter",
     "MessagesProcessed",
+    "Metric",
     "NexusError",
     "Outgoing",
     "Overflow",

@@ -1,6 +1,6 @@
 """`python -m nexus_trio` is the `nexus-trio` command."""
 
-from .cli import main
+from .cli import run
 
 if __name__ == "__main__":
-    main(prog_name="nexus-trio")
+    run()

@@ -49,6 +49,8 @@ class ActorSystem:
         self._restarts = self.meter.create_counter(
             "nexus.actor.restarts", "{restart}", "Times that an actor was restarted"
         )
+        #: By top-level actor.
+        self.restarts = Counter[str]()
         self._root = Cell(self, None, "user", self._guard)
         self._guardian: ActorContext[Any] | None = None
         self._scope = trio.CancelScope()
@@ -94,6 +96,11 @@ class ActorSystem:
 
     # The rest is for behaviors that are part of the plumbing, such as a ReceiverActor.
 
+    @property
+    def deadline(self) -> float:
+        """When a shutdown cancels what still runs, on Trio's clock."""
+        return self._scope.deadline
+
     @contextmanager
     def on_shutdown(self, callback: Callable[[], object]) -> Iterator[None]:
         """Within the block, call `callback` as a shutdown begins, or now if one has."""
@@ -129,7 +136,9 @@ class ActorSystem:
 
     def count_restart(self, path: str) -> None:
         # Only the top of the path: actors below it may be one for each customer.
-        self._restarts.add(1, {"nexus.actor.path": "/".join(path.split("/")[:3])})
+        top = "/".join(path.split("/")[:3])
+        self.restarts[top] += 1
+        self._restarts.add(1, {"nexus.actor.path": top})
 
     def count_cut_off(self, *, actors: int = 0, in_hand: int = 0, waiting: int = 0) -> None:
         if self._scope.cancel_called:

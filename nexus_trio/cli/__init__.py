@@ -5,10 +5,11 @@ import click
 from .consume import consume
 from .exits import ReportingGroup
 from .failed import failed
+from .running.deadline import guard_exit
 from .send import send
 from .stats import stats
 
-__all__ = ["main"]
+__all__ = ["main", "run"]
 
 
 @click.group(
@@ -22,3 +23,11 @@ def main() -> None:
 
     APP is module:name, such as orders:worker, and is found from the current folder.
     """
+
+
+def run() -> None:
+    """`main`, as a whole process."""
+    try:
+        main(prog_name="nexus-trio")
+    finally:
+        guard_exit()

@@ -1,181 +1,116 @@
 """`nexus-trio consume`."""
 
-import gc
-import logging
-import time
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-import attrs
 import click
 import trio
 
-from ..actors.nurseries import open_plain_nursery
-from ..lifecycle.thresholds import LifecycleThresholds
-from ..worker.handle import WorkerHandle
-from ..worker.running import STOP_SECONDS
-from ..worker.worker import Worker
-from .app import load_worker
-from .logs import default_logging
-from .options import COUNT, SECONDS, SECONDS_OR_ZERO, SIZE, app_argument
-from .output import count_of
-from .screen import Screen, share_streams
-from .signals import Interrupted, Stopper
+from ..actors.errors import ConfigurationError, bare
+from ..transports.dsn import parse_size
+from .container import available_memory
+from .exits import ExitCode, report_error
+from .monitoring.board import Board
+from .monitoring.systemd import notify_systemd
+from .options import COUNT, SECONDS, SECONDS_OR_ZERO, Parsed, app_argument
+from .running.alone import run_alone
+from .settings import Settings
 from .symfony import EPILOG, SymfonyCommand, SymfonyFlags, symfony_options
 
-logger = logging.getLogger("nexus_trio.cli")
 
-# What `--sleep 0` waits. No pause at all would spend a whole core on an empty queue.
-SHORTEST_SLEEP = 0.01
+def _parse_memory(text: str) -> int | float:
+    """Bytes as an int, or a share as a float."""
+    if not text.endswith("%"):
+        return parse_size(text)
+    if not re.fullmatch(r"\d+(\.\d+)? ?%", text) or not 0 < float(text[:-1]) <= 100:
+        raise ValueError(f"expected a share between 0% and 100%, not {text!r}")
+    return float(text[:-1]) / 100
 
 
-@attrs.frozen(kw_only=True)
-class Settings:
-    """The command line: one field for each argument and option."""
+def _parse_address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})", text)
+    if match is None or not 0 < int(match[3]) < 2**16:
+        raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:8080, not {text!r}")
+    return match[1] or match[2], int(match[3])
 
-    app: str
-    names: tuple[str, ...]
-    limit: int | None
-    memory_limit: int | None
-    time_limit: float | None
-    failure_limit: int | None
-    sleep: float
-    until_empty: bool
-    shutdown_timeout: float | None
 
-    @property
-    def thresholds(self) -> LifecycleThresholds:
-        return LifecycleThresholds(
-            memory_limit_bytes=self.memory_limit,
-            message_limit=self.limit,
-            time_limit=self.time_limit,
-            failure_limit=self.failure_limit,
-        )
+def _option(*names: str, **settings: Any) -> Callable[[Any], Any]:
+    """An option that may also come from its environment variable."""
+    variable = "NEXUS_TRIO_" + names[-1].removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
 @click.command(cls=SymfonyCommand, epilog=EPILOG)
 @app_argument
 @click.argument("names", nargs=-1)
-@click.option("-l", "--limit", type=COUNT, help="Stop after exactly this many messages.")
-@click.option("-m", "--memory-limit", type=SIZE, help="Stop at this much memory, such as 128M.")
-@click.option("-t", "--time-limit", type=SECONDS, help="Stop after this long.")
-@click.option("-f", "--failure-limit", type=COUNT, help="Stop after this many failed attempts.")
-@click.option(
-    "--sleep",
-    type=SECONDS_OR_ZERO,
-    default=0.1,
-    show_default=True,
-    help="How often to poll when idle.",
-)
-@click.option(
-    "--until-empty", is_flag=True, help="Stop when nothing is ready, delayed or in flight."
-)
-@click.option(
-    "--shutdown-timeout",
-    type=SECONDS_OR_ZERO,
+@_option("-l", "--limit", type=COUNT, help="Stop after exactly this many messages.")
+@_option(
+    "-m", "--memory-limit", type=Parsed("size", _parse_memory),
+    help="Stop at this much memory, such as 128M; or 80% of the container's, for all processes.",
+)  # fmt: skip
+@_option("-t", "--time-limit", type=SECONDS, help="Stop after this long.")
+@_option("-f", "--failure-limit", type=COUNT, help="Stop after this many failed attempts.")
+@_option("--sleep", type=SECONDS_OR_ZERO, default=0.1, help="How often to poll when idle.")
+@_option("--until-empty", is_flag=True, help="Stop when nothing is ready, delayed or in flight.")
+@_option(
+    "--shutdown-timeout", type=SECONDS_OR_ZERO,
     help="How long a stop waits for running handlers. By default a signal waits 10 s, and a "
     "recycle at a limit waits for the handlers' own timeout.",
-)
+)  # fmt: skip
+@_option(
+    "--recycle-exit-code", type=click.IntRange(0, 255), default=0,
+    help="The exit code at a limit, for managers that restart only on failure.",
+)  # fmt: skip
+@_option(
+    "--processes", type=COUNT,
+    help="Keep this many workers running, and replace each at its limits and on SIGHUP.",
+)  # fmt: skip
+@_option(
+    "--health", type=Parsed("host:port", _parse_address),
+    help="Serve /livez, /readyz and /metrics there.",
+)  # fmt: skip
+@_option("--log-format", type=click.Choice(["plain", "json"]), default="plain", help="Of the log.")
 @symfony_options
-def consume(**options: Any) -> None:
+@click.pass_context
+def consume(ctx: click.Context, /, **options: Any) -> None:
     """Handle messages until a limit or a signal.
 
     NAMES are the endpoints to consume, in strict priority order. Without them, all but those with
     consume=False are consumed side by side.
 
-    SIGTERM and Ctrl-C let the running handlers finish. A second Ctrl-C stops at once.
+    SIGTERM and Ctrl-C let the running handlers finish. A second Ctrl-C stops at once. SIGUSR1
+    prints the actor tree and where each task waits.
     """
+    if isinstance(share := options["memory_limit"], float):
+        total = share * available_memory()
+        options["memory_limit"] = max(int(total / (options["processes"] or 1)), 1)
     flags = SymfonyFlags.take_from(options)
     flags.set_environment()
-    settings = Settings(**options)
-    timeout = settings.shutdown_timeout
-    stopper = Stopper(STOP_SECONDS if timeout is None else timeout)
-    with (
-        stopper.catching_signals(),
-        share_streams(on_closed=lambda: stopper.request("the output was closed")) as screen,
-    ):
-        try:
-            with stopper.interruptible():
-                worker = load_worker(settings.app)
-        except Interrupted:
-            with default_logging(quiet=flags.quiet):
-                logger.info("Stopped during start-up: %s", stopper.reason)
-            return
-        settings = attrs.evolve(settings, names=flags.choose_names(worker, settings.names))
-        flags.limit_queues(worker, settings.names)
-        gc.freeze()  # what was imported stays for good, so collections need not go through it
-        with default_logging(quiet=flags.quiet):
-            flags.log_idle()
-            live = screen if flags.ansi and not flags.quiet else None
-            trio.run(_Run(settings, stopper, live).main, worker)
+    settings = Settings(**options, symfony=flags)
+    try:
+        code = _run(settings)
+    except Exception as error:
+        code = report_error(bare(error), as_json=settings.log_format == "json")
+    ctx.exit(code)
 
 
-class _Run:
-    """One run of a worker, from its start-up to the last log line."""
+def _run(settings: Settings) -> int:
+    board = Board(settings.processes is None)
+    with ExitStack() as stack:
+        stack.enter_context(notify_systemd(board))
+        if settings.health is not None:
+            from .monitoring.server import serve_health  # most never need it, and all pay to start
 
-    _nursery: trio.Nursery
-
-    def __init__(self, settings: Settings, stopper: Stopper, screen: Screen | None) -> None:
-        self._settings = settings
-        self._stopper = stopper
-        self._screen = screen
-        self._handle: WorkerHandle | None = None
-        self._began = time.monotonic()
-
-    async def main(self, worker: Worker) -> None:
-        settings, reason = self._settings, "an error"
-        try:
-            async with open_plain_nursery() as self._nursery:
-                with self._stopper.calling(self._stop):
-                    reason = await worker.run(
-                        names=settings.names or None,
-                        thresholds=settings.thresholds,
-                        until_empty=settings.until_empty,
-                        poll_interval=settings.sleep or SHORTEST_SLEEP,
-                        shutdown_timeout=settings.shutdown_timeout,
-                        task_status=self,
-                    )
-                self._nursery.cancel_scope.cancel()
-        finally:
-            self._log_end(reason)
-
-    def started(self, value: WorkerHandle | None = None) -> None:
-        """The worker's `task_status`. `nursery.start` would give the handle a moment later,
-        and a signal in that moment would cancel a worker that has begun to fetch.
-        """
-        assert value is not None
-        if self._nursery.cancel_scope.cancel_called:
-            return
-        self._handle = value
-        logger.info("Consuming with %s", self._settings.app)
-        if self._screen is not None:
-            from .live import keep_live_line
-
-            self._nursery.start_soon(keep_live_line, self._screen, value, self._settings.thresholds)
-
-    def _stop(self) -> None:
-        reason, timeout = str(self._stopper.reason), self._stopper.timeout
-        if self._handle is None:  # still connecting or entering the lifespan: no message is held
-            self._nursery.cancel_scope.cancel()
-            return
-        self._handle.shutdown(timeout, reason=reason)
-        if timeout:
-            logger.info(
-                "Stopping: %s. Running handlers have %g s; a second Ctrl-C stops at once",
-                reason, timeout,
-            )  # fmt: skip
-        else:
-            logger.info("Stopping at once: running handlers are cancelled")
-
-    def _log_end(self, reason: str) -> None:
-        if self._handle is not None:
-            totals = self._handle.statistics()
-            logger.info(
-                "Stopped: %s. %s processed, %s, %d parked in %.1f s",
-                reason,
-                count_of(totals.processed, "message"),
-                count_of(totals.failed_attempts, "failed attempt"),
-                totals.parked,
-                time.monotonic() - self._began,
+            stack.enter_context(serve_health(*settings.health, board))
+        if settings.processes is None:
+            return settings.recycle_exit_code if run_alone(settings, board) else ExitCode.OK
+        if settings.recycle_exit_code:
+            raise ConfigurationError(
+                "--recycle-exit-code does not go with --processes, whose parent replaces workers"
             )
-        elif self._stopper.reason is not None:
-            logger.info("Stopped during start-up: %s", self._stopper.reason)
+        from .fleet.parent import Parent
+
+        with settings.logging():
+            return trio.run(Parent(settings, board).run)

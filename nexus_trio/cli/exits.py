@@ -1,12 +1,14 @@
 """The exit codes, and how an error becomes one."""
 
 import enum
+import logging
 import traceback
 from typing import Any
 
 import click
 
 from ..actors.errors import ConfigurationError, NexusError, bare, printable
+from .logs import JsonFormatter
 from .output import OutputClosed, printable_lines
 
 
@@ -27,14 +29,18 @@ class ReportingGroup(click.Group):
             raise
         except click.UsageError as error:  # it may quote an argument
             raise click.UsageError(printable(error.format_message()), error.ctx) from None
-        except OutputClosed:
-            ctx.exit(ExitCode.OK)  # the reader has all that it wants
         except Exception as error:
-            ctx.exit(_report(bare(error)))
+            ctx.exit(report_error(bare(error)))
 
 
-def _report(error: BaseException) -> ExitCode:
-    if isinstance(error, NexusError):
+def report_error(error: BaseException, *, as_json: bool = False) -> ExitCode:
+    if isinstance(error, OutputClosed):
+        return ExitCode.OK  # the reader has all that it wants
+    if as_json:
+        trace = None if isinstance(error, NexusError) else (type(error), error, error.__traceback__)
+        record = logging.LogRecord("nexus_trio.cli", logging.ERROR, "", 0, "%s", (error,), trace)
+        click.echo(JsonFormatter().format(record), err=True)
+    elif isinstance(error, NexusError):
         click.echo(f"Error: {printable(str(error))}", err=True)
     else:
         text = "".join(traceback.format_exception(error))

@@ -1,8 +1,12 @@
 """Plain logs on standard error, for programs that set up none of their own."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+from opentelemetry import trace
 
 from ..actors.errors import printable
 from .output import printable_lines
@@ -14,8 +18,13 @@ _CLIENTS = ("aiokafka", "aiormq")
 class PlainFormatter(logging.Formatter):
     """One line for each record. Tracebacks are indented, so no text can pose as a record."""
 
+    def __init__(self, with_pid: bool = False) -> None:
+        super().__init__()
+        self._with_pid = with_pid
+
     def format(self, record: logging.LogRecord) -> str:
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        when += f" [{record.process}]" if self._with_pid else ""
         lines = [printable(f"{when} {record.levelname} {record.name}: {record.getMessage()}")]
         if record.exc_info:
             lines.append(printable_lines(self.formatException(record.exc_info), indent="    "))
@@ -24,14 +33,36 @@ class PlainFormatter(logging.Formatter):
         return "\n".join(lines)
 
 
+class JsonFormatter(logging.Formatter):
+    """One JSON object for each record, in ASCII, with the trace that it was logged in."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        if record.stack_info:
+            fields["stack"] = record.stack_info
+        if (span := trace.get_current_span().get_span_context()).is_valid:
+            fields |= {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"}
+        return json.dumps(fields)
+
+
 @contextmanager
-def default_logging(*, quiet: bool = False) -> Iterator[None]:
+def default_logging(
+    *, quiet: bool = False, as_json: bool = False, with_pid: bool = False
+) -> Iterator[None]:
     """Show the records that the user's set-up has no handler for. Enter it after their import."""
     root, ours = logging.getLogger(), logging.getLogger("nexus_trio")
     with ExitStack() as undo:
         if not root.handlers:
             handler = logging.StreamHandler()
-            handler.setFormatter(PlainFormatter())
+            handler.setFormatter(JsonFormatter() if as_json else PlainFormatter(with_pid))
             handler.addFilter(_has_no_other_handler)
             root.addHandler(handler)
             undo.callback(root.removeHandler, handler)

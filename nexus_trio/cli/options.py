@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import click
 
-from ..transports.dsn import parse_seconds, parse_size
+from ..transports.dsn import parse_seconds
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]  # click 8.2's is not generic
@@ -48,7 +48,6 @@ def _parse_text(text: str) -> str:
 
 TEXT = Parsed("text", _parse_text)
 COUNT = Parsed("count", _parse_count)
-SIZE = Parsed("size", parse_size)
 SECONDS = Parsed("seconds", parse_seconds)
 SECONDS_OR_ZERO = Parsed("seconds", _parse_seconds_or_zero)
 

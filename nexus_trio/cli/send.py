@@ -9,6 +9,7 @@ import click
 import trio
 
 from ..actors.errors import ConfigurationError, NexusError, printable
+from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError
 from ..messenger.transport import Transport, encode_key, too_large
@@ -20,10 +21,12 @@ from .app import load_worker_quietly
 from .encoding import Encoder
 from .jsonlines import check_lines
 from .logs import default_logging
+from .monitoring.otel import telemetry_from_environment
 from .options import SECONDS_OR_ZERO, TEXT, app_argument
 from .output import count_of, emit
 from .progress import progress_bar
-from .signals import Interrupted, Stopper
+from .running.deadline import HardDeadline
+from .running.signals import Interrupted, Stopper
 
 
 @click.command()
@@ -52,9 +55,15 @@ def send(
     worker = load_worker_quietly(app)
     name = _destination(worker, to)
     encoder = Encoder(worker, worker.endpoints[name], type_name)
-    stopper = Stopper(STOP_SECONDS)
+    deadline = HardDeadline(LifecycleThresholds.none(), STOP_SECONDS)
+    stopper = Stopper(STOP_SECONDS, deadline)
     sender = _Sender(encoder, encode_key(key), delay, stopper)
-    with stopper.catching_signals(), default_logging():
+    with (
+        stopper.catching_signals(),
+        deadline.enforced(),
+        default_logging(),
+        telemetry_from_environment(),
+    ):
         trio.run(sender.run, worker, name, os.fsencode(json or "") if file is None else file)
         if sender.sent != sender.total:
             raise NexusError(f"interrupted. {sender.progress()}")

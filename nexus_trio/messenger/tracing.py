@@ -1,6 +1,7 @@
 """Trace context in message headers."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -35,6 +36,18 @@ def read_trace_context(headers: Mapping[str, Any]) -> TraceContextStamp | None:
         return TraceContextStamp(msgspec.json.decode(headers[NEXUS_HEADER], type=dict[str, str]))
     except (msgspec.DecodeError, TypeError, UnicodeError):
         return None  # a broken trace is no reason to refuse the message
+
+
+def sending_span(attributes: Mapping[str, str], count: int) -> AbstractContextManager[object]:
+    """A producer's span, if the global provider is set. A transport belongs to no actor system."""
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return nullcontext()
+    own = {"messaging.operation.name": "send", "messaging.operation.type": "send"}
+    batch = {"messaging.batch.message_count": count} if count != 1 else {}
+    return provider.get_tracer("nexus_trio").start_as_current_span(
+        "messenger.send", kind=trace.SpanKind.PRODUCER, attributes={**attributes, **own, **batch}
+    )
 
 
 def trace_headers() -> dict[str, str]:

@@ -15,7 +15,7 @@ from .envelope import Delivery, Outgoing, Tombstone
 from .errors import MessageError
 from .failed import FailedMessage, FailedStore, Failure
 from .serializer import Serializer
-from .tracing import trace_headers
+from .tracing import sending_span, trace_headers
 
 MAX_MESSAGE_SIZE = 16 * 2**20
 MAX_HEADER_SIZE = 64 * 2**10
@@ -127,7 +127,7 @@ class Transport(Receiver, abc.ABC):
 
         `key` may be a function of the message.
         """
-        extra = {**trace_headers(), **_checked(headers or {})}
+        extra = _checked(headers or {})
         batch = []
         for message in messages:
             if isinstance(message, Tombstone):
@@ -146,7 +146,10 @@ class Transport(Receiver, abc.ABC):
         for outgoing in batch:
             if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
                 raise too_large(outgoing.body, self.max_message_size)
-        await self._publish(batch, delay)
+        with sending_span(self.attributes, len(batch)):
+            if carrier := trace_headers():
+                batch = [Outgoing(m.body, {**carrier, **m.headers}, m.key) for m in batch]
+            await self._publish(batch, delay)
 
     @abc.abstractmethod
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None: ...

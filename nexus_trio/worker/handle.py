@@ -1,13 +1,18 @@
 """A running worker, as the rest of the program sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import trio
 
 from ..actors.snapshots import ActorTree
 from ..actors.system import ActorSystem
+from ..lifecycle.watchdog import recycle
 from ..messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from ..messenger.transport import Transport
+from .health import Health
+from .metrics import Measurements, Metric
+from .progress import Progress
 from .sending import Sender
 
 
@@ -19,12 +24,19 @@ class WorkerHandle(Sender):
         transports: Mapping[str, Transport],
         system: ActorSystem,
         group: ReceiverGroup,
-        timeout: float,
+        progress: Progress,
+        measurements: Measurements,
+        stop_timeout: float,
+        recycle_timeout: float,
     ) -> None:
         super().__init__(transports)
         self._system = system
         self._group = group
-        self._timeout = timeout
+        self._measurements = measurements
+        self._timeout = stop_timeout
+        self.recycle_timeout = recycle_timeout
+        #: For a thread that watches the loop from outside.
+        self.progress = progress
 
     def shutdown(self, timeout: float | None = None, *, reason: str = "shutdown requested") -> None:
         """Stop fetching, and cancel the handlers that still run in `timeout` seconds.
@@ -33,11 +45,39 @@ class WorkerHandle(Sender):
         """
         self._system.shutdown(self._timeout if timeout is None else timeout, reason=reason)
 
+    def recycle(self, reason: str) -> None:
+        """Stop as a limit does: running handlers get their `timeout`; it counts as a recycle."""
+        recycle(self._system, reason, self.recycle_timeout)
+
+    async def wait_stopped(self) -> None:
+        """Wait until all handlers have ended and are acked. The lifespan is left after that."""
+        await self._system.wait_stopped()
+
+    @property
+    def deadline(self) -> float:
+        """When the handlers that still run are cancelled. Infinite until it begins to stop."""
+        return self._system.deadline
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._system.shutdown_reason
+
+    def on_stopping(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within the block, call `callback` at the very moment that the worker begins to stop."""
+        return self._system.on_shutdown(callback)
+
     async def wait_stopping(self) -> str:
         """Wait until the worker begins to stop, on a limit or otherwise. Returns the reason."""
         with trio.CancelScope() as wait, self._system.on_shutdown(wait.cancel):
             await self._system.wait_stopped()
         return str(self._system.shutdown_reason)
+
+    def health(self) -> Health:
+        return self.progress.health()
+
+    def metrics(self) -> list[Metric]:
+        """Durations and lag are among them only with `measure=True` or a meter provider."""
+        return self._measurements.collect()
 
     def statistics(self) -> ReceiverStatistics:
         return self._group.statistics()

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,9 @@ from ..actors.errors import ConfigurationError
 from ..lifecycle.watchdog import recycle
 from ..messenger.receiver.held import Held
 from .context import HandlerContext
+from .metrics import Measurements
 from .options import HandlerOptions
+from .progress import Progress
 from .sending import Sender
 from .signatures import Signature, name_of
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
@@ -33,6 +36,8 @@ class Surroundings:
     state: Any
     sender: Sender
     recycle_timeout: float
+    progress: Progress
+    measurements: Measurements
 
 
 @attrs.frozen
@@ -52,7 +57,7 @@ class Handler:
 
     async def __call__(self, ctx: ActorContext[Any], surroundings: Surroundings) -> None:
         run = _Run(self, ctx, surroundings)
-        ctx.nursery.start_soon(run.timekeeper.run, name=f"{ctx.self.path} timeouts")
+        ctx.nursery.start_soon(run.timekeeper.run, ctx.nursery, name=f"{ctx.self.path} timeouts")
         with nullcontext() if self.signature.is_async else share_the_gil():
             async with trio.open_nursery() as slots:
                 for number in range(self.options.concurrency):
@@ -67,11 +72,13 @@ class _Run:
         self._outside = outside
         self._threads = trio.CapacityLimiter(handler.options.concurrency)
         self._next_turn = -math.inf
-        self.timekeeper = Timekeeper(self._overdue)
+        self._durations = outside.measurements.durations_for(ctx.self.path.rpartition("/")[2])
+        self.timekeeper = Timekeeper(self._overdue, self._stuck)
 
     async def work(self) -> None:
         ctx, options, slot = self._ctx, self._options, Slot()
         self.timekeeper.slots.append(slot)
+        self._outside.progress.slots.append(slot)
         messages = (
             ctx.batches(options.batch_size or DEFAULT_BATCH_SIZE, options.batch_wait)
             if self._handler.signature.takes_batch
@@ -85,6 +92,8 @@ class _Run:
                     where = _where_it_waited(cancelled)
                     raise
             if slot.deadline < math.inf:  # or else the call ended just in time
+                if self._durations is not None:
+                    self._durations.add(slot.deadline - options.timeout, trio.current_time())
                 slot.deadline = math.inf
                 error = HandlerTimeoutError(f"it took more than {options.timeout:g} s")
                 ctx.fail(error.with_traceback(where))
@@ -94,10 +103,10 @@ class _Run:
         call, timekeeper, timeout = self._make_call(slot), self.timekeeper, self._options.timeout
         now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
         async for message in messages:
-            if limited and not await self._wait_turn(limited):
+            if limited and not await self._wait_turn(slot, limited):
                 self._ctx.release()
                 continue
-            slot.deadline = now() + timeout
+            slot.deadline = (began := now()) + timeout
             if timekeeper.dormant:
                 timekeeper.wake(slot.deadline)
             try:
@@ -110,6 +119,8 @@ class _Run:
                     raise
                 self._ctx.fail(failures)  # the cancellation comes again by itself
             slot.deadline = math.inf
+            if self._durations is not None:
+                self._durations.add(began, now())
 
     def _make_call(self, slot: Slot) -> Callable[[Any], Awaitable[object]]:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
@@ -131,6 +142,7 @@ class _Run:
 
     async def _call_in_thread(self, slot: Slot, *arguments: Any) -> None:
         def call() -> list[Any]:
+            slot.thread = threading.get_ident()
             return [self._handler.function(*arguments)]  # Trio refuses a bare coroutine
 
         slot.in_thread = True
@@ -144,24 +156,34 @@ class _Run:
         if inspect.isawaitable(result):  # a plain decorator around an async function
             await result
 
-    async def _wait_turn(self, rate: float) -> bool:
+    async def _wait_turn(self, slot: Slot, rate: float) -> bool:
         """Space the calls evenly. False if the message should go back instead."""
         turn = max(self._next_turn, trio.current_time())
         self._next_turn = turn + 1 / rate
         if turn <= trio.current_time():
             return True
+        slot.waits_its_turn = True
         with trio.CancelScope() as wait, self._ctx.system.on_shutdown(wait.cancel):
             await trio.sleep_until(turn)
+        slot.waits_its_turn = False
         recalled = any(isinstance(p, Held) and p.delivery.recalled for p in self._ctx.parcels)
         return not wait.cancelled_caught and not recalled
 
     def _overdue(self, slot: Slot) -> None:
         if slot.in_thread:
-            reason = (
-                f"{name_of(self._handler.function)} is over its timeout of "
-                f"{self._options.timeout:g} s, in a thread that cannot be cancelled"
-            )
-            recycle(self._ctx.system, reason, self._outside.recycle_timeout)
+            self._recycle(slot, "in a thread that cannot be cancelled")
+
+    def _stuck(self, slot: Slot) -> None:
+        if not slot.in_thread:
+            self._recycle(slot, "and ignores cancellation")
+
+    def _recycle(self, slot: Slot, how: str) -> None:
+        # Of a batch, nobody knows which message is to blame. They come back as suspects.
+        if len(messages := slot.in_hand()) == 1:
+            messages[0].dispatcher.trials.accuse(messages[0])
+        name, timeout = name_of(self._handler.function), self._options.timeout
+        reason = f"{name} is over its timeout of {timeout:g} s, {how}"
+        recycle(self._ctx.system, reason, self._outside.recycle_timeout)
 
 
 def _where_it_waited(cancelled: BaseException) -> TracebackType | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +27,13 @@ from .endpoint import choose_endpoint
 from .handle import WorkerHandle
 from .handlers import Handler, Surroundings
 from .lifespan import open_lifespan
+from .metrics import Measurements
+from .progress import Progress
 
 if TYPE_CHECKING:
     from .worker import Worker
 
+QUEUE_IS_EMPTY = "the queue is empty"
 STOP_SECONDS = 10
 ACTOR_RECYCLE_SECONDS = 600  # an actor has no timeout of its own
 MEMORY_CHECK_SECONDS = 0.2
@@ -77,13 +80,19 @@ class Run:
         self._group = ReceiverGroup(limits.message_limit, limits.failure_limit)
         self._group.flush_when_dry = until_empty
         self._stop_timeout: float = STOP_SECONDS
+        self._longest_timeout = max(each.timeout for each in worker.registrations)
         # A moment longer, so that a handler's own timeout comes first and uses an attempt.
-        self._recycle_timeout = max(each.timeout for each in worker.registrations) + 0.1
+        self._recycle_timeout = self._longest_timeout + 0.1
         if shutdown_timeout is not None:
             require("shutdown_timeout", shutdown_timeout)
             self._stop_timeout = self._recycle_timeout = shutdown_timeout
 
-    async def run(self, task_status: trio.TaskStatus[WorkerHandle]) -> str:
+    async def run(
+        self,
+        task_status: trio.TaskStatus[WorkerHandle],
+        before_fetch: Callable[[], Awaitable[object]] | None,
+        measure: bool,
+    ) -> str:
         worker = self._worker
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
@@ -93,16 +102,28 @@ class Run:
                 await transport.prepare()
             state = await enter(open_lifespan(worker.lifespan))
             _require_memory_to_spare(self._limits)
+            if before_fetch is not None:
+                await before_fetch()
 
             system = await enter(open_actor_system(worker.events))
-            handle = WorkerHandle(transports, system, self._group, self._stop_timeout)
-            self._spawn(system, Surroundings(state, handle, self._recycle_timeout), consumed)
+            progress = Progress(system, self._group, consumed, self._longest_timeout)
+            measurements = Measurements(system, self._group, consumed, measure)
+            handle = WorkerHandle(
+                transports, system, self._group, progress, measurements, self._stop_timeout,
+                self._recycle_timeout,
+            )  # fmt: skip
+            if measurements.wanted:
+                system.spawn(measurements.keep_gauges, name="gauges")
+            surroundings = Surroundings(
+                state, handle, self._recycle_timeout, progress, measurements
+            )
+            self._spawn(system, surroundings, consumed)
             task_status.started(handle)
 
             if self._until_empty:
                 with trio.CancelScope() as scope, system.on_shutdown(scope.cancel):
                     await self._wait_empty(consumed.values())
-                    system.shutdown(self._recycle_timeout, reason="the queue is empty")
+                    system.shutdown(self._recycle_timeout, reason=QUEUE_IS_EMPTY)
             await system.wait_stopped()
         return str(system.shutdown_reason)
 
@@ -129,7 +150,7 @@ class Run:
     def _spawn_handlers(self, system: ActorSystem, surroundings: Surroundings) -> list[Route]:
         # The receivers' windows are the real bound.
         mailbox = Mailbox(capacity=self._config.max_in_flight * len(self._names))
-        routes, taken = [], {"watchdog"}
+        routes, taken = [], {"watchdog", "gauges"}
         for number, each in enumerate(self._worker.registrations, 1):
             name = f"{each.name}-{number}" if each.name in taken else each.name
             taken.add(name)

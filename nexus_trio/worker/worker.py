@@ -1,7 +1,7 @@
 """The object that users write their program around."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, overload
 
@@ -136,6 +136,8 @@ class Worker:
         until_empty: bool = False,
         poll_interval: float = 0.1,
         shutdown_timeout: float | None = None,
+        before_fetch: Callable[[], Awaitable[object]] | None = None,
+        measure: bool = False,
         task_status: trio.TaskStatus[WorkerHandle] = trio.TASK_STATUS_IGNORED,
     ) -> str:
         """Handle messages until a limit, an empty queue or a shutdown, and return the reason.
@@ -143,10 +145,13 @@ class Worker:
         `names` chooses the endpoints to consume, in strict priority order; without it, all are
         consumed side by side. Cancelling the run cancels the running handlers, and hands their
         messages back.
+
+        `before_fetch` is awaited once all is ready, so that a standby can wait there. `measure`
+        adds durations and lag to `handle.metrics()`, as a meter provider does.
         """
         limits = thresholds or LifecycleThresholds.none()
         run = Run(self, names, limits, until_empty, poll_interval, shutdown_timeout)
-        return await run.run(task_status)
+        return await run.run(task_status, before_fetch, measure)
 
     def _register(self, new: Registration) -> None:
         for old in self.registrations:

@@ -75,13 +75,13 @@ class ReceiverActor:
             self.dead_letters, self.processed_listener, self.events, self.rank,
         )  # fmt: skip
         group.members.append(dispatcher)
+        group.telemetries.append(dispatcher.telemetry)
         try:
             async with open_plain_nursery() as nursery:
                 dispatcher.nursery = nursery
                 nursery.start_soon(dispatcher.settler.run)  # shielded
                 nursery.start_soon(dispatcher.keep_time)
                 if dispatcher.priority is not None:
-                    dispatcher.priority.review()
                     nursery.start_soon(dispatcher.priority.watch_broker)
                 try:
                     with system.on_shutdown(dispatcher.close):

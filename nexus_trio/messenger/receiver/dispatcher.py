@@ -24,6 +24,7 @@ from ..retry import RetryAfter, RetryPolicy, UnrecoverableError, root_cause
 from ..routing import MapMessageRouter, MessageRouter, Target, Tellable
 from ..transport import Receiver, too_large
 from .config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
+from .contact import Contact
 from .group import ReceiverGroup
 from .held import OFFERED, READY, RUNNING, SETTLING, WAITING, Held
 from .order import KeyOrder
@@ -57,6 +58,7 @@ class Dispatcher:
         self.path = path
         self.system = system
         self.receiver = receiver
+        self.contact = Contact(receiver)
         self.config = config
         self.group = group
         self.events = events

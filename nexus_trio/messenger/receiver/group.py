@@ -15,6 +15,7 @@ from .lanes import Lanes
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
+    from .telemetry import Telemetry
 
 
 @attrs.frozen
@@ -39,6 +40,8 @@ class ReceiverGroup:
             if limit is not None:
                 require(name, limit, at_least=1, whole=True)
         self.members: list[Dispatcher] = []
+        #: Of past members too, whose totals still count.
+        self.telemetries: list[Telemetry] = []
         self.lanes = Lanes[Held]()
         self.line: deque[Held] = deque()
         #: How many more may start. A message takes one, and gives it back if it must try again.
@@ -50,6 +53,8 @@ class ReceiverGroup:
         self.fetched = self.processed = self.failed_attempts = self.parked = 0
         #: Whether a batch stops waiting to fill as soon as the brokers have no more.
         self.flush_when_dry = False
+        #: When a message was last settled or set aside, or the wait for one began.
+        self.progressed_at = 0.0
         self._failure_limit = failure_limit
         self._advancing = False
         self._idle = trio.lowlevel.ParkingLot()
@@ -71,6 +76,8 @@ class ReceiverGroup:
         self._advancing = True
         try:
             line = self.line
+            if not self.out:
+                self.progressed_at = trio.current_time()
             while line and self.budget > 0 and self.on_trial is None:
                 held = line[0]
                 priority = held.dispatcher.priority
@@ -132,6 +139,7 @@ class ReceiverGroup:
 
     def changed(self) -> None:
         """Something was settled or set aside, so there may be room to fetch."""
+        self.progressed_at = trio.current_time()
         for member in self.members:
             member.room_wakeup.set()
         self.notice_idle()

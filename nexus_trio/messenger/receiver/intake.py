@@ -35,7 +35,9 @@ async def _fetch(dispatcher: Dispatcher) -> None:
 
         asked_at = trio.current_time()
         dispatcher.freed_a_key = False
-        deliveries = await receiver.get(room, config.max_bytes_in_flight - dispatcher.held_bytes)
+        deliveries = await dispatcher.contact.get(
+            room, config.max_bytes_in_flight - dispatcher.held_bytes
+        )
         dispatcher.ran_dry = not deliveries and not dispatcher.freed_a_key
         if priority is not None:
             priority.fetched(may_have_more=not dispatcher.ran_dry)

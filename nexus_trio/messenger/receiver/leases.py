@@ -77,7 +77,7 @@ class Leases:
         dispatcher = self._dispatcher
         if not (holdings := list(dispatcher.held)):
             return
-        lost = set(await dispatcher.receiver.renew([held.delivery for held in holdings]))
+        lost = set(await dispatcher.contact.renew([held.delivery for held in holdings]))
         self._recall([held for held in holdings if held.delivery in lost])
 
     def _recall(self, holdings: list[Held]) -> None:

@@ -32,7 +32,7 @@ class Settler:
 
     def __init__(self, dispatcher: Dispatcher, listener: Tellable | None) -> None:
         self._dispatcher = dispatcher
-        self._receiver = dispatcher.receiver
+        self._receiver = dispatcher.contact
         self._listener = listener
         self._log = log = ThrottledLog(logger, "broker errors")
         self.leases = Leases(dispatcher, log)
@@ -44,7 +44,7 @@ class Settler:
         self._reports = Outbox("report to the listener", self._report, log)
         self._outboxes: list[Outbox[Any]] = [
             self.acks, self.parks, self.rejections, self.releases, self.trials.outbox,
-            self._reports,
+            self.trials.accusations, self._reports,
         ]  # fmt: skip
         self._shield = trio.CancelScope(shield=True)
         self._finishing = False

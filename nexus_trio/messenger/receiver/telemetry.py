@@ -16,7 +16,7 @@ from ..tracing import read_trace_context
 if TYPE_CHECKING:
     from .held import Held
 
-_COUNTERS = {
+COUNTERS = {
     "messages.consumed": "Messages acked after delivery",
     "messages.rejected": "Unroutable or undecodable messages that were parked",
     "messages.dead_lettered": "Unroutable messages sent to dead letters",
@@ -32,11 +32,12 @@ _COUNTERS = {
 class Telemetry:
     def __init__(self, system: ActorSystem, attributes: Mapping[str, str]) -> None:
         self._system = system
-        self._attributes = dict(attributes)
+        self.attributes = dict(attributes)
         self._counters = {
             name: system.meter.create_counter(f"nexus.messenger.{name}", "{message}", description)
-            for name, description in _COUNTERS.items()
+            for name, description in COUNTERS.items()
         }
+        self.totals = dict.fromkeys(COUNTERS, 0)
         self.tracer = system.tracer
 
     def refresh(self) -> None:
@@ -45,7 +46,8 @@ class Telemetry:
 
     def count(self, name: str, amount: int = 1) -> None:
         if amount:
-            self._counters[name].add(amount, self._attributes)
+            self.totals[name] += amount
+            self._counters[name].add(amount, self.attributes)
 
     def open_span(self, held: Held) -> None:
         if self.tracer is None:
@@ -54,11 +56,12 @@ class Telemetry:
         stamp = read_trace_context(delivery.headers)
         parent = Context() if stamp is None else stamp.extract()
         held.span = span = self.tracer.start_span(
-            "messenger.receive", parent, trace.SpanKind.CONSUMER, self._attributes
+            "messenger.receive", parent, trace.SpanKind.CONSUMER, self.attributes
         )
         if span.is_recording():
             span.set_attributes(
                 {
+                    "messaging.operation.name": "process",
                     "messaging.operation.type": "process",
                     "messaging.message.id": str(delivery.id),
                     "nexus.message.type": type(held.message).__name__,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...actors.throttle import ThrottledLog
 from ..failed import Failure
-from .held import OFFERED, SETTLING, Held
+from .held import OFFERED, RUNNING, SETTLING, Held
 from .outbox import Outbox
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Trials:
         self._group = dispatcher.group
         self._passed = 0
         self.outbox = Outbox("count an attempt", self._record, log)
+        self.accusations = Outbox("count an attempt", self._record_accusations, log)
 
     def begin(self, held: Held) -> None:
         attempts = held.delivery.attempts
@@ -45,13 +46,21 @@ class Trials:
         if self._group.on_trial is held and self._passed > _SINGLY and self._can_spare_one(held):
             self._group.on_trial = None
 
+    def accuse(self, held: Held) -> None:
+        """Its handler is stuck, and the process will be ended: count this attempt while we can."""
+        self.accusations.put(held)
+
+    async def _record_accusations(self, batch: list[Held]) -> None:
+        running = [held.delivery for held in batch if held.stage is RUNNING]
+        await self._dispatcher.contact.record_attempts({d: d.attempts + 1 for d in running})
+
     def acquit(self, held: Held) -> None:
         """It must try again, but the process lived: put its true count back."""
         held.charged = False
         self.outbox.put((held, False))
 
     async def _record(self, batch: list[tuple[Held, bool]]) -> None:
-        record = self._dispatcher.receiver.record_attempts
+        record = self._dispatcher.contact.record_attempts
         for held, charge in batch:
             if self._group.on_trial is not held:
                 continue

@@ -1,6 +1,7 @@
 """One connection, used from a thread, so that the Trio loop never waits for the disk."""
 
 import logging
+import os
 import sqlite3
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
@@ -26,6 +27,7 @@ class Database:
     def __init__(self, path: str) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
+        self._opened: tuple[int, int] | None = None
         self._closed = False
         # Also keeps us out of the default limiter, which the user's own threads may exhaust.
         self._turn = trio.CapacityLimiter(1)
@@ -72,6 +74,10 @@ class Database:
             self._connection = None
 
     def _connect(self) -> sqlite3.Connection:
+        if self._connection is not None and self._identity() != self._opened:
+            # Or we would go on polling a deleted file, while producers fill a new one.
+            logger.warning("%s was deleted or replaced, and is opened anew", self.path)
+            self._disconnect()
         if self._connection is None:
             connection = sqlite3.connect(
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -89,5 +95,12 @@ class Database:
             except BaseException:
                 connection.close()
                 raise
-            self._connection = connection
+            self._connection, self._opened = connection, self._identity()
         return self._connection
+
+    def _identity(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino

@@ -7,11 +7,11 @@ import trio
 from rich.console import Console
 from rich.text import Text
 
-from ..lifecycle.memory import resident_memory
-from ..lifecycle.thresholds import LifecycleThresholds
-from ..messenger.receiver.group import ReceiverStatistics
-from ..worker.handle import WorkerHandle
-from .screen import Screen
+from ...lifecycle.memory import resident_memory
+from ...lifecycle.thresholds import LifecycleThresholds
+from ...messenger.receiver.group import ReceiverStatistics
+from ...worker.handle import WorkerHandle
+from ..screen import Screen
 
 REFRESH_SECONDS = 0.25
 RATE_SAMPLES = 20

@@ -1,0 +1,1 @@
+"""`--processes`: a parent that keeps so many worker processes consuming."""

@@ -1,0 +1,79 @@
+"""The program of a worker that has a parent. Its argument is its end of their socket."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from ...actors.errors import bare
+from ..exits import ExitCode, report_error
+from ..reports import Phase, Report
+from ..running.deadline import guard_exit
+from ..running.process import WorkerProcess
+from .orders import Go, Order, Recycle, Start, line_of
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Link:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._orders = map(msgspec.json.Decoder(Order).decode, self._socket.makefile("rb"))
+        self._go: tuple[trio.lowlevel.TrioToken, trio.Event] | None = None
+
+    def read_start(self) -> Start:
+        start = next(self._orders, None)
+        if not isinstance(start, Start):
+            os._exit(ExitCode.FATAL)
+        return start
+
+    def obey(self, process: WorkerProcess) -> None:
+        with suppress(OSError, trio.RunFinishedError):
+            for order in self._orders:
+                if isinstance(order, Go) and self._go is not None:
+                    self._go[0].run_sync_soon(self._go[1].set)
+                elif isinstance(order, Recycle):
+                    process.recycle(order.reason)
+        os._exit(ExitCode.FORCED)  # the parent is gone
+
+    def tell(self, report: Report) -> None:
+        if report.phase is Phase.READY and self._go is None:
+            self._go = (trio.lowlevel.current_trio_token(), trio.Event())
+        with suppress(OSError):
+            self._socket.sendall(line_of(report))
+
+    async def wait_for_go(self) -> None:
+        assert self._go is not None
+        await self._go[1].wait()
+
+
+def _die_with(parent: int) -> None:
+    """The kernel does this even to a process that holds the GIL. Elsewhere, `obey` has to."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(ExitCode.FORCED)
+
+
+def main() -> int:
+    link = _Link(int(sys.argv[1]))
+    start = link.read_start()
+    _die_with(start.parent)
+    faulthandler.register(signal.SIGUSR2)  # the parent asks for the stacks before it kills
+    process = WorkerProcess(start.settings, link)
+    threading.Thread(target=link.obey, args=(process,), name="orders", daemon=True).start()
+    try:
+        process.run()
+    except Exception as error:
+        return report_error(bare(error), as_json=start.settings.log_format == "json")
+    finally:
+        guard_exit()
+    return ExitCode.OK

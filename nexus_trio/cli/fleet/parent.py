@@ -1,0 +1,181 @@
+"""Keeping each place filled. The parent never imports the user's code, so it does not grow."""
+
+import logging
+import math
+import signal
+from collections.abc import AsyncIterator, Callable
+
+import attrs
+import trio
+
+from ...actors.nurseries import open_plain_nursery
+from ...actors.supervision import Backoff
+from ..exits import ExitCode
+from ..monitoring.board import Board
+from ..settings import Settings
+from .plan import limits_for
+from .worker import ChildWorker
+
+logger = logging.getLogger("nexus_trio.cli")
+
+FAILED_STARTS = 5
+_BACKOFF = Backoff(delay=0.1, max_delay=5)
+_STABLE_SECONDS = 60
+
+
+class Parent:
+    _nursery: trio.Nursery
+
+    def __init__(self, settings: Settings, board: Board) -> None:
+        self._settings = settings
+        self._board = board
+        self._workers: list[ChildWorker] = []
+        self._news = trio.Event()
+        self._generation = 0
+        self._reloading = trio.Lock()
+        self._places = trio.CancelScope()
+        #: How long the last worker took to get ready. `None` until one has.
+        self._start_seconds: float | None = None
+        self._exit_code = ExitCode.OK
+
+    async def run(self) -> ExitCode:
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+        with trio.open_signal_receiver(*numbers) as signals:
+            async with open_plain_nursery() as self._nursery:
+                self._nursery.start_soon(self._obey, signals)
+                with self._places:
+                    async with open_plain_nursery() as places:
+                        for place in range(self._settings.processes or 1):
+                            places.start_soon(self._keep_filled, place)
+
+                self._board.stopping()
+                last = list(self._workers)
+                for worker in last:
+                    worker.signal(signal.SIGTERM)
+                await self._until(lambda: not self._workers)
+                self._nursery.cancel_scope.cancel()
+        forced = any(worker.returncode in (ExitCode.FORCED, -signal.SIGKILL) for worker in last)
+        return self._exit_code or (ExitCode.FORCED if forced else ExitCode.OK)
+
+    async def _keep_filled(self, place: int) -> None:
+        """Each round, `current` consumes until a successor takes over."""
+        current, older = await self._start(place, first=True), None
+        current.go()
+        crashes, short_lived = 0, False
+        while True:
+            # Start the successor so that it is ready when needed, but keep no more than one old
+            # worker draining, or slow handlers would pile processes up.
+            if not short_lived:
+                await self._until_successor_is_due(current)
+            await self._until(lambda: older is None or older.returncode is not None)  # noqa: B023
+            if current.returncode:
+                stable = trio.current_time() - current.spawned_at > _STABLE_SECONDS
+                crashes = 1 if stable else crashes + 1
+                await trio.sleep(_BACKOFF.after(crashes))
+            if (successor := await self._hand_over(place, current)) is None:
+                return
+            life = trio.current_time() - (current.began_at or 0)
+            short_lived = current.report.recycled and life < self._lead
+            crashes = crashes if current.returncode else 0
+            current, older = successor, current
+
+    async def _until_successor_is_due(self, current: ChildWorker) -> None:
+        await self._until(
+            lambda: self._must_go(current) or current.seconds_to_a_limit() <= self._lead,
+            wake_at=current.time_is_up_at - self._lead,
+        )
+
+    async def _hand_over(self, place: int, current: ChildWorker) -> ChildWorker | None:
+        """Returns the successor once it consumes, or `None` if none is needed any more."""
+        while not current.has_finished:
+            if current.generation < self._generation and not current.is_leaving:
+                async with self._reloading:  # one place at a time
+                    successor = await self._start(place)
+            else:
+                successor = await self._start(place)
+            await self._until(
+                lambda: self._must_go(current) or not successor.is_ready,  # noqa: B023
+                wake_at=current.time_is_up_at,
+            )
+            outdated = successor.generation < self._generation
+            if successor.is_ready and not outdated and not current.has_finished:
+                successor.go()
+                if not current.is_leaving:
+                    current.recycle(self._reason_to_go(current) or "")
+                return successor
+            successor.signal(signal.SIGTERM)
+        await self._until(lambda: current.returncode is not None)
+        return None
+
+    def _must_go(self, worker: ChildWorker) -> bool:
+        return worker.is_leaving or self._reason_to_go(worker) is not None
+
+    def _reason_to_go(self, worker: ChildWorker) -> str | None:
+        if worker.generation < self._generation:
+            return "received SIGHUP"
+        if (over := trio.current_time() - worker.time_is_up_at) < 0:
+            return None
+        limit = worker.settings.time_limit or 0
+        return f"uptime {limit + over:.1f} s reached the limit of {limit:.1f} s"
+
+    @property
+    def _lead(self) -> float:
+        return 1.5 * (self._start_seconds or 0) + 1
+
+    async def _start(self, place: int, *, first: bool = False) -> ChildWorker:
+        """A worker that is ready to fetch. If there is none to be had, this ends all places."""
+        for failures in range(1, FAILED_STARTS + 1):
+            settings = attrs.evolve(
+                limits_for(self._settings, place, first),
+                waits_for_broker=self._start_seconds is not None,  # it was there, and will be back
+            )
+            worker = ChildWorker(settings, self._generation, self._announce)
+            self._workers.append(worker)
+            self._nursery.start_soon(self._watch, worker)
+            await self._until(lambda: worker.is_ready or worker.returncode is not None)  # noqa: B023
+            if worker.is_ready:
+                self._start_seconds = trio.current_time() - worker.spawned_at
+                return worker
+            if worker.returncode == ExitCode.USAGE and self._start_seconds is None:
+                self._exit_code = ExitCode.USAGE  # it has said what is wrong
+                break
+            await trio.sleep(_BACKOFF.after(failures))
+        else:
+            logger.error("Giving up: a worker has failed to start %d times in a row", FAILED_STARTS)
+            self._exit_code = ExitCode.FATAL
+        self._places.cancel()
+        while True:
+            await trio.lowlevel.checkpoint()
+
+    async def _watch(self, worker: ChildWorker) -> None:
+        await worker.watch(self._board)
+        self._workers.remove(worker)
+        code = worker.returncode or 0
+        if code and not (code == -signal.SIGTERM and worker.began_at is None):
+            how = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
+            logger.error("Worker %d %s", worker.pid, how)
+
+    async def _obey(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                logger.info("Replacing each worker: received SIGHUP")
+                self._generation += 1
+                self._announce()
+            elif number == signal.SIGUSR1 or (
+                number == signal.SIGINT and self._places.cancel_called
+            ):
+                for worker in self._workers:
+                    worker.signal(number)
+            elif not self._places.cancel_called:
+                logger.info("Stopping all workers: received %s", signal.Signals(number).name)
+                self._places.cancel()
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news = trio.Event()
+
+    async def _until(self, condition: Callable[[], bool], wake_at: float = math.inf) -> None:
+        """Wait for something that only news of a worker, a signal or `wake_at` can bring about."""
+        while not condition():
+            with trio.move_on_at(max(wake_at, trio.current_time() + 0.001)):
+                await self._news.wait()

@@ -1,0 +1,1 @@
+"""Telling others how the workers are: HTTP, Prometheus, systemd and OpenTelemetry."""

@@ -1,0 +1,85 @@
+"""`--health`. It is served from threads, so that it answers while the loop is blocked."""
+
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+import msgspec
+
+from ...actors.errors import NexusError
+from . import prometheus
+from .board import Board
+
+_CONNECTIONS = 32
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, host: str, port: int, board: Board) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.board = board
+        self._room = threading.Semaphore(_CONNECTIONS)
+        super().__init__((host, port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._room.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        except OSError:
+            pass  # the client has gone
+        finally:
+            self._room.release()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 5
+
+    def do_GET(self) -> None:
+        board, path = self.server.board, self.path.partition("?")[0]
+        if path == "/metrics":
+            text = prometheus.render(board.metrics())
+            self._answer(HTTPStatus.OK, prometheus.CONTENT_TYPE, text.encode(errors="replace"))
+        elif path in ("/livez", "/readyz"):
+            health = board.health()
+            good = health.live if path == "/livez" else health.ready
+            body = {"state": health.state, "reason": health.reason, "workers": board.workers()}
+            status = HTTPStatus.OK if good else HTTPStatus.SERVICE_UNAVAILABLE
+            self._answer(status, "application/json", msgspec.json.encode(body) + b"\n")
+        else:
+            self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"try /livez, /readyz or /metrics\n")
+
+    do_HEAD = do_GET
+
+    def _answer(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes come every few seconds, and say nothing new."""
+
+
+@contextmanager
+def serve_health(host: str, port: int, board: Board) -> Iterator[None]:
+    try:
+        server = _Server(host, port, board)
+    except OSError as error:
+        raise NexusError(f"cannot serve --health on {host}:{port}: {error.strerror}") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

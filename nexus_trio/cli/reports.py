@@ -1,0 +1,29 @@
+"""What a worker process says about itself, to its parent or to its own health server."""
+
+import enum
+
+import attrs
+
+from ..worker.health import Health, HealthState
+from ..worker.metrics import Metric
+
+
+class Phase(enum.StrEnum):
+    STARTING = "starting"
+    READY = "ready"  #: Its lifespan is entered, and it waits for the word to fetch.
+    CONSUMING = "consuming"
+    LEAVING = "leaving"
+    FINISHED = "finished"  #: Leaving, and it needs no successor: the queue is empty.
+
+
+@attrs.frozen
+class Report:
+    phase: Phase = Phase.STARTING
+    health: Health = attrs.Factory(lambda: Health(HealthState.STARTING))
+    #: Whether it is leaving because of a limit.
+    recycled: bool = False
+    processed: int = 0
+    memory: int = 0
+    metrics: tuple[Metric, ...] = ()
+    #: If no report follows within so many seconds, the process is beyond its own help.
+    patience: float = 600

@@ -1,0 +1,174 @@
+"""The hard deadline: a thread that ends the process when the Trio loop cannot.
+
+Nothing is lost by that. What was in flight comes back as after any crash.
+"""
+
+import faulthandler
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from ...lifecycle.memory import resident_memory
+from ...lifecycle.thresholds import LifecycleThresholds
+from ...worker.handle import WorkerHandle
+from ...worker.stacks import thread_stack
+from ...worker.timeouts import STUCK_SECONDS
+from ..exits import ExitCode
+
+logger = logging.getLogger("nexus_trio.cli")
+
+#: After the shutdown timeout, the time to flush acks, leave the lifespan and close connections.
+CLEAN_UP_SECONDS = 5
+#: How often the loop says that it is running. It counts as blocked once it has missed a few.
+BEAT_SECONDS = 0.5
+_BLOCKED_SECONDS = 2
+_TICK_SECONDS = 0.25
+
+
+class HardDeadline:
+    """Other threads, and signal handlers, only ever set its attributes."""
+
+    def __init__(self, limits: LifecycleThresholds, stop_timeout: float) -> None:
+        self._limits = limits
+        self._stop_timeout = stop_timeout
+        self._handle: WorkerHandle | None = None
+        self._began = self._beat = time.monotonic()
+        self._fixed: list[tuple[float, str]] = []
+        #: Since when the worker should have been stopping, and why.
+        self._breach: tuple[float, str] | None = None
+        self._ended = threading.Event()
+        #: Called in the thread before a forced exit, and given little time.
+        self.last_rites: list[Callable[[], object]] = []
+
+    def watch(self, handle: WorkerHandle) -> None:
+        self._began = self._beat = time.monotonic()
+        self._handle = handle
+
+    def stop_watching(self) -> None:
+        self._handle = None
+
+    def beat(self) -> None:
+        self._beat = time.monotonic()
+
+    def end_in(self, seconds: float, cause: str) -> None:
+        self._fixed.append((time.monotonic() + seconds, f"{seconds:.3g} s after {cause}"))
+
+    def limit_reached(self, reason: str) -> None:
+        self._breach = self._breach or (time.monotonic(), reason)
+
+    @property
+    def blocked_seconds(self) -> float:
+        return 0 if self._handle is None else time.monotonic() - self._beat
+
+    def patience(self) -> float:
+        """The longest that this thread would wait from now, whatever the loop began to do."""
+        now, handle = time.monotonic(), self._handle
+        ends = [at for at, _ in self._fixed]
+        if handle is not None:
+            progress = handle.progress
+            call = min(progress.longest_timeout, max(-progress.overdue_seconds(), 0))
+            ends.append(now + call + STUCK_SECONDS)
+            limit = self._began + (self._limits.time_limit or math.inf)
+            ends.append(max(self._breach[0] if self._breach else limit, now) + self._grace)
+        return min(ends, default=math.inf) - now + _BLOCKED_SECONDS
+
+    @contextmanager
+    def enforced(self, on_tick: Callable[[], None] = lambda: None) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, args=(on_tick,), name="deadline", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+            thread.join(1)
+
+    def _run(self, on_tick: Callable[[], None]) -> None:
+        last = time.monotonic()
+        while not self._ended.wait(_TICK_SECONDS):
+            # If this thread stood still too, as under SIGSTOP, give the loop its turn first.
+            stood_still, last = time.monotonic() - last > _BLOCKED_SECONDS, time.monotonic()
+            if not stood_still and (verdict := self._verdict()):
+                end_by_force(f"{verdict}\n{self._evidence()}", self.last_rites)
+            on_tick()
+
+    @property
+    def _grace(self) -> float:
+        return max(self._stop_timeout, _BLOCKED_SECONDS)
+
+    def _verdict(self) -> str | None:
+        now, handle = time.monotonic(), self._handle
+        for at, cause in self._fixed:
+            if now >= at:
+                return f"still running {cause}"
+        if handle is None:
+            return None
+        progress, blocked = handle.progress, self.blocked_seconds
+        if blocked < _BLOCKED_SECONDS:
+            # A second more, to store the stuck message's attempt.
+            if progress.overdue_seconds() > STUCK_SECONDS + 1 and progress.only_stuck_calls_left():
+                return "a handler is past its timeout, and does not end"
+            return None
+        if (
+            progress.overdue_seconds() > STUCK_SECONDS
+            or blocked > progress.longest_timeout + STUCK_SECONDS
+        ):
+            return f"the loop is blocked past a handler's timeout, for {blocked:.0f} s now"
+        if reason := self._limits.breach(memory=resident_memory(), uptime=now - self._began):
+            self.limit_reached(reason)
+        if self._breach is not None and min(blocked, now - self._breach[0]) > self._grace:
+            return f"the loop is blocked past a limit, for {blocked:.0f} s now: {self._breach[1]}"
+        return None
+
+    def _evidence(self) -> str:
+        main = threading.main_thread().ident
+        calls = self._handle.progress.describe_calls(main) if self._handle else ""
+        if " in hand, at:" in calls and self.blocked_seconds < _BLOCKED_SECONDS:
+            return calls
+        stack = thread_stack(main)
+        return calls if stack in calls else f"{calls}The main thread is at:\n{stack}"
+
+
+def guard_exit() -> None:
+    """Python waits for ever for a thread that is left running. Call this just before it would."""
+
+    def give_up() -> None:
+        others = [t for t in threading.enumerate() if not t.daemon and t.is_alive()]
+        stacks = [f"{t.name} is at:\n{thread_stack(t.ident)}" for t in others]
+        main = f"The main thread is at:\n{thread_stack(threading.main_thread().ident)}"
+        end_by_force(f"a thread holds up the exit\n{''.join(stacks) or main}", [])
+
+    timer = threading.Timer(CLEAN_UP_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+
+
+def kill_if_the_gil_is_held(seconds: float) -> None:
+    """Call it again within `seconds`, or a timer that needs no GIL prints stacks and exits 1."""
+    with suppress(RuntimeError, OSError, ValueError):  # there is no standard error
+        faulthandler.dump_traceback_later(min(max(seconds, 1), 1e6), exit=True, file=2)
+
+
+def end_by_force(why: str, last_rites: list[Callable[[], object]]) -> NoReturn:
+    def last_words() -> None:
+        reason, _, stacks = why.partition("\n")
+        record = logger.makeRecord(
+            logger.name, logging.ERROR, __file__, 0,
+            "Ended by force: %s. Any messages in flight will be delivered again", (reason,), None,
+            sinfo=stacks.rstrip() or None,
+        )  # fmt: skip
+        logger.handle(record)
+        sys.stdout.flush()
+        for rite in last_rites:
+            rite()
+
+    # A full pipe may be the very thing that blocks the loop, so do not wait long for the write.
+    writer = threading.Thread(target=last_words, daemon=True)
+    writer.start()
+    writer.join(2)
+    os._exit(ExitCode.FORCED)

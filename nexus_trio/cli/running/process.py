@@ -1,0 +1,256 @@
+"""One run of a worker in this process, from its start-up to the last log line."""
+
+import gc
+import logging
+import math
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+import attrs
+import trio
+
+from ...actors.errors import describe
+from ...actors.nurseries import open_plain_nursery
+from ...actors.supervision import Backoff
+from ...lifecycle.memory import resident_memory
+from ...messenger.errors import TransportError
+from ...worker.handle import WorkerHandle
+from ...worker.health import Health, HealthState
+from ...worker.running import QUEUE_IS_EMPTY
+from ...worker.stacks import task_tree, thread_stack
+from ...worker.worker import Worker
+from ..app import load_worker
+from ..monitoring.otel import telemetry_from_environment
+from ..output import count_of, printable_lines
+from ..reports import Phase, Report
+from ..screen import Screen, share_streams
+from ..settings import Settings
+from .deadline import BEAT_SECONDS, CLEAN_UP_SECONDS, HardDeadline
+from .signals import Interrupted, Stopper
+
+logger = logging.getLogger("nexus_trio.cli")
+
+#: A loop that has been blocked for this long is reported as stalled.
+STALLED_SECONDS = 10
+
+
+class Overseer(Protocol):
+    """Whoever this process answers to: its parent, or just its own health server."""
+
+    def tell(self, report: Report) -> None:
+        """Called from any thread."""
+
+    async def wait_for_go(self) -> None: ...
+
+
+class WorkerProcess:
+    _nursery: trio.Nursery
+
+    def __init__(self, settings: Settings, overseer: Overseer) -> None:
+        self._settings = settings
+        self._overseer = overseer
+        self._deadline = HardDeadline(settings.thresholds, settings.stop_timeout)
+        self._stopper = Stopper(settings.stop_timeout, self._deadline)
+        self._screen: Screen | None = None
+        self._handle: WorkerHandle | None = None
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._recycle_reason: str | None = None
+        self._report = Report()
+        self._telling = threading.RLock()
+        self._told_at = -math.inf
+        self._began = time.monotonic()
+
+    def run(self) -> bool:
+        """Returns whether it stopped on a limit."""
+        settings, stopper = self._settings, self._stopper
+        with ExitStack() as stack:
+            stack.enter_context(stopper.catching_signals())
+            stack.enter_context(self._deadline.enforced(self._tick))
+            closed = share_streams(on_closed=lambda: stopper.request("the output was closed"))
+            screen = stack.enter_context(closed)
+            self._screen = screen if settings.draws_live_line else None
+            if hasattr(signal, "SIGUSR1"):
+                before = signal.signal(signal.SIGUSR1, lambda *_: self._show_tasks())
+                stack.callback(signal.signal, signal.SIGUSR1, before)
+            try:
+                with stopper.interruptible():
+                    worker = load_worker(settings.app)
+            except Interrupted:
+                worker = None
+            stack.enter_context(settings.logging())
+            if worker is None:
+                logger.info("Stopped during start-up: %s", stopper.reason)
+                return False
+            names = settings.symfony.choose_names(worker, settings.names)
+            settings.symfony.limit_queues(worker, names)
+            settings.symfony.log_idle()
+            self._settings = attrs.evolve(settings, names=names)
+            self._deadline.last_rites.append(stack.enter_context(telemetry_from_environment()))
+            gc.freeze()  # what was imported stays for good, so collections need not go through it
+            trio.run(self._main, worker)
+        return self._report.recycled
+
+    def recycle(self, reason: str) -> None:
+        """From any thread."""
+        self._deadline.limit_reached(reason)
+        self._recycle_reason = reason
+        if self._token is not None:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._recycle_if_asked)
+
+    def _recycle_if_asked(self) -> None:
+        if self._handle is not None and self._recycle_reason is not None:
+            self._handle.recycle(self._recycle_reason)
+
+    async def _main(self, worker: Worker) -> None:
+        self._token, reason = trio.lowlevel.current_trio_token(), "an error"
+        self._root = trio.lowlevel.current_task()
+        try:
+            async with open_plain_nursery() as self._nursery:
+                with self._stopper.calling(self._stop):
+                    reason = await self._run_worker(worker)
+                self._nursery.cancel_scope.cancel()
+        finally:
+            self._deadline.stop_watching()
+            self._update(self._leaving() if self._handle else self._report.phase)
+            self._log_end(reason)
+
+    async def _run_worker(self, worker: Worker) -> str:
+        settings, failures = self._settings, 0
+        while True:
+            try:
+                return await worker.run(
+                    names=settings.names or None,
+                    thresholds=settings.thresholds,
+                    until_empty=settings.until_empty,
+                    poll_interval=settings.poll_interval,
+                    shutdown_timeout=settings.shutdown_timeout,
+                    before_fetch=self._stand_by,
+                    measure=settings.health is not None,
+                    task_status=self,
+                )
+            except TransportError as error:
+                if self._handle is not None or not settings.waits_for_broker:
+                    raise
+                if not failures:
+                    logger.error("Waiting for the broker: %s", error)
+                self._set(Report(health=Health(HealthState.BROKER_AWAY, describe(error))))
+            await trio.sleep(Backoff().after(failures := failures + 1))
+
+    async def _stand_by(self) -> None:
+        self._set(Report(Phase.READY, memory=resident_memory()))
+        await self._overseer.wait_for_go()
+
+    def started(self, value: WorkerHandle | None = None) -> None:
+        """The worker's `task_status`. `nursery.start` would give the handle a moment later,
+        and a signal in that moment would cancel a worker that has begun to fetch.
+        """
+        assert value is not None
+        if self._nursery.cancel_scope.cancel_called:
+            return
+        self._handle, self._began = value, time.monotonic()
+        self._deadline.watch(value)
+        self._update(Phase.CONSUMING)
+        logger.info("Consuming with %s", self._settings.app)
+        self._nursery.start_soon(self._keep_beating)
+        self._nursery.start_soon(self._see_it_stop, value)
+        self._recycle_if_asked()
+        if self._screen is not None:
+            from .live import keep_live_line
+
+            self._nursery.start_soon(keep_live_line, self._screen, value, self._settings.thresholds)
+
+    # Stopping
+
+    def _stop(self) -> None:
+        reason, timeout = str(self._stopper.reason), self._stopper.timeout
+        if self._handle is None:  # still connecting or entering the lifespan: no message is held
+            self._nursery.cancel_scope.cancel()
+            return
+        self._handle.shutdown(timeout, reason=reason)
+        if timeout:
+            logger.info(
+                "Stopping: %s. Running handlers have %g s; a second Ctrl-C stops at once",
+                reason, timeout,
+            )  # fmt: skip
+        else:
+            logger.info("Stopping at once: running handlers are cancelled")
+
+    async def _see_it_stop(self, handle: WorkerHandle) -> None:
+        def stopping() -> None:
+            reason = str(handle.stop_reason)
+            self._deadline.limit_reached(reason)
+            left = handle.deadline - trio.current_time()
+            self._deadline.end_in(left + CLEAN_UP_SECONDS, "the stop began")
+            self._update(self._leaving())
+
+        # Not in this task, which would never run again if a handler then blocked the loop.
+        with handle.on_stopping(stopping):
+            await handle.wait_stopped()
+        seconds = self._settings.stop_timeout + CLEAN_UP_SECONDS
+        self._deadline.end_in(seconds, "the last handler ended: the lifespan does not end")
+
+    def _leaving(self) -> Phase:
+        empty = self._handle is not None and self._handle.stop_reason == QUEUE_IS_EMPTY
+        return Phase.FINISHED if empty else Phase.LEAVING
+
+    def _log_end(self, reason: str) -> None:
+        if self._handle is not None:
+            totals = self._handle.statistics()
+            logger.info(
+                "Stopped: %s. %s processed, %s, %d parked in %.1f s",
+                reason,
+                count_of(totals.processed, "message"),
+                count_of(totals.failed_attempts, "failed attempt"),
+                totals.parked,
+                time.monotonic() - self._began,
+            )
+        elif self._stopper.reason is not None:
+            logger.info("Stopped during start-up: %s", self._stopper.reason)
+
+    # Reports
+
+    async def _keep_beating(self) -> None:
+        while True:
+            await trio.sleep(BEAT_SECONDS)
+            self._deadline.beat()
+            self._update(self._report.phase)
+
+    def _update(self, phase: Phase) -> None:
+        if (handle := self._handle) is None:
+            return
+        recycled = phase is Phase.LEAVING and self._stopper.reason is None
+        metrics = tuple(handle.metrics()) if self._settings.health else ()
+        processed = handle.statistics().processed
+        self._set(Report(phase, handle.health(), recycled, processed, resident_memory(), metrics))
+
+    def _set(self, report: Report) -> None:
+        with self._telling:
+            self._report, self._told_at = report, time.monotonic()
+            if (blocked := self._deadline.blocked_seconds) > STALLED_SECONDS:
+                stalled = Health(HealthState.STALLED, f"the loop is blocked for {blocked:.0f} s")
+                report = attrs.evolve(report, health=stalled)
+            self._overseer.tell(attrs.evolve(report, patience=min(self._deadline.patience(), 1e6)))
+
+    def _tick(self) -> None:
+        """In the deadline's thread: speak for the loop when it is silent."""
+        with self._telling:
+            if time.monotonic() - self._told_at > 2 * BEAT_SECONDS:
+                self._set(self._report)
+
+    # SIGUSR1
+
+    def _show_tasks(self) -> None:
+        def show() -> None:
+            lines = [str(self._handle.tree())] if self._handle else []
+            if self._token is not None:
+                lines += ["Tasks:", *task_tree(self._root, "    ")]
+            lines += ["The main thread is at:", thread_stack(threading.main_thread().ident)]
+            print(printable_lines("\n".join(lines)), file=sys.stderr, flush=True)
+
+        # A thread works even if the loop is blocked, and the signal may have cut into a write.
+        threading.Thread(target=show, daemon=True).start()

@@ -1,0 +1,144 @@
+"""A worker's figures, for OpenTelemetry and for whoever asks the handle."""
+
+import bisect
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import attrs
+import trio
+from opentelemetry import metrics
+
+from ..actors.context import ActorContext
+from ..actors.system import ActorSystem
+from ..messenger.errors import TransportError
+from ..messenger.receiver.group import ReceiverGroup
+from ..messenger.receiver.telemetry import COUNTERS
+from ..messenger.transport import Transport
+
+#: The upper bounds of the duration histogram's buckets, in seconds.
+BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 600)
+DURATION = "messaging.process.duration"
+_GAUGES = {
+    "nexus.actor.mailbox.depth": "Messages waiting in a mailbox",
+    "nexus.messenger.messages.in_flight": "Messages that a receiver holds",
+    "nexus.messenger.lag": "Messages that are ready in the broker",
+}
+_LAG_SECONDS = 10
+# The SDK takes longer to record a duration than we take to handle a message.
+_RECORDED_A_SECOND = 500
+
+
+@attrs.frozen
+class Metric:
+    """One series. A histogram's `value` is its sum; its `buckets` are not cumulative."""
+
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    attributes: Mapping[str, str]
+    value: float
+    buckets: tuple[int, ...] = ()
+
+
+class Durations:
+    """How long one handler's calls take. The buckets are exact; OpenTelemetry may get a sample."""
+
+    def __init__(self, system: ActorSystem, attributes: Mapping[str, str]) -> None:
+        self._attributes = attributes
+        self._buckets = [0] * (len(BUCKETS) + 1)
+        self._total = 0.0
+        self._histogram = system.meter.create_histogram(
+            DURATION, "s", "Calls of a handler", explicit_bucket_boundaries_advisory=BUCKETS
+        )
+        self._credit_until = trio.current_time() - 1
+
+    def add(self, began: float, ended: float) -> None:
+        seconds = ended - began
+        self._total += seconds
+        self._buckets[bisect.bisect_left(BUCKETS, seconds)] += 1
+        if ended >= self._credit_until:
+            self._credit_until = max(self._credit_until, ended - 1) + 1 / _RECORDED_A_SECOND
+            self._histogram.record(seconds, self._attributes)
+
+    def metric(self) -> Metric:
+        return Metric(
+            DURATION, "histogram", "Calls of a handler", self._attributes, self._total,
+            tuple(self._buckets),
+        )  # fmt: skip
+
+
+class Measurements:
+    """Timing calls and asking brokers for their lag cost something, so they wait until wanted."""
+
+    def __init__(
+        self,
+        system: ActorSystem,
+        group: ReceiverGroup,
+        consumed: Mapping[str, Transport],
+        wanted: bool,
+    ) -> None:
+        self._system = system
+        self._group = group
+        self._consumed = consumed
+        self._durations: list[Durations] = []
+        self._lags: dict[str, int] = {}
+        provider = type(metrics.get_meter_provider())  # the API's own providers do nothing
+        self.wanted = wanted or not provider.__module__.startswith("opentelemetry.metrics.")
+
+    def durations_for(self, handler: str) -> Durations | None:
+        if not self.wanted:
+            return None
+        attributes = {"messaging.operation.name": "process", "nexus.handler": handler}
+        if len(self._consumed) == 1:
+            attributes.update(*(each.attributes for each in self._consumed.values()))
+        self._durations.append(Durations(self._system, attributes))
+        return self._durations[-1]
+
+    def collect(self) -> list[Metric]:
+        return [*self._counters(), *self._gauges(), *(each.metric() for each in self._durations)]
+
+    async def keep_gauges(self, ctx: ActorContext[None]) -> None:
+        """A behavior."""
+        ctx.nursery.start_soon(self._set_gauges)
+        for name in self._consumed:
+            ctx.nursery.start_soon(self._keep_lag, name)
+        async for _ in ctx:
+            pass
+
+    async def _set_gauges(self) -> None:
+        meter = self._system.meter
+        gauges = {name: meter.create_gauge(name, "{message}", _GAUGES[name]) for name in _GAUGES}
+        while True:
+            for metric in self._gauges():
+                gauges[metric.name].set(metric.value, metric.attributes)
+            await trio.sleep(1)
+
+    async def _keep_lag(self, name: str) -> None:
+        while True:
+            try:
+                self._lags[name] = (await self._consumed[name].statistics()).ready
+            except TransportError:
+                self._lags.pop(name, None)  # no figure is better than an old one
+            await trio.sleep(_LAG_SECONDS)
+
+    def _counters(self) -> Iterator[Metric]:
+        for telemetry in self._group.telemetries:
+            for name, description in COUNTERS.items():
+                value, attributes = telemetry.totals[name], telemetry.attributes
+                yield Metric(f"nexus.messenger.{name}", "counter", description, attributes, value)
+        for path, count in self._system.restarts.items():
+            attributes = {"nexus.actor.path": path}
+            yield Metric("nexus.actor.restarts", "counter", "Restarts", attributes, count)
+
+    def _gauges(self) -> Iterator[Metric]:
+        def gauge(name: str, attributes: Mapping[str, str], value: int) -> Metric:
+            return Metric(name, "gauge", _GAUGES[name], attributes, value)
+
+        for child in self._system.tree().children:
+            depth = sum(actor.mailbox_depth for actor in child)
+            yield gauge("nexus.actor.mailbox.depth", {"nexus.actor.path": child.actor.path}, depth)
+        for member in self._group.members:
+            attributes = member.telemetry.attributes
+            yield gauge("nexus.messenger.messages.in_flight", attributes, len(member.held))
+        for name, lag in self._lags.items():
+            yield gauge("nexus.messenger.lag", self._consumed[name].attributes, lag)

@@ -66,6 +66,9 @@ def default_logging(
             handler.addFilter(_has_no_other_handler)
             root.addHandler(handler)
             undo.callback(root.removeHandler, handler)
+            if as_json:
+                logging.captureWarnings(True)
+                undo.callback(logging.captureWarnings, False)
             if not quiet and ours.level == logging.NOTSET and root.level == logging.WARNING:
                 ours.setLevel(logging.INFO)
                 undo.callback(ours.setLevel, logging.NOTSET)

@@ -1,13 +1,15 @@
 """Trace context in message headers."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import attrs
 import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context
+
+from ..actors.errors import describe
 
 NEXUS_HEADER = "X-Nexus-Trace-Context"
 _W3C_HEADERS = ("traceparent", "tracestate", "baggage")
@@ -45,9 +47,22 @@ def sending_span(attributes: Mapping[str, str], count: int) -> AbstractContextMa
         return nullcontext()
     own = {"messaging.operation.name": "send", "messaging.operation.type": "send"}
     batch = {"messaging.batch.message_count": count} if count != 1 else {}
-    return provider.get_tracer("nexus_trio").start_as_current_span(
-        "messenger.send", kind=trace.SpanKind.PRODUCER, attributes={**attributes, **own, **batch}
-    )
+    return _producing(provider.get_tracer("nexus_trio"), {**attributes, **own, **batch})
+
+
+@contextmanager
+def _producing(tracer: trace.Tracer, attributes: Mapping[str, Any]) -> Iterator[None]:
+    # A recorded exception has its causes, and a broker's client may quote the DSN in those.
+    with tracer.start_as_current_span(
+        "messenger.send", kind=trace.SpanKind.PRODUCER, attributes=attributes,
+        record_exception=False, set_status_on_exception=False,
+    ) as span:  # fmt: skip
+        try:
+            yield
+        except Exception as error:
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(trace.StatusCode.ERROR, describe(error))
+            raise
 
 
 def trace_headers() -> dict[str, str]:

@@ -9,8 +9,8 @@ import trio
 from opentelemetry import metrics
 
 from ..actors.context import ActorContext
+from ..actors.errors import NexusError
 from ..actors.system import ActorSystem
-from ..messenger.errors import TransportError
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.receiver.telemetry import COUNTERS
 from ..messenger.transport import Transport
@@ -80,7 +80,10 @@ class Measurements:
         self._system = system
         self._group = group
         self._consumed = consumed
-        self._durations: list[Durations] = []
+        for name, transport in consumed.items():
+            # Queues of one name, in two files or on two brokers, must not share a series.
+            transport.attributes = {**transport.attributes, "nexus.endpoint": name}
+        self._durations: dict[str, Durations] = {}
         self._lags: dict[str, int] = {}
         provider = type(metrics.get_meter_provider())  # the API's own providers do nothing
         self.wanted = wanted or not provider.__module__.startswith("opentelemetry.metrics.")
@@ -88,14 +91,19 @@ class Measurements:
     def durations_for(self, handler: str) -> Durations | None:
         if not self.wanted:
             return None
-        attributes = {"messaging.operation.name": "process", "nexus.handler": handler}
+        attributes = {
+            "messaging.operation.name": "process",
+            "messaging.operation.type": "process",
+            "nexus.handler": handler,
+        }
         if len(self._consumed) == 1:
             attributes.update(*(each.attributes for each in self._consumed.values()))
-        self._durations.append(Durations(self._system, attributes))
-        return self._durations[-1]
+        # A handler that restarts goes on with its series.
+        return self._durations.setdefault(handler, Durations(self._system, attributes))
 
     def collect(self) -> list[Metric]:
-        return [*self._counters(), *self._gauges(), *(each.metric() for each in self._durations)]
+        durations = (each.metric() for each in self._durations.values())
+        return [*self._counters(), *self._gauges(), *durations]
 
     async def keep_gauges(self, ctx: ActorContext[None]) -> None:
         """A behavior."""
@@ -117,7 +125,7 @@ class Measurements:
         while True:
             try:
                 self._lags[name] = (await self._consumed[name].statistics()).ready
-            except TransportError:
+            except NexusError:
                 self._lags.pop(name, None)  # no figure is better than an old one
             await trio.sleep(_LAG_SECONDS)
 

@@ -53,9 +53,14 @@ class Progress:
         for slot in self.slots:
             if slot.is_stuck:
                 return f"{slot.task.name} is past its timeout, and does not end"
+        if (suspect := self._group.on_trial) is not None and not suspect.charged:
+            return None  # it waits for the broker to count its attempt
         # Handlers have their timeouts. This is for actors, and for whatever else could hang.
         seconds = self._now() - self._group.progressed_at
-        accounted_for = any(slot.deadline < math.inf or slot.waits_its_turn for slot in self.slots)
+        # A slot may also wait with messages in hand: for its turn, or for its batch to fill.
+        accounted_for = any(
+            s.deadline < math.inf or s.waits_its_turn or s.in_hand() for s in self.slots
+        )
         if self._group.out and not accounted_for and seconds > self.longest_timeout:
             return f"no message has finished for {seconds:.0f} s"
         return None

@@ -40,7 +40,9 @@ class Board:
             self._recycles += report.recycled and not before.recycled
             self._reports[pid] = (report, time.monotonic())
             self.has_consumed |= report.phase is Phase.CONSUMING
-            self.is_ending |= self._alone and report.phase in (Phase.LEAVING, Phase.FINISHED)
+            # Not at a recycle: systemd would cut its long wait for handlers to the stop timeout.
+            leaving = report.phase in (Phase.LEAVING, Phase.FINISHED) and not report.recycled
+            self.is_ending |= self._alone and leaving
 
     def remove(self, pid: int, exit_code: int) -> None:
         with self._lock:

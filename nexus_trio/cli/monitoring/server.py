@@ -20,6 +20,7 @@ _CONNECTIONS = 32
 
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    request_queue_size = _CONNECTIONS
 
     def __init__(self, host: str, port: int, board: Board) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,5 +1,8 @@
 """The `nexus-trio` command."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import click
 
 from .consume import consume
@@ -27,7 +30,8 @@ def main() -> None:
 
 def run() -> None:
     """`main`, as a whole process."""
+    process = SimpleNamespace(logs=nullcontext)  # `consume` puts its log format here
     try:
-        main(prog_name="nexus-trio")
+        main(prog_name="nexus-trio", obj=process)
     finally:
-        guard_exit()
+        guard_exit(process.logs)

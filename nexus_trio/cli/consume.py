@@ -89,6 +89,8 @@ def consume(ctx: click.Context, /, **options: Any) -> None:
     flags = SymfonyFlags.take_from(options)
     flags.set_environment()
     settings = Settings(**options, symfony=flags)
+    if ctx.obj is not None:
+        ctx.obj.logs = settings.logging
     try:
         code = _run(settings)
     except Exception as error:

@@ -27,3 +27,5 @@ class Report:
     metrics: tuple[Metric, ...] = ()
     #: If no report follows within so many seconds, the process is beyond its own help.
     patience: float = 600
+    #: What is wrong with APP or the flags. All workers find the same, so the parent says it.
+    usage_error: str | None = None

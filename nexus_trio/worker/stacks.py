@@ -1,57 +1,128 @@
 """Where tasks and threads are, as text. It only reads, so another thread may call it."""
 
+import os
 import sys
+import threading
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 import trio
 
 from ..actors.errors import printable
 
-_PLUMBING = ("trio", "contextlib", "threading", "outcome")
+_Frames = list[tuple[FrameType, int]]
+
+_PLUMBING = (
+    "trio.", "contextlib.", "threading.", "outcome.", "click.", "runpy.", "concurrent.",
+    "importlib.", "nexus_trio.cli.", "nexus_trio.__main__.",
+)  # fmt: skip
 
 
 def thread_stack(ident: int | None) -> str:
-    frame = sys._current_frames().get(ident or 0)
-    return _format(reversed(list(traceback.walk_stack(frame)))) if frame else ""
+    return _format(_thread_frames(ident))
+
+
+def busy_threads() -> Iterator[str]:
+    """The stack of each thread that is in the user's code: a `def` handler, or a blocked loop."""
+    names: dict[str, list[str]] = {}
+    for thread in threading.enumerate():
+        if frames := _from_users_code(_thread_frames(thread.ident)):
+            names.setdefault(_format(frames), []).append(thread.name)
+    for stack, (first, *others) in names.items():
+        yield f"Thread {_and_more(first, len(others))} is at:\n{stack.rstrip()}"
+
+
+def busy_tasks(task: trio.lowlevel.Task) -> Iterator[str]:
+    """The stack of each task, from this one down, that waits in the user's code."""
+    if frames := _from_users_code(_without_plumbing(task.iter_await_frames())):
+        yield f"Task {printable(_name(task))} is at:\n{_format(frames).rstrip()}"
+    for child in _children(task):
+        yield from busy_tasks(child)
 
 
 def task_stack(task: trio.lowlevel.Task) -> str:
     """Where a task waits, and where the tasks in its nurseries do."""
-    children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-    return _format(task.iter_await_frames()) + "".join(map(task_stack, children[:10]))
+    below = dict.fromkeys(map(task_stack, _children(task)[:10]))
+    return _format(_without_plumbing(task.iter_await_frames())) + "".join(below)
 
 
 def task_tree(task: trio.lowlevel.Task, indent: str = "") -> Iterator[str]:
     """A line for each task, with the place where it waits. Like tasks share a line."""
-    children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-    alike: dict[str, list[trio.lowlevel.Task]] = {}
-    for child in sorted(children, key=lambda each: each.name):
-        own_line = child.child_nurseries or " slot " not in child.name
-        alike.setdefault(str(id(child)) if own_line else _place(child), []).append(child)
-    for first, *others in alike.values():
-        more = f" and {len(others)} more" if others else ""
-        yield printable(f"{indent}{first.name}{more}: {_place(first)}")
-        yield from task_tree(first, indent + "    ")
+    alike = Counter(
+        (_name(child), _place(child), tuple(task_tree(child, indent + "  ")))
+        for child in _children(task)
+    )
+    for (name, place, below), count in sorted(alike.items()):
+        label = name if count == 1 else f"{name} x{count}"
+        yield printable(f"{indent}{label}: {place}" if place else f"{indent}{label}")
+        yield from below
+
+
+def _children(task: trio.lowlevel.Task) -> list[trio.lowlevel.Task]:
+    return [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+
+
+def _name(task: trio.lowlevel.Task) -> str:
+    if " slot " in task.name:
+        return "slot"
+    if task.name.startswith("/"):  # an actor's path
+        return task.name
+    return ".".join(task.name.split(".")[-2:])
 
 
 def _place(task: trio.lowlevel.Task) -> str:
+    """The user's own line if there is one: the libraries below it say less."""
     frames = _without_plumbing(task.iter_await_frames())
     if not frames:
-        return "not started"
-    frame, line = frames[-1]
-    return f"{frame.f_code.co_qualname} at {frame.f_code.co_filename}:{line}"
+        return ""
+    frame, line = ([each for each in frames if _is_users(each[0])] or frames)[-1]
+    code = frame.f_code
+    file = code.co_filename if _is_users(frame) else os.path.basename(code.co_filename)
+    return f"{code.co_name} at {file}:{line}"
 
 
-def _format(frames: Any) -> str:
-    return "".join(traceback.StackSummary.extract(iter(_without_plumbing(frames)[-20:])).format())
+def _and_more(name: str, others: int) -> str:
+    return f"{name} and {others} more" if others else name
 
 
-def _without_plumbing(frames: Any) -> list[tuple[FrameType, int]]:
-    return [
-        (frame, line)
-        for frame, line in frames
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
-    ]
+def _thread_frames(ident: int | None) -> _Frames:
+    frame = sys._current_frames().get(ident or 0)
+    return _without_plumbing(reversed(list(traceback.walk_stack(frame)))) if frame else []
+
+
+def _format(frames: _Frames) -> str:
+    shown = _from_users_code(frames) or frames
+    if len(shown) > 20:  # how it began and where it is
+        shown = shown[:5] + shown[-15:]
+    return "".join(traceback.StackSummary.extract(iter(shown)).format())
+
+
+def _from_users_code(frames: _Frames) -> _Frames:
+    first = next((n for n, (frame, _) in enumerate(frames) if _is_users(frame)), len(frames))
+    return frames[first:]
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = _module(frame).partition(".")[0]
+    if package == "nexus_trio" or package in sys.stdlib_module_names:
+        return False
+    return "site-packages" not in frame.f_code.co_filename or _has_a_worker(frame)
+
+
+def _has_a_worker(frame: FrameType) -> bool:
+    """An installed application lies among the libraries, but it is the one with a `Worker`."""
+    kinds = (type(value).__module__ for value in list(frame.f_globals.values()))
+    return "nexus_trio.worker.worker" in kinds
+
+
+def _module(frame: FrameType) -> str:
+    name = str(frame.f_globals.get("__name__"))
+    # The command's entry point, under any of its names, has nothing to say.
+    is_entry = name == "__main__" and frame.f_code.co_name == "<module>"
+    return "nexus_trio.__main__" if is_entry else name
+
+
+def _without_plumbing(frames: Iterable[tuple[FrameType, int]]) -> _Frames:
+    return [each for each in frames if not f"{_module(each[0])}.".startswith(_PLUMBING)]

@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-SUITES = ["sqlite", "redis", "rabbitmq", "kafka", "kafka_client"]
+SUITES = ["sqlite", "redis", "rabbitmq", "kafka", "kafka_client", "recycling"]
 
 parser = argparse.ArgumentParser(prog="nox -s bench --")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)}")

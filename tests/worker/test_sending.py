@@ -110,7 +110,8 @@ async def test_the_trace_is_carried_on(autojump_clock, monkeypatch, threaded):
     received = {span.attributes["nexus.message.type"]: span for span in recording.spans()}
     [shipping] = recording.spans("ship")
     assert shipping.parent.span_id == received["Order"].context.span_id
-    assert received["Refund"].parent.span_id == shipping.context.span_id
+    sends = {span.context.span_id: span for span in recording.spans("messenger.send")}
+    assert sends[received["Refund"].parent.span_id].parent.span_id == shipping.context.span_id
 
 
 class Digits:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from ...actors.errors import bare
+from ...actors.errors import ConfigurationError, bare
 from ..exits import ExitCode, report_error
 from ..reports import Phase, Report
 from ..running.deadline import guard_exit
@@ -73,7 +73,12 @@ def main() -> int:
     try:
         process.run()
     except Exception as error:
+        if isinstance(cause := bare(error), ConfigurationError):
+            link.tell(Report(usage_error=str(cause)))
+            return ExitCode.USAGE
         return report_error(bare(error), as_json=start.settings.log_format == "json")
     finally:
-        guard_exit()
+        for number in (signal.SIGTERM, signal.SIGINT):  # too late: let its exit hooks run
+            signal.signal(number, signal.SIG_IGN)
+        guard_exit(start.settings.logging)
     return ExitCode.OK

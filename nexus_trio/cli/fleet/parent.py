@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import attrs
 import trio
 
+from ...actors.errors import ConfigurationError, printable
 from ...actors.nurseries import open_plain_nursery
 from ...actors.supervision import Backoff
 from ..exits import ExitCode
@@ -37,6 +38,7 @@ class Parent:
         #: How long the last worker took to get ready. `None` until one has.
         self._start_seconds: float | None = None
         self._exit_code = ExitCode.OK
+        self._usage_error: str | None = None
 
     async def run(self) -> ExitCode:
         numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
@@ -54,30 +56,43 @@ class Parent:
                     worker.signal(signal.SIGTERM)
                 await self._until(lambda: not self._workers)
                 self._nursery.cancel_scope.cancel()
-        forced = any(worker.returncode in (ExitCode.FORCED, -signal.SIGKILL) for worker in last)
-        return self._exit_code or (ExitCode.FORCED if forced else ExitCode.OK)
+        if self._usage_error is not None:
+            raise ConfigurationError(self._usage_error)
+        for worker in last:
+            self._note_exit(worker)
+        return self._exit_code
 
     async def _keep_filled(self, place: int) -> None:
         """Each round, `current` consumes until a successor takes over."""
-        current, older = await self._start(place, first=True), None
+        current = await self._start(place, first=True)
         current.go()
-        crashes, short_lived = 0, False
+        alive, crashes, short_lived = [current], 0, False
         while True:
-            # Start the successor so that it is ready when needed, but keep no more than one old
-            # worker draining, or slow handlers would pile processes up.
             if not short_lived:
                 await self._until_successor_is_due(current)
-            await self._until(lambda: older is None or older.returncode is not None)  # noqa: B023
-            if current.returncode:
-                stable = trio.current_time() - current.spawned_at > _STABLE_SECONDS
-                crashes = 1 if stable else crashes + 1
+            # No more than two processes in a place, or slow handlers would pile them up.
+            await self._until(lambda: sum(each.returncode is None for each in alive) < 2)
+            # A worker that fails says that it leaves before it exits, so it may count a round late.
+            for ended in [each for each in alive if each.returncode is not None]:
+                alive.remove(ended)
+                stable = ended.ended_at - ended.spawned_at > _STABLE_SECONDS
+                crashes = 0 if not ended.returncode else 1 if stable else crashes + 1
+            if crashes and current.is_leaving and not current.has_finished:
                 await trio.sleep(_BACKOFF.after(crashes))
             if (successor := await self._hand_over(place, current)) is None:
+                self._note_exit(current)
                 return
+            # If workers last less long than they take to start, the next cannot start too soon.
             life = trio.current_time() - (current.began_at or 0)
-            short_lived = current.report.recycled and life < self._lead
-            crashes = crashes if current.returncode else 0
-            current, older = successor, current
+            short_lived = current.report.recycled and life < self._lead and not crashes
+            alive.append(current := successor)
+
+    def _note_exit(self, worker: ChildWorker) -> None:
+        """The last worker of a place decides the exit code, as it would with no parent."""
+        if worker.returncode in (ExitCode.FORCED, -signal.SIGKILL):
+            self._exit_code = self._exit_code or ExitCode.FORCED
+        elif worker.returncode not in (0, -signal.SIGTERM) and worker.began_at is not None:
+            self._exit_code = self._exit_code or ExitCode.FATAL
 
     async def _until_successor_is_due(self, current: ChildWorker) -> None:
         await self._until(
@@ -87,6 +102,7 @@ class Parent:
 
     async def _hand_over(self, place: int, current: ChildWorker) -> ChildWorker | None:
         """Returns the successor once it consumes, or `None` if none is needed any more."""
+        lost = 0
         while not current.has_finished:
             if current.generation < self._generation and not current.is_leaving:
                 async with self._reloading:  # one place at a time
@@ -103,6 +119,8 @@ class Parent:
                 if not current.is_leaving:
                     current.recycle(self._reason_to_go(current) or "")
                 return successor
+            if not successor.is_ready:  # it died as it stood by
+                await trio.sleep(_BACKOFF.after(lost := lost + 1))
             successor.signal(signal.SIGTERM)
         await self._until(lambda: current.returncode is not None)
         return None
@@ -136,8 +154,8 @@ class Parent:
             if worker.is_ready:
                 self._start_seconds = trio.current_time() - worker.spawned_at
                 return worker
-            if worker.returncode == ExitCode.USAGE and self._start_seconds is None:
-                self._exit_code = ExitCode.USAGE  # it has said what is wrong
+            if worker.report.usage_error is not None and self._start_seconds is None:
+                self._usage_error = worker.report.usage_error
                 break
             await trio.sleep(_BACKOFF.after(failures))
         else:
@@ -151,7 +169,10 @@ class Parent:
         await worker.watch(self._board)
         self._workers.remove(worker)
         code = worker.returncode or 0
-        if code and not (code == -signal.SIGTERM and worker.began_at is None):
+        if (error := worker.report.usage_error) is not None:
+            if self._start_seconds is not None:  # or else it is the command's own error
+                logger.error("Worker %d failed: %s", worker.pid, printable(error))
+        elif code and not (code == -signal.SIGTERM and worker.began_at is None):
             how = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
             logger.error("Worker %d %s", worker.pid, how)
 

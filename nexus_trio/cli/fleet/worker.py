@@ -19,6 +19,8 @@ from ...worker.health import HealthState
 from ..monitoring.board import Board
 from ..monitoring.systemd import VARIABLES
 from ..reports import Phase, Report
+from ..running.deadline import CLEAN_UP_SECONDS
+from ..running.signals import AT_ONCE_SECONDS
 from ..settings import Settings
 from .orders import Go, Recycle, Start, line_of
 from .plan import Forecast
@@ -28,6 +30,9 @@ logger = logging.getLogger("nexus_trio.cli")
 _decode_report = msgspec.json.Decoder(Report).decode
 
 START_SECONDS = 600
+_TICK_SECONDS = 0.5
+# What a worker's own deadline gets, to act before its parent does.
+_MARGIN_SECONDS = 3
 # Until a worker has set its handlers up, these would kill it.
 _IGNORED_AT_FIRST = "import signal as s; [s.signal(n, s.SIG_IGN) for n in (s.SIGHUP, s.SIGUSR1)]"
 
@@ -41,11 +46,14 @@ class ChildWorker:
         self.returncode: int | None = None
         self.spawned_at = trio.current_time()
         self.began_at: float | None = None
+        self.ended_at = math.inf
         self._on_news = on_news
         self._messages = Forecast(settings.limit)
         self._memory = Forecast(settings.memory_limit)
         self._heard_at = self.spawned_at
         self._kill_at = math.inf
+        #: Once it is told to stop, no report puts this off.
+        self._gone_by = math.inf
 
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -93,6 +101,10 @@ class ChildWorker:
         self._process.send_signal(number)
         if number in (signal.SIGTERM, signal.SIGINT):
             self._kill_unless_heard()
+            # A call into C can keep its signal handlers from running while its reports go on.
+            graceful = self.settings.stop_timeout + 2 * CLEAN_UP_SECONDS
+            seconds = graceful if number == signal.SIGTERM else AT_ONCE_SECONDS
+            self._gone_by = min(self._gone_by, trio.current_time() + seconds + _MARGIN_SECONDS)
 
     async def watch(self, board: Board) -> None:
         """Until it has exited. If this is cancelled, it is killed."""
@@ -108,6 +120,7 @@ class ChildWorker:
             finally:
                 self._process.kill()
                 self.returncode = self._process.wait()
+                self.ended_at = trio.current_time()
                 board.remove(self.pid, self.returncode)
                 self._on_news()
 
@@ -131,17 +144,26 @@ class ChildWorker:
             self._memory.add(self._heard_at, report.memory)
 
     def _kill_unless_heard(self) -> None:
-        self._kill_at = min(self._kill_at, trio.current_time() + self.settings.stop_timeout + 3)
+        seconds = self.settings.stop_timeout + _MARGIN_SECONDS
+        self._kill_at = min(self._kill_at, trio.current_time() + seconds)
 
     async def _kill_when_silent(self) -> None:
         """Its own deadline is a thread, which cannot run while another keeps the GIL."""
         while True:
-            await trio.sleep(0.5)
+            before = trio.current_time()
+            await trio.sleep(_TICK_SECONDS)
             now = trio.current_time()
+            if (pause := now - before) > 4 * _TICK_SECONDS:
+                # The parent stood still, as in a paused container. That is not the worker's time.
+                self._heard_at = now
+                self._kill_at += pause
+                self._gone_by += pause
             if now - self._heard_at > 2 and self._is_over_its_memory():
                 self._kill_unless_heard()
             if now > min(self._kill_at, self._heard_at + self.report.patience):
                 problem = f"has been silent for {now - self._heard_at:.0f} s"
+            elif now > self._gone_by:
+                problem = "does not stop"
             elif self.report.health.state is HealthState.STARTING and self._is_slow_to_start(now):
                 problem = f"is not ready after {START_SECONDS} s"
             else:

@@ -11,13 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NoReturn
+
+import trio
 
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
 from ...worker.handle import WorkerHandle
-from ...worker.stacks import thread_stack
+from ...worker.stacks import busy_tasks, busy_threads, thread_stack
 from ...worker.timeouts import STUCK_SECONDS
 from ..exits import ExitCode
 
@@ -29,6 +31,8 @@ CLEAN_UP_SECONDS = 5
 BEAT_SECONDS = 0.5
 _BLOCKED_SECONDS = 2
 _TICK_SECONDS = 0.25
+# The timer that needs no GIL cannot tell a held GIL from SIGSTOP, so it is never set shorter.
+_SHORTEST_GIL_SECONDS = 60
 
 
 class HardDeadline:
@@ -42,7 +46,9 @@ class HardDeadline:
         self._fixed: list[tuple[float, str]] = []
         #: Since when the worker should have been stopping, and why.
         self._breach: tuple[float, str] | None = None
+        self._calls: list[float] = []
         self._ended = threading.Event()
+        self.main_task: trio.lowlevel.Task | None = None
         #: Called in the thread before a forced exit, and given little time.
         self.last_rites: list[Callable[[], object]] = []
 
@@ -89,13 +95,24 @@ class HardDeadline:
             thread.join(1)
 
     def _run(self, on_tick: Callable[[], None]) -> None:
-        last = time.monotonic()
+        last, excused = time.monotonic(), False
         while not self._ended.wait(_TICK_SECONDS):
             # If this thread stood still too, as under SIGSTOP, give the loop its turn first.
-            stood_still, last = time.monotonic() - last > _BLOCKED_SECONDS, time.monotonic()
-            if not stood_still and (verdict := self._verdict()):
+            # Never twice in a row, or a loop of calls that each keep the GIL would go on for ever.
+            excused = not excused and time.monotonic() - last > _BLOCKED_SECONDS
+            last = time.monotonic()
+            self._notice_calls()
+            if not excused and (verdict := self._verdict()):
                 end_by_force(f"{verdict}\n{self._evidence()}", self.last_rites)
             on_tick()
+
+    def _notice_calls(self) -> None:
+        """Many short blocking calls in a row keep the beat waiting, but the loop is at work."""
+        if (handle := self._handle) is not None:
+            calls = [slot.deadline for slot in handle.progress.slots]
+            if calls != self._calls:
+                self._calls = calls
+                self.beat()
 
     @property
     def _grace(self) -> float:
@@ -131,17 +148,23 @@ class HardDeadline:
         if " in hand, at:" in calls and self.blocked_seconds < _BLOCKED_SECONDS:
             return calls
         stack = thread_stack(main)
-        return calls if stack in calls else f"{calls}The main thread is at:\n{stack}"
+        if stack and stack in calls:
+            return calls
+        # No handler is to blame, so look at the lifespan, the actors and the user's threads.
+        tasks = busy_tasks(self.main_task) if self.main_task else ()
+        others = "\n".join(list(dict.fromkeys([*busy_threads(), *tasks]))[:10])
+        return calls + (others or f"The main thread is at:\n{stack}")
 
 
-def guard_exit() -> None:
+def guard_exit(logs: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
     """Python waits for ever for a thread that is left running. Call this just before it would."""
 
     def give_up() -> None:
         others = [t for t in threading.enumerate() if not t.daemon and t.is_alive()]
         stacks = [f"{t.name} is at:\n{thread_stack(t.ident)}" for t in others]
         main = f"The main thread is at:\n{thread_stack(threading.main_thread().ident)}"
-        end_by_force(f"a thread holds up the exit\n{''.join(stacks) or main}", [])
+        with logs():
+            end_by_force(f"a thread holds up the exit\n{''.join(stacks) or main}", [])
 
     timer = threading.Timer(CLEAN_UP_SECONDS, give_up)
     timer.daemon = True
@@ -150,8 +173,9 @@ def guard_exit() -> None:
 
 def kill_if_the_gil_is_held(seconds: float) -> None:
     """Call it again within `seconds`, or a timer that needs no GIL prints stacks and exits 1."""
+    seconds = max(seconds, _SHORTEST_GIL_SECONDS)
     with suppress(RuntimeError, OSError, ValueError):  # there is no standard error
-        faulthandler.dump_traceback_later(min(max(seconds, 1), 1e6), exit=True, file=2)
+        faulthandler.dump_traceback_later(min(seconds, 1e6), exit=True, file=2)
 
 
 def end_by_force(why: str, last_rites: list[Callable[[], object]]) -> NoReturn:

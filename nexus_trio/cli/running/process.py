@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import os
 import signal
 import sys
 import threading
@@ -21,7 +22,7 @@ from ...messenger.errors import TransportError
 from ...worker.handle import WorkerHandle
 from ...worker.health import Health, HealthState
 from ...worker.running import QUEUE_IS_EMPTY
-from ...worker.stacks import task_tree, thread_stack
+from ...worker.stacks import busy_threads, task_tree
 from ...worker.worker import Worker
 from ..app import load_worker
 from ..monitoring.otel import telemetry_from_environment
@@ -83,7 +84,7 @@ class WorkerProcess:
                 worker = None
             stack.enter_context(settings.logging())
             if worker is None:
-                logger.info("Stopped during start-up: %s", stopper.reason)
+                self._log_end("a signal")
                 return False
             names = settings.symfony.choose_names(worker, settings.names)
             settings.symfony.limit_queues(worker, names)
@@ -108,7 +109,7 @@ class WorkerProcess:
 
     async def _main(self, worker: Worker) -> None:
         self._token, reason = trio.lowlevel.current_trio_token(), "an error"
-        self._root = trio.lowlevel.current_task()
+        self._root = self._deadline.main_task = trio.lowlevel.current_task()
         try:
             async with open_plain_nursery() as self._nursery:
                 with self._stopper.calling(self._stop):
@@ -209,7 +210,7 @@ class WorkerProcess:
                 totals.parked,
                 time.monotonic() - self._began,
             )
-        elif self._stopper.reason is not None:
+        elif self._stopper.reason is not None and self._settings.processes is None:
             logger.info("Stopped during start-up: %s", self._stopper.reason)
 
     # Reports
@@ -246,11 +247,14 @@ class WorkerProcess:
 
     def _show_tasks(self) -> None:
         def show() -> None:
-            lines = [str(self._handle.tree())] if self._handle else []
+            lines = [f"Worker {os.getpid()}"]
+            if self._handle is not None:
+                lines.append(str(self._handle.tree()))
             if self._token is not None:
                 lines += ["Tasks:", *task_tree(self._root, "    ")]
-            lines += ["The main thread is at:", thread_stack(threading.main_thread().ident)]
-            print(printable_lines("\n".join(lines)), file=sys.stderr, flush=True)
+            lines += busy_threads()
+            # One write, so that the trees of several processes do not mix.
+            print(printable_lines("\n".join(lines)) + "\n", end="", file=sys.stderr, flush=True)
 
         # A thread works even if the loop is blocked, and the signal may have cut into a write.
         threading.Thread(target=show, daemon=True).start()

@@ -1,0 +1,72 @@
+"""An APP for tests of the hard deadline and of `--processes`."""
+
+import psutil
+
+# The same rules with shorter waits. Each module has its own name for a constant it imports.
+HURRY = """
+from nexus_trio.cli.running import deadline, process, signals
+from nexus_trio.worker import timeouts
+timeouts.STUCK_SECONDS = deadline.STUCK_SECONDS = 0.3
+deadline.CLEAN_UP_SECONDS = process.CLEAN_UP_SECONDS = signals.CLEAN_UP_SECONDS = 1.5
+deadline._BLOCKED_SECONDS, deadline._TICK_SECONDS, process.BEAT_SECONDS = 0.6, 0.05, 0.1
+"""
+
+APP = """
+import contextlib, ctypes, os, threading, time
+import attrs, trio
+from nexus_trio import *
+
+@attrs.frozen
+class OrderPlaced:
+    order_id: int
+
+def note(text):
+    with open("notes", "a") as file:
+        file.write(f"{{text}}\\n")
+
+def hold_the_gil(seconds=600):
+    ctypes.PyDLL(None).sleep(seconds)
+
+async def ignore_cancellation():
+    with trio.CancelScope(shield=True):
+        await trio.sleep_forever()
+
+@contextlib.asynccontextmanager
+async def lifespan():
+    async with trio.open_nursery() as background:
+        {enter}
+        note(f"ready:{{os.getpid()}}")
+        yield
+        note(f"left:{{os.getpid()}}")
+        {leave}
+
+worker = Worker(
+    "sqlite:///orders.db?redeliver_timeout={lease}", lifespan=lifespan,
+    retry=RetryPolicy(max_retries={retries}, delay=0),
+)
+
+@worker.handler({options})
+{kind} ship(order: OrderPlaced):
+    note(f"began:{{os.getpid()}}")
+    {body}
+    note(order.order_id)
+"""
+
+
+def write_app(project, body="pass", **parts):
+    defaults = {"enter": "pass", "leave": "pass", "options": "", "kind": "async def"}
+    parts = {**defaults, "lease": 30, "retries": 1, **parts}
+    project.write("orders.py", HURRY, APP.format(body=body, **parts))
+
+
+def pids(project, event):
+    """The processes that noted `event`, in order."""
+    lines = project.read("notes").split()
+    return [int(line.partition(":")[2]) for line in lines if line.startswith(f"{event}:")]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

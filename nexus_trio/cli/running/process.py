@@ -60,6 +60,7 @@ class WorkerProcess:
         self._handle: WorkerHandle | None = None
         self._token: trio.lowlevel.TrioToken | None = None
         self._recycle_reason: str | None = None
+        self._was_shut_down = False  # as opposed to ended by an error
         self._report = Report()
         self._telling = threading.RLock()
         self._told_at = -math.inf
@@ -183,7 +184,7 @@ class WorkerProcess:
 
     async def _see_it_stop(self, handle: WorkerHandle) -> None:
         def stopping() -> None:
-            reason = str(handle.stop_reason)
+            self._was_shut_down, reason = True, str(handle.stop_reason)
             self._deadline.limit_reached(reason)
             left = handle.deadline - trio.current_time()
             self._deadline.end_in(left + CLEAN_UP_SECONDS, "the stop began")
@@ -224,7 +225,7 @@ class WorkerProcess:
     def _update(self, phase: Phase) -> None:
         if (handle := self._handle) is None:
             return
-        recycled = phase is Phase.LEAVING and self._stopper.reason is None
+        recycled = phase is Phase.LEAVING and self._stopper.reason is None and self._was_shut_down
         metrics = tuple(handle.metrics()) if self._settings.health else ()
         processed = handle.statistics().processed
         self._set(Report(phase, handle.health(), recycled, processed, resident_memory(), metrics))

@@ -82,6 +82,7 @@ class ReceiverActor:
                 nursery.start_soon(dispatcher.settler.run)  # shielded
                 nursery.start_soon(dispatcher.keep_time)
                 if dispatcher.priority is not None:
+                    dispatcher.priority.review()
                     nursery.start_soon(dispatcher.priority.watch_broker)
                 try:
                     with system.on_shutdown(dispatcher.close):

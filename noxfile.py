@@ -8,6 +8,8 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = ",".join(PROJECT["project"]["optional-dependencies"])
+# Hundreds of workers are started, and each would otherwise compile the package anew.
+COMPILED = {"PYTHONDONTWRITEBYTECODE": None}
 
 
 def install(session: nox.Session, *groups: str) -> None:
@@ -40,14 +42,14 @@ def layers(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after `--` go to pytest."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "worksteal"]))
+    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "worksteal"]), env=COMPILED)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, or those named after `--`."""
     install(session, "bench")
-    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+    session.run("python", "-m", "tests.benchmarks", *session.posargs, env=COMPILED)
 
 
 @nox.session

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import trio
@@ -12,6 +13,7 @@ from opentelemetry.context import Context, attach, detach
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .errors import AbandonedError
+from .observer import Observer
 from .parcel import Parcel
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ class Loop:
 
     def fail(self, error: BaseException | None) -> None:
         """Give up what is in hand: failed with `error`, or unfinished if there is none."""
+        if (observer := self.cell.system.observer) is not None:
+            observer.let_go(self, "unfinished" if error is None else "failed", error)
         hand, self.hand = self.hand, []
         for item in hand:
             if isinstance(item, Parcel):
@@ -151,7 +155,8 @@ class Reader(Generic[M]):
 
     def __init__(self, loop: MessageLoop[Any] | BatchLoop[Any]) -> None:
         self._loop = loop
-        self._next = loop.__anext__
+        observer = loop.cell.system.observer
+        self._next = loop.__anext__ if observer is None else partial(_observed, loop, observer)
         self._token = trio.lowlevel.current_trio_token()
 
     def __aiter__(self) -> Self:
@@ -167,3 +172,10 @@ class Reader(Generic[M]):
             loop.cell.sweep_at = 0  # the next loop to open looks for it
             with suppress(trio.RunFinishedError):  # a finalizer may run anywhere, so only signal
                 self._token.run_sync_soon(loop.cell.notice_left, loop)
+
+
+async def _observed(loop: MessageLoop[Any] | BatchLoop[Any], observer: Observer) -> Any:
+    observer.let_go(loop, "handled")
+    message = await loop.__anext__()
+    observer.took(loop)
+    return message

@@ -39,6 +39,8 @@ async def supervise(cell: Cell) -> None:
             cell.parent.child_escalated = True
         if announce and _is_cancelled():
             system.count_cut_off(actors=1, waiting=cell.depth)
+            if system.observer is not None:
+                system.observer.cancelled(path)
         raise
     finally:
         cell.halt()

@@ -18,6 +18,7 @@ from .errors import describe
 from .events import EventListener
 from .mailbox import Mailbox
 from .nurseries import open_plain_nursery
+from .observer import current_observer
 from .ref import ActorRef
 from .snapshots import ActorTree
 from .supervision import Supervision
@@ -38,6 +39,7 @@ class ActorSystem:
         meter_provider: metrics.MeterProvider | None,
     ) -> None:
         self.events = events
+        self.observer = current_observer.get()
         self.dead_letters = DeadLetters()
         #: Why the shutdown began, or `None` before it has.
         self.shutdown_reason: str | None = None
@@ -57,6 +59,8 @@ class ActorSystem:
         self._shutdown_callbacks: dict[object, Callable[[], object]] = {}
         self._cut_off = Counter[str]()
         self._stopped = trio.Event()
+        if self.observer is not None:
+            self.observer.system_opened(self)
 
     def spawn(
         self,
@@ -79,9 +83,14 @@ class ActorSystem:
         A second call can only bring the deadline closer.
         """
         require("timeout", timeout)
-        self._scope.deadline = min(self._scope.deadline, trio.current_time() + timeout)
-        if self.shutdown_reason is None:
-            self.shutdown_reason = reason
+        first, deadline = self.shutdown_reason is None, trio.current_time() + timeout
+        if self.has_stopped or not (first or deadline < self._scope.deadline):
+            return
+        self._scope.deadline = deadline
+        self.shutdown_reason = reason if first else self.shutdown_reason
+        if self.observer is not None:
+            self.observer.shutdown(self)
+        if first:
             for callback in list(self._shutdown_callbacks.values()):
                 callback()  # receivers stop fetching, and hand back what has not started
             self._root.stop()  # actors drain, from the last spawned to the first
@@ -95,6 +104,16 @@ class ActorSystem:
         return self._root.tree()
 
     # The rest is for behaviors that are part of the plumbing, such as a ReceiverActor.
+
+    def mailbox_depths(self) -> Iterator[tuple[str, int]]:
+        cells = list(self._root.children.values())
+        for cell in cells:
+            cells += cell.children.values()
+            yield cell.ref.path, cell.depth
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stopped.is_set()
 
     @property
     def deadline(self) -> float:
@@ -124,6 +143,8 @@ class ActorSystem:
 
     def emit(self, event: object, also: EventListener | None = None) -> None:
         """Give `event` to the system's listener, and to `also`. Their errors change nothing."""
+        if self.observer is not None:
+            self.observer.event(event)
         for listener in (self.events, None if also == self.events else also):
             if listener is not None:
                 try:

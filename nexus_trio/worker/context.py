@@ -7,6 +7,7 @@ from typing import Any, Generic, cast
 import trio
 from typing_extensions import TypeVar
 
+from .._bridge.turns import let_tasks_finish
 from ..messenger.envelope import Envelope
 from ..messenger.transport import Key
 from .sending import Sender
@@ -53,7 +54,7 @@ class HandlerContext(Generic[S]):
         """
         send = partial(self._sender.send, message, to=to, key=key, delay=delay, headers=headers)
         if not trio.lowlevel.in_trio_task():
-            return cast(Awaitable[None], trio.from_thread.run(send))
+            return cast(Awaitable[None], trio.from_thread.run(_for_thread, send))
         self.unconfirmed += 1
         return self._confirm(send)
 
@@ -62,3 +63,8 @@ class HandlerContext(Generic[S]):
             await send()
         finally:
             self.unconfirmed -= 1
+
+
+async def _for_thread(send: Callable[[], Awaitable[None]]) -> None:
+    await send()
+    await let_tasks_finish()

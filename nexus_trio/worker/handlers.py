@@ -12,8 +12,8 @@ from typing import Any
 import attrs
 import trio
 
-from .._bridge.clock import hold_the_clock
 from .._bridge.gil import share_the_gil
+from .._bridge.turns import thread_turn
 from ..actors.context import ActorContext
 from ..actors.errors import ConfigurationError
 from ..lifecycle.watchdog import recycle
@@ -147,7 +147,7 @@ class _Run:
 
         slot.in_thread = True
         try:
-            with hold_the_clock():
+            async with thread_turn():
                 [result] = await trio.to_thread.run_sync(
                     call, limiter=self._threads, thread_name=self._ctx.self.path
                 )

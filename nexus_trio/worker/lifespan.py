@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import trio
 
-from .._bridge.clock import hold_the_clock
+from .._bridge.turns import thread_turn
 from ..actors.errors import ConfigurationError
 
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
@@ -46,9 +46,10 @@ async def _in_own_thread(manager: AbstractContextManager[Any]) -> AsyncIterator[
     with ThreadPoolExecutor(1, "lifespan") as thread:
 
         async def call(function: Callable[..., Any], *args: object) -> Any:
-            with trio.CancelScope(shield=True), hold_the_clock():
-                call = thread.submit(context.run, function, *args)
-                await trio.to_thread.run_sync(call.exception)
+            with trio.CancelScope(shield=True):
+                async with thread_turn():
+                    call = thread.submit(context.run, function, *args)
+                    await trio.to_thread.run_sync(call.exception)
             return call.result()
 
         state = await call(manager.__enter__)

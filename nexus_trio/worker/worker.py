@@ -13,7 +13,7 @@ from ..actors.errors import ConfigurationError
 from ..actors.events import EventListener
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.retry import RetryPolicy
-from ..messenger.serializer import JsonSerializer, require_message_class
+from ..messenger.serializer import JsonSerializer, Serializer, require_message_class
 from ..messenger.transport import Transport
 from ..transports.opening import open_transport
 from .endpoint import Endpoint, choose_endpoint, name_endpoints
@@ -125,8 +125,11 @@ class Worker:
     def connect(self, name: str | None = None) -> AbstractAsyncContextManager[Transport]:
         """Open one endpoint alone, to send or to inspect. The lifespan is not entered."""
         endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
-        serializer = endpoint.serializer or JsonSerializer(*self.types, default=endpoint.default)
-        return open_transport(endpoint.dsn, serializer, options=endpoint.options)
+        return open_transport(endpoint.dsn, self.serializer_for(name), options=endpoint.options)
+
+    def serializer_for(self, name: str | None = None) -> Serializer:
+        endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
+        return endpoint.serializer or JsonSerializer(*self.types, default=endpoint.default)
 
     async def run(
         self,

@@ -1,0 +1,147 @@
+"""Writing a timeline as actors work."""
+
+import itertools
+import math
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from ..actors.errors import describe
+from ..actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
+from ..actors.loops import Loop
+from ..actors.observer import current_observer
+from ..actors.parcel import Parcel
+from ..actors.system import ActorSystem
+from ..lifecycle.watchdog import LifecycleWatchdog
+from ..messenger.events import MessageParked, MessageRejected, MessageRetried
+from .timeline import Moment, Timeline, Work
+
+_short = reprlib.Repr()
+_short.maxother = _short.maxstring = 80
+
+
+class Recorder(trio.abc.Instrument):
+    """An observer of actors, and an instrument that reads the mailboxes before time moves on."""
+
+    def __init__(self, outer: "Recorder | None") -> None:
+        self._outer = outer
+        self.timeline = Timeline()
+        self.systems: list[ActorSystem] = []
+        self._clock = trio.lowlevel.current_clock().current_time
+        self._began = self._seen = self._clock()
+        self._open: dict[Loop, tuple[float, int, str]] = {}
+        self._deadlines: dict[ActorSystem, float] = {}
+
+    def note(self, actor: str, kind: str, text: str = "", depth: int | None = None) -> None:
+        self.timeline.moments.append(Moment(self._clock() - self._began, actor, kind, text, depth))
+
+    # As an observer
+
+    def system_opened(self, system: ActorSystem) -> None:
+        self.systems.append(system)
+        if self._outer is not None:
+            self._outer.systems.append(system)
+
+    def event(self, event: object) -> None:
+        match event:
+            case ActorStarted(path):
+                self.note(path, "started")
+            case ActorFailed(path, error):
+                self.note(path, "crashed", describe(error, 80))
+            case ActorRestarted(path, restarts):
+                self.note(path, "restarted", f"(time {restarts})")
+            case ActorStopped(path):
+                self.note(path, "stopped")
+                self._set_depth(path, self._clock(), 0)
+            case MessageRetried(message, _, _, delay):
+                self.note("", "retried", f"{_short.repr(message)} in {delay:.3f} s")
+            case MessageParked(message) | MessageRejected(message):
+                self.note("", "parked", _short.repr(message))
+
+    def took(self, loop: Loop) -> None:
+        if isinstance(loop.cell.behavior, LifecycleWatchdog):
+            return  # its reports would be half of the picture
+        messages = [item.message if isinstance(item, Parcel) else item for item in loop.hand]
+        label = _short.repr(messages[0] if loop.size == 1 else messages)
+        taken = {row for other, (_, row, _) in self._open.items() if other.cell is loop.cell}
+        row = next(row for row in itertools.count() if row not in taken)
+        self._open[loop] = (self._clock() - self._began, row, label)
+        self.note(loop.cell.ref.path, "took", label, loop.cell.depth)
+
+    def let_go(self, loop: Loop, outcome: str, error: BaseException | None = None) -> None:
+        if loop in self._open:
+            start, row, label = self._open.pop(loop)
+            path, now = loop.cell.ref.path, self._clock() - self._began
+            self.timeline.work.append(Work(path, row, start, now, outcome, label))
+            self.note(path, outcome, label if error is None else f"{label}: {describe(error, 80)}")
+
+    def shutdown(self, system: ActorSystem) -> None:
+        left = system.deadline - self._clock()
+        limit = f"deadline in {left:g} s" if left < math.inf else "no deadline"
+        self._deadlines[system] = system.deadline
+        self.note("", "shutdown", f"({system.shutdown_reason}), {limit}")
+
+    def cancelled(self, path: str) -> None:
+        self._notice_deadlines()
+        self.note(path, "cancelled")
+
+    # As an instrument
+
+    def after_io_wait(self, timeout: float) -> None:
+        if (now := self._clock()) != self._seen:
+            self.systems = [system for system in self.systems if not system.has_stopped]
+            for system in self.systems:
+                if system.observer is self:
+                    for path, depth in system.mailbox_depths():
+                        self._set_depth(path, self._seen, depth)
+            self._seen = now
+            self._notice_deadlines()
+
+    def _set_depth(self, path: str, at: float, depth: int) -> None:
+        steps = self.timeline.depths.setdefault(path, [])
+        if depth != (steps[-1][1] if steps else 0):
+            steps.append((at - self._began, depth))
+
+    def _notice_deadlines(self) -> None:
+        for system, deadline in list(self._deadlines.items()):
+            if deadline <= self._clock():
+                del self._deadlines[system]
+                if not system.has_stopped:
+                    self.note("", "deadline")
+
+    def pass_outward(self) -> None:
+        """Only the innermost recorder observes. The one around it gets its timeline at the end."""
+        if self._outer is not None:
+            self._outer.timeline.include(self.timeline, self._began - self._outer._began)
+
+
+def _current() -> Recorder | None:
+    observer = current_observer.get()
+    return observer if isinstance(observer, Recorder) else None
+
+
+@contextmanager
+def recording() -> Iterator[Recorder]:
+    outer = _current()
+    current_observer.set(recorder := Recorder(outer))
+    trio.lowlevel.add_instrument(recorder)
+    try:
+        yield recorder
+    finally:
+        trio.lowlevel.remove_instrument(recorder)
+        current_observer.set(outer)
+        recorder.pass_outward()
+
+
+@contextmanager
+def record_timeline() -> Iterator[Timeline]:
+    """Record the actor systems that are opened within the block. Use it inside Trio."""
+    with recording() as recorder:
+        yield recorder.timeline
+
+
+def note_fault(text: str) -> None:
+    if recorder := _current():
+        recorder.note("", "fault", text)

@@ -3,7 +3,7 @@
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "layers", "tests"]
+nox.options.sessions = ["lint", "types", "layers", "docs", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -39,6 +39,13 @@ def layers(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, in build/site. Warnings fail."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict", "--config-file", ".mkdocs.yml")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after `--` go to pytest."""
     install(session, "test")
@@ -57,3 +64,10 @@ def kafka(session: nox.Session) -> None:
     """Serve Kafka on 127.0.0.1:9092 for the examples. With `-- fetch`, only get its jars."""
     session.install("trustme")
     session.run("python", "-m", "tests.support.kafka_server", *session.posargs)
+
+
+@nox.session
+def course(session: nox.Session) -> None:
+    """Make the course's pictures, excerpts and outputs from its lesson files."""
+    session.install("-e", ".")
+    session.run("python", "examples/course/build.py")

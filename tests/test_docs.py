@@ -5,6 +5,7 @@
 - In ```console, lines that start with `$ ` are run, and the others are their output.
 - In output, `...` stands for anything.
 - A page that names a broker's usual address gets the tests' own server in its place.
+- A block after `<!-- excerpt ... -->` is part of a lesson's file, and test_course.py checks it.
 - ```sh installs or tests the project itself, which is what CI does.
 """
 
@@ -27,6 +28,7 @@ SERVERS = {
     "localhost:5672": "rabbitmq",
 }
 FENCE = re.compile(r"^```(\w*)(?: title=\"(.+?)\")?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+EXCERPT = re.compile(r"^<!-- excerpt .*?^```$", re.MULTILINE | re.DOTALL)
 
 
 def run(command, folder):
@@ -59,7 +61,7 @@ def name(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=name)
 def test_the_examples_run_as_shown(page, tmp_path, request):
-    text = page.read_text()
+    text = EXCERPT.sub("", page.read_text())
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for usual, fixture in SERVERS.items():
         if usual in text:

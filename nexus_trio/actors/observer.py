@@ -29,3 +29,6 @@ class Observer(Protocol):
 
 #: A system reports to the observer of the task that opened it.
 current_observer: ContextVar[Observer | None] = ContextVar("current_observer", default=None)
+
+#: Set by a task that only takes a reading, every so many seconds. Its timer ends no deadlock.
+measures_every: ContextVar[float] = ContextVar("measures_every")

@@ -17,6 +17,7 @@ from .dead_letters import DeadLetters
 from .errors import describe
 from .events import EventListener
 from .mailbox import Mailbox
+from .meters import get_meter
 from .nurseries import open_plain_nursery
 from .observer import current_observer
 from .ref import ActorRef
@@ -43,7 +44,7 @@ class ActorSystem:
         self.dead_letters = DeadLetters()
         #: Why the shutdown began, or `None` before it has.
         self.shutdown_reason: str | None = None
-        self.meter = metrics.get_meter("nexus_trio", meter_provider=meter_provider)
+        self.meter = get_meter(meter_provider)
         self.failure_log = ThrottledLog(logger, "actor failures")
         self._listener_log = ThrottledLog(logger, "errors in event listeners")
         self._tracer_provider = tracer_provider

@@ -10,6 +10,7 @@ import trio
 from ..actors.checks import require, require_instance, require_positive
 from ..actors.context import ActorContext
 from ..actors.errors import describe
+from ..actors.observer import measures_every
 from ..actors.system import ActorSystem
 from ..actors.throttle import ThrottledLog
 from .memory import resident_memory
@@ -90,6 +91,8 @@ class _Watch:
         settings = self._settings
         interval = settings.check_interval if settings.thresholds.memory_limit_bytes else math.inf
         tick = self._started + interval
+        if interval < math.inf == self._expires and settings.memory_probe is resident_memory:
+            measures_every.set(interval)
         while self._ctx.system.shutdown_reason is None:
             await trio.sleep_until(min(tick, self._expires))
             if trio.current_time() >= tick:

@@ -10,6 +10,7 @@ from opentelemetry import metrics
 
 from ..actors.context import ActorContext
 from ..actors.errors import NexusError
+from ..actors.observer import measures_every
 from ..actors.system import ActorSystem
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.receiver.telemetry import COUNTERS
@@ -114,6 +115,7 @@ class Measurements:
             pass
 
     async def _set_gauges(self) -> None:
+        measures_every.set(1)
         meter = self._system.meter
         gauges = {name: meter.create_gauge(name, "{message}", _GAUGES[name]) for name in _GAUGES}
         while True:
@@ -122,6 +124,7 @@ class Measurements:
             await trio.sleep(1)
 
     async def _keep_lag(self, name: str) -> None:
+        measures_every.set(_LAG_SECONDS)
         while True:
             try:
                 self._lags[name] = (await self._consumed[name].statistics()).ready

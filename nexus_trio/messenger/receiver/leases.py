@@ -31,7 +31,7 @@ class Leases:
 
     def taken(self, at: float) -> None:
         """Messages were leased, no earlier than `at`."""
-        if self._due == math.inf:
+        if self._due == math.inf and self._interval < math.inf:
             self._due = at + self._interval
             self._wakeup.set()
             self._watch_wakeup.set()

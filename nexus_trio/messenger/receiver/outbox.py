@@ -71,4 +71,5 @@ class Outbox(Generic[T]):
                 del self.items[: len(batch)]
                 failures, size = 0, min(2 * size, _MAX_BATCH)
                 after_batch()
-                await trio.lowlevel.checkpoint()
+                if self.items:  # or else it is about to wait anyway
+                    await trio.lowlevel.checkpoint()

@@ -3,8 +3,8 @@
 import copy
 import random
 import traceback
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -19,6 +19,7 @@ from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.events import MessageConsumed, MessageRetried
 from ..messenger.failed import FailedMessage
+from ..messenger.retry import RetryAfter, root_cause
 from ..messenger.transport import MAX_MESSAGE_SIZE, Key, Transport, encode_key
 from ..transports.dsn import parse_size
 from ..transports.memory import MemoryBroker, MemoryTransport
@@ -99,10 +100,10 @@ class WorkerUnderTest(Sender):
         It also returns if the worker stops, on a limit.
         """
         while True:
-            while self.stop_reason is None and self._has_work():
+            while self.stop_reason is None and self._is_busy():
                 await self._changed.wait()
             await trio.testing.wait_all_tasks_blocked()
-            if self.stop_reason is not None or not self._has_work():
+            if self.stop_reason is not None or not self._is_busy():
                 return
 
     async def wait_stopped(self) -> str:
@@ -112,7 +113,10 @@ class WorkerUnderTest(Sender):
             await self._changed.wait()
         return self.stop_reason
 
-    def _has_work(self) -> bool:
+    def _is_busy(self) -> bool:
+        # A handler may still be at work on a message that was revoked, and handled again since.
+        if self.handle.stop_reason is not None or self.handle.statistics().in_flight:
+            return True
         endpoints = self._worker.endpoints
         consumed = (queue.broker for name, queue in self._queues.items() if endpoints[name].consume)
         return any(broker.entries or broker.delayed for broker in consumed)
@@ -160,6 +164,7 @@ class WorkerUnderTest(Sender):
 
     def _begin(self, task_status: trio.TaskStatus[None] | None, handle: WorkerHandle) -> None:
         self.handle = handle
+        self._announce()
         if self._closing:
             self._close()
         if task_status is not None:
@@ -181,12 +186,26 @@ class WorkerUnderTest(Sender):
         finally:
             transport.close()
 
+    @contextmanager
+    def _redirecting(self, nursery: trio.Nursery) -> Iterator[None]:
+        """The user's code may call `worker.connect()` itself, and must not reach a real broker."""
+        own = vars(self._worker)
+        before = own.get("connect")
+        own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._announce))
+        try:
+            yield
+        finally:
+            own.pop("connect", None)
+            if before is not None:
+                own["connect"] = before
+
     def _explain(self, error: BaseException) -> None:
         """A handler's error is retried or parked, so the test would fail without showing why."""
         retried = (event.error for event in self.events if isinstance(event, MessageRetried))
+        unexpected = (each for each in retried if not isinstance(root_cause(each), RetryAfter))
         tracebacks = [
-            *("".join(traceback.format_exception(each)).rstrip() for each in retried),
-            *(each.traceback or each.error for each in self.failed if each.attempts <= 1),
+            *((each.traceback or each.error).rstrip() for each in self.failed),
+            *("".join(traceback.format_exception(each)).rstrip() for each in unexpected),
         ]
         for text in list(dict.fromkeys(tracebacks))[:_ERRORS_SHOWN]:
             error.add_note(f"A message failed in the worker:\n{text}")
@@ -230,8 +249,9 @@ async def open_worker(
     with recording() as recorder:
         app = WorkerUnderTest(worker, recorder.timeline)
         try:
-            with failing_on_deadlock(recorder):
+            with failing_on_deadlock(recorder), ExitStack() as until_stopped:
                 async with open_plain_nursery() as nursery:
+                    until_stopped.enter_context(app._redirecting(nursery))
                     await nursery.start(
                         app._keep_running, thresholds, own_lifespan, faults or NO_FAULTS
                     )

@@ -1,72 +1,149 @@
 """Failing at once when every task waits for another."""
 
 import math
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import trio
+from trio.lowlevel import Task
 
 from ..actors.errors import DeadlockError
+from ..actors.observer import measures_every
 from ..worker.stacks import task_tree
 from .recorder import Recorder
 
-_TRIOS_LONGEST_WAIT = 24 * 60 * 60
+_ROUNDS_BETWEEN_LOOKS = 64
+_THREAD_SECONDS = 5
+_OUTSIDE = {"to_thread_run_sync", "wait_readable", "wait_writable", "wait_overlapped"}
+_OUTSIDE |= {"wait_kevent", "wait_all_tasks_blocked", "SignalReceiver.__anext__"}
+
+
+class _Block:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.scope = trio.CancelScope()
+        self.report: str | None = None
 
 
 class _Detector(trio.abc.Instrument):
-    def __init__(self, recorder: Recorder, scope: trio.CancelScope) -> None:
-        self.report: str | None = None
-        self._recorder = recorder
-        self._scope = scope
+    """One for each run of Trio. A deadlock fails the innermost block."""
+
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
         self._task = trio.lowlevel.current_task()
+        self._token = trio.lowlevel.current_trio_token()
+        self._old_threads = set(threading.enumerate())
+        self._limiter = trio.to_thread.current_default_thread_limiter()
+        self._patience_ends: float | None = None
         self._rounds = 0
+        self._measuring: set[Task] = set()
+        self._measured_by = math.inf
 
     def before_io_wait(self, timeout: float) -> None:
+        if self._limiter.borrowed_tokens:
+            self._wait_for_threads(timeout)
+            return
+        self._patience_ends = None
         # Under an autojumping MockClock the loop never waits, but goes round and round.
         self._rounds += 1
-        suspicious = timeout >= _TRIOS_LONGEST_WAIT or self._rounds % 64 == 0
-        if suspicious and self.report is None and _nothing_can_happen():
-            trees = [str(each.tree()) for each in self._recorder.systems if not each.has_stopped]
-            lines = ["every task is waiting, and no timer is set", *trees, "Tasks:"]
-            self.report = "\n".join([*lines, *task_tree(_outermost(self._task), "    ")])
-            trio.lowlevel.current_trio_token().run_sync_soon(self._scope.cancel)
+        if (timeout > 0 or self._rounds >= _ROUNDS_BETWEEN_LOOKS) and _all_tasks_wait():
+            self._rounds = 0
+            if self.blocks[-1].report is None and self._nothing_can_happen():
+                self._fail(self.blocks[-1])
+
+    def _wait_for_threads(self, timeout: float) -> None:
+        """Keep the clock from jumping to a timeout while a task awaits `to_thread.run_sync`.
+
+        Only for a while, since the thread might itself be waiting for virtual time to pass.
+        """
+        self._patience_ends = self._patience_ends or time.monotonic() + _THREAD_SECONDS
+        if timeout == 0 and time.monotonic() < self._patience_ends and _all_tasks_wait():
+            time.sleep(0.0002)
+            self._token.run_sync_soon(lambda: None)  # a round with an event in it is not idle
+
+    def _nothing_can_happen(self) -> bool:
+        tasks = list(_tasks_from(trio.lowlevel.current_root_task() or self._task))
+        measuring = {task for task in tasks if task.context.get(measures_every)}
+        if not measuring:
+            if trio.lowlevel.current_statistics().seconds_to_next_deadline < math.inf:
+                return False
+        elif any(_has_timer(task) for task in tasks if task not in measuring):
+            self._measuring = set()
+            return False
+        if any(map(_waits_for_the_world, tasks)) or self._has_own_threads():
+            self._measuring = set()
+            return False
+        if measuring and measuring != self._measuring:  # one more reading may yet breach a limit
+            longest = max(task.context[measures_every] for task in measuring)
+            self._measuring, self._measured_by = measuring, trio.current_time() + longest
+        return not measuring or trio.current_time() > self._measured_by
+
+    def _has_own_threads(self) -> bool:
+        """A thread that the test started may call into Trio at any time."""
+        new = set(threading.enumerate()) - self._old_threads
+        return any(not thread.name.startswith(("Trio thread", "lifespan_")) for thread in new)
+
+    def _fail(self, block: _Block) -> None:
+        systems = dict.fromkeys(system for each in self.blocks for system in each.recorder.systems)
+        trees = [str(system.tree()) for system in systems if not system.has_stopped]
+        tasks = task_tree(_outermost(self._task), "    ")
+        block.report = "\n".join(
+            ["every task is waiting, and no timer is set", *trees, "Tasks:", *tasks]
+        )
+        self._token.run_sync_soon(block.scope.cancel)
 
 
-def _nothing_can_happen() -> bool:
+def _all_tasks_wait() -> bool:
     run = trio.lowlevel.current_statistics()
-    if run.tasks_runnable or run.run_sync_soon_queue_size:
-        return False
-    root = trio.lowlevel.current_root_task()
-    return run.seconds_to_next_deadline == math.inf and not (root and _waits_for_the_world(root))
+    return not run.tasks_runnable and not run.run_sync_soon_queue_size
 
 
-def _waits_for_the_world(task: trio.lowlevel.Task) -> bool:
-    """Whether a thread, a socket or Trio's own idleness could still wake this task or one below."""
-    outside = {"to_thread_run_sync", "run_sync", "wait_readable", "wait_writable"}
-    outside |= {"wait_all_tasks_blocked", "wait_overlapped", "wait_kevent"}
-    if "TrioToken" not in task.name and any(
-        frame.f_code.co_name in outside and frame.f_globals["__name__"].startswith("trio.")
+def _tasks_from(task: Task) -> Iterator[Task]:
+    yield task
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield from _tasks_from(child)
+
+
+def _has_timer(task: Any) -> bool:
+    """Trio has a public way to ask this only for the current task."""
+    return math.isfinite(task._cancel_status.effective_deadline())
+
+
+def _waits_for_the_world(task: Task) -> bool:
+    """Whether a thread, a socket, a signal or Trio's own idleness could still wake this task."""
+    return "TrioToken" not in task.name and any(
+        (frame.f_code.co_name in _OUTSIDE or frame.f_code.co_qualname in _OUTSIDE)
+        and frame.f_globals["__name__"].startswith("trio.")
         for frame, _ in task.iter_await_frames()
-    ):
-        return True
-    return any(_waits_for_the_world(c) for each in task.child_nurseries for c in each.child_tasks)
+    )
 
 
-def _outermost(task: trio.lowlevel.Task) -> trio.lowlevel.Task:
+def _outermost(task: Task) -> Task:
     """The task whose only parent is Trio's own."""
     while (nursery := task.parent_nursery) and nursery.parent_task.parent_nursery:
         task = nursery.parent_task
     return task
 
 
+_detector = trio.lowlevel.RunVar[_Detector | None]("detector", default=None)
+
+
 @contextmanager
 def failing_on_deadlock(recorder: Recorder) -> Iterator[None]:
-    with trio.CancelScope() as scope:
-        detector = _Detector(recorder, scope)
-        trio.lowlevel.add_instrument(detector)
-        try:
+    _detector.set(detector := _detector.get() or _Detector())
+    detector.blocks.append(block := _Block(recorder))
+    trio.lowlevel.add_instrument(detector)
+    try:
+        with block.scope:
             yield
-        finally:
+    finally:
+        detector.blocks.remove(block)
+        if not detector.blocks:
             trio.lowlevel.remove_instrument(detector)
-    if detector.report is not None:
-        raise DeadlockError(detector.report)
+            _detector.set(None)
+    if block.report is not None:
+        raise DeadlockError(block.report)

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import trio
 
@@ -20,6 +21,12 @@ from .timeline import Moment, Timeline, Work
 
 _short = reprlib.Repr()
 _short.maxother = _short.maxstring = 80
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def _label(message: object) -> str:
+    """Without memory addresses, which differ from one replay to the next."""
+    return _ADDRESS.sub("", _short.repr(message))
 
 
 class Recorder(trio.abc.Instrument):
@@ -33,6 +40,7 @@ class Recorder(trio.abc.Instrument):
         self._began = self._seen = self._clock()
         self._open: dict[Loop, tuple[float, int, str]] = {}
         self._deadlines: dict[ActorSystem, float] = {}
+        self.ended = False
 
     def note(self, actor: str, kind: str, text: str = "", depth: int | None = None) -> None:
         self.timeline.moments.append(Moment(self._clock() - self._began, actor, kind, text, depth))
@@ -40,9 +48,9 @@ class Recorder(trio.abc.Instrument):
     # As an observer
 
     def system_opened(self, system: ActorSystem) -> None:
+        if not self.ended:  # only now, since an instrument slows every round of the loop
+            trio.lowlevel.add_instrument(self)
         self.systems.append(system)
-        if self._outer is not None:
-            self._outer.systems.append(system)
 
     def event(self, event: object) -> None:
         match event:
@@ -56,15 +64,15 @@ class Recorder(trio.abc.Instrument):
                 self.note(path, "stopped")
                 self._set_depth(path, self._clock(), 0)
             case MessageRetried(message, _, _, delay):
-                self.note("", "retried", f"{_short.repr(message)} in {delay:.3f} s")
+                self.note("", "retried", f"{_label(message)} in {delay:.3f} s")
             case MessageParked(message) | MessageRejected(message):
-                self.note("", "parked", _short.repr(message))
+                self.note("", "parked", _label(message))
 
     def took(self, loop: Loop) -> None:
         if isinstance(loop.cell.behavior, LifecycleWatchdog):
             return  # its reports would be half of the picture
         messages = [item.message if isinstance(item, Parcel) else item for item in loop.hand]
-        label = _short.repr(messages[0] if loop.size == 1 else messages)
+        label = _label(messages[0] if loop.size == 1 else messages)
         taken = {row for other, (_, row, _) in self._open.items() if other.cell is loop.cell}
         row = next(row for row in itertools.count() if row not in taken)
         self._open[loop] = (self._clock() - self._began, row, label)
@@ -126,11 +134,12 @@ def _current() -> Recorder | None:
 def recording() -> Iterator[Recorder]:
     outer = _current()
     current_observer.set(recorder := Recorder(outer))
-    trio.lowlevel.add_instrument(recorder)
     try:
         yield recorder
     finally:
-        trio.lowlevel.remove_instrument(recorder)
+        recorder.ended = True
+        with suppress(KeyError):  # it saw no system
+            trio.lowlevel.remove_instrument(recorder)
         current_observer.set(outer)
         recorder.pass_outward()
 

@@ -80,12 +80,16 @@ class FaultyTransport(MemoryTransport):
 
     async def send_many(self, messages: Iterable[Any], **options: Any) -> None:
         await super().send_many(batch := list(messages), **options)
-        self._on_sent(batch)
+        if not self._life.crashed:
+            self._on_sent(batch)
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         # Outages spare sends, since an error or a wait could use a correct handler's attempt.
+        await self._begin()
         if not self._life.crashed:
-            await super()._publish(batch, delay)
+            self.broker.catch_up()
+            for message in batch:
+                self.broker.add(message, delay)
 
     async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
         await self._reach_broker()
@@ -120,7 +124,7 @@ class FaultyTransport(MemoryTransport):
 
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         await self._reach_broker()
-        return await super().release(deliveries)
+        return self._changed(await super().release(deliveries))
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         await self._reach_broker()

@@ -62,7 +62,10 @@ async def _run_with_restarts(cell: Cell) -> None:
             if error is None or cell.parent is None:
                 raise
             system.emit(ActorFailed(path, error))
-            if not isinstance(error, Exception) or _is_cancelled():
+            # A cancelled actor cannot restart, so its failure goes up. One that no budget counts,
+            # such as a broker's outage, does not turn fatal by coinciding with the cancellation.
+            cancelled, routine = _is_cancelled(), retried or cell.supervision.max_restarts is None
+            if not isinstance(error, Exception) or (cancelled and not routine):
                 raise
 
             directive = Directive(cell.supervision.decide(error))
@@ -74,7 +77,7 @@ async def _run_with_restarts(cell: Cell) -> None:
                 spent = " and has used up its restarts" if wait is None else ""
                 error.add_note(f"The actor {path} failed{spent}.")
                 raise
-            over = directive is Directive.STOP or (cell.stopping and not cell.depth)
+            over = cancelled or directive is Directive.STOP or (cell.stopping and not cell.depth)
             if over or not retried:  # whoever retries the message logs the failure
                 sequel = "it stops" if over else f"it restarts in {wait:.2g} s"
                 system.failure_log.log(
@@ -82,6 +85,7 @@ async def _run_with_restarts(cell: Cell) -> None:
                     error=error,
                 )  # fmt: skip
             if over:
+                await trio.lowlevel.checkpoint_if_cancelled()
                 return
 
         with trio.CancelScope() as cell.backoff:

@@ -53,6 +53,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def simulate(session: nox.Session) -> None:
+    """Simulate 10,000 seeds on all cores, or a count or a range such as `-- 200-299`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.simulation", *session.posargs, env=COMPILED)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, or those named after `--`."""
     install(session, "bench")

@@ -17,12 +17,13 @@ async def divider(numbers):
 
 
 async def keep_running(receive, restarts=3):
-    for left in reversed(range(restarts + 1)):
+    while True:
         try:
             return await divider(receive)
         except Exception:
-            if not left:
+            if not restarts:
                 raise
+        restarts -= 1
         await trio.sleep(1)
 
 

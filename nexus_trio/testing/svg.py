@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape
-from itertools import pairwise
+from itertools import chain, count, pairwise
 
 from ..actors.errors import printable
 from .timeline import Moment, Timeline, Work
 
-WIDTH, LEFT, RIGHT = 1280, 290, 1220
+WIDTH, LEFT, RIGHT = 1280, 290, 1190
 ROW, STRIP, DEPTH, BREAK, THIN, TYPE = 40, 28, 48, 56, 8, 20
 INK, BLUE, AMBER, RED, PURPLE = "#111111", "#005a9c", "#f5a623", "#b22c00", "#7b3294"
 
@@ -63,10 +63,16 @@ class _Axis:
     def cuts(self) -> list[float]:
         return [self.x(end) + BREAK / 2 for _, end in self.spans[:-1]]
 
-    def ticks(self) -> Iterator[float]:
-        least = 100 / self.scale
-        days = (m * 86400 * 10.0**e for e in range(300) for m in (1, 2, 5))
-        step = next(s for steps in (_STEPS, days) for s in steps if s >= least)
+    def ticks(self) -> list[float]:
+        """Multiples of the smallest round step that leaves room for their labels."""
+        days = (m * 86400 * 10.0**e for e in count() for m in (1, 2, 5))
+        step = next(s for s in chain(_STEPS, days) if s * self.scale >= 100 and self._has_room(s))
+        return list(self._multiples(step))
+
+    def _has_room(self, step: float) -> bool:
+        return all(_width(_duration(t)) + 16 < step * self.scale for t in self._multiples(step))
+
+    def _multiples(self, step: float) -> Iterator[float]:
         for start, end in self.spans:
             counts = range(math.ceil(start / step - 1e-9), math.floor(end / step + 1e-9) + 1)
             yield from [min(max(n * step, start), end) for n in counts] or [start]
@@ -89,8 +95,8 @@ def _duration(seconds: float) -> str:
         return f"{seconds * 1000:.4g} ms"
     rest, words = round(seconds, 3), []
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        count, rest = divmod(rest, size)
-        words += [f"{count:g} {unit}"] if count else []
+        whole, rest = divmod(rest, size)
+        words += [f"{whole:g} {unit}"] if whole else []
     return " ".join([*words, f"{round(rest, 3):g} s"] if rest or not words else words)
 
 
@@ -160,14 +166,18 @@ class _Picture:
             self._text(20, self.y + 26, "messages and faults")
             self._marks(system, self.y + 20)
             self.y += ROW
-        actors = list(dict.fromkeys([*moments, *(work.actor for work in self.timeline.work)]))
+            self._name_faults([moment for moment in system if moment.kind == "fault"])
+        # Task order is shuffled, so names decide among actors that start together.
+        starts = {work.actor: 0.0 for work in self.timeline.work}
+        starts |= {actor: own[0].time for actor, own in moments.items()}
+        actors = sorted(starts, key=lambda actor: (starts[actor], actor))
         for number, (actor, name, level) in enumerate(_as_tree(actors)):
             start = self.y
             self._text(20 + 18 * level, start + 32, _fit(name, LEFT - 44 - 18 * level, 22), size=22)
             self._lane(actor, moments[actor])
             if number % 2 == 0:
                 self.ground.append(_rect(0, start, WIDTH, self.y - start, 'fill="#f5f5f5"'))
-        self.ground += [_line(x, top - 6, x, self.y, _LINES[kind]) for x, kind in lines]
+        self.shapes += [_line(x, top - 6, x, self.y, _LINES[kind]) for x, kind in lines]
         self._time_axis(top)
         self._legend()
         head = (
@@ -201,6 +211,13 @@ class _Picture:
             self._centred(x, self.y - 12, kind, RED if kind == "deadline" else INK)
         return lines
 
+    def _name_faults(self, faults: list[Moment]) -> None:
+        """A few faults get a line of words each, from their mark on. Many would be a wall."""
+        for fault in faults if len(faults) <= 5 else []:
+            x, text = self.axis.x(fault.time), _fit(fault.text, RIGHT - LEFT)
+            self._text(min(x - 6, WIDTH - 8 - _width(text)), self.y + 16, text, RED)
+            self.y += 26
+
     def _lane(self, actor: str, moments: list[Moment]) -> None:
         rows: dict[int, list[Work]] = defaultdict(list)
         for work in self.timeline.work:
@@ -225,6 +242,7 @@ class _Picture:
                 start = max(start, bars[-1][1]) if bars and end > bars[-1][1] + THIN else start
                 bars.append((start, max(end, start + THIN), [work]))
         nexts = [*(bar[0] for bar in bars[1:]), WIDTH]
+        previous = 0.0
         for (start, end, group), following in zip(bars, nexts, strict=True):
             outcomes = [o for o in _BARS if any(work.outcome == o for work in group)]
             self.shown.update(outcomes)
@@ -237,8 +255,9 @@ class _Picture:
                 self._text(
                     start + 6, self.y + 25, inside, "white" if "handled" in outcomes else INK
                 )
-            else:
+            elif start > previous + THIN:  # beside a run of bars it would seem to name them all
                 self._text(end + 5, self.y + 25, _short(label, following - end - 12))
+            previous = end
         self.y += ROW
 
     def _life(self, moments: list[Moment], y: float) -> None:

@@ -57,6 +57,15 @@ def test_children_are_indented_under_their_parent():
     assert float(a.get("x")) == float(b.get("x")) < float(child.get("x"))
 
 
+def test_a_fault_is_named():
+    assert "the ack is lost" in words(Timeline([Moment(1, "", "fault", "the ack is lost")]))
+
+
+def test_the_order_of_tasks_within_an_instant_does_not_change_the_picture():
+    moments = [Moment(0, path, "started") for path in ("/user/a", "/user/b")]
+    assert Timeline(moments).svg() == Timeline(moments[::-1]).svg()
+
+
 def test_users_text_stays_text():
     shown = words(working((0, 1), label="<b>&\x00\ud800"), "</svg>\x1b")
     assert {"<b>&\\x00\\ud800", "</svg>\\x1b"} <= set(shown)

@@ -14,9 +14,12 @@ async def session(ctx, say_goodbye):
 
 
 def test_the_goodbye_gets_two_seconds_and_no_more():
+    async def slow_goodbye():
+        await trio.sleep(60)
+
     async def main():
         async with open_actor_system() as system:
-            system.spawn(session, lambda: trio.sleep(60))
+            system.spawn(session, slow_goodbye)
             system.shutdown(timeout=5)
         assert trio.current_time() == 5 + 2
 

@@ -149,7 +149,8 @@ class FaultyTransport(MemoryTransport):
             raise TransportError("the simulated broker is away")
 
     def _changed(self, lost: Sequence[Delivery]) -> Sequence[Delivery]:
-        self._life.on_change()
+        if not self.broker.entries:  # or else there is no point in waking `wait_idle`
+            self._life.on_change()
         return lost
 
 

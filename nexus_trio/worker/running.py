@@ -140,9 +140,12 @@ class Run:
             name="watchdog",
         )
         router = MapMessageRouter(*self._spawn_handlers(system, surroundings))
+        # Reports wake two tasks for each batch of acks, and only these limits need them.
+        counts = self._limits.message_limit is not None or self._limits.failure_limit is not None
+        listener = watchdog if counts else None
         for rank, (name, transport) in enumerate(consumed.items()):
             receiver = ReceiverActor(
-                transport, router, self._config, processed_listener=watchdog, group=self._group,
+                transport, router, self._config, processed_listener=listener, group=self._group,
                 rank=rank if self._in_priority_order else None,
             )  # fmt: skip
             system.spawn(receiver, name=f"{name}-receiver")

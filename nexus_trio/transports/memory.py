@@ -162,10 +162,12 @@ class MemoryTransport(Transport):
 
     async def wait(self, timeout: float) -> None:
         # No polling, so that an idle hour of virtual time takes no real time.
-        with trio.move_on_at(self.broker.catch_up()):
-            if not self.broker.has_ready():
-                await self.broker.news.wait()
-        await checkpoint()
+        due = self.broker.catch_up()
+        if self.broker.has_ready():
+            await checkpoint()
+            return
+        with trio.move_on_at(due):
+            await self.broker.news.wait()
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         ours, lost = await self._sort(deliveries)

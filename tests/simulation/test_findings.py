@@ -5,7 +5,7 @@ import trio
 
 from nexus_trio import Supervision, TransportError, Worker, open_actor_system
 from tests.support.messages import Order
-from tests.support.workers import left, send, started
+from tests.support.workers import drain, left, send, started
 
 
 async def fail_when_cancelled(error):
@@ -49,3 +49,20 @@ async def test_a_message_that_fails_at_the_deadline_does_not_fail_the_worker(aut
         running.shutdown(1)
     assert running.statistics().failed_attempts == 1
     assert await left(worker) == {"ready": 1}
+
+
+async def test_a_recalled_message_does_not_overtake_the_one_that_failed_before_it(autojump_clock):
+    worker, calls = Worker("memory://"), []
+
+    @worker.handler(concurrency=2)
+    async def ship(order: Order):
+        calls.append(order.id)
+        if len(calls) == 1:
+            # The marks are set, and the receiver has yet to be woken for them.
+            for entry in worker.endpoints["default"].options["broker"].leased.values():
+                entry.holder.recalled = True
+            raise OSError("no van")
+
+    await send(worker, [Order(1), Order(2)], key="ann")
+    await drain(worker)
+    assert calls == [1, 1, 2]

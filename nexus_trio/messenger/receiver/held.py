@@ -71,6 +71,10 @@ class Held(Parcel):
     def start(self) -> bool:
         if self.stage is not OFFERED:
             return self.stage is RUNNING  # it was forwarded; or else it has been handed back
+        if self.delivery.recalled:  # the one before it in its key may have gone back already
+            self.dispatcher.hand_back(self)
+            self.dispatcher.group.advance()
+            return False
         if (priority := self.dispatcher.priority) is not None:
             # A suspect on trial cannot give way: nothing else may run until it has.
             if not self.charged and priority.defers(self):

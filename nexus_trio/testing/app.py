@@ -33,7 +33,7 @@ from .deadlock import failing_on_deadlock
 from .faults import NO_FAULTS, Faults
 from .recorder import recording
 from .timeline import Timeline
-from .transport import FaultyTransport, Life
+from .transport import FaultyTransport, Life, SeededTransport
 
 _RESTART_SECONDS = 1
 _ERRORS_SHOWN = 3
@@ -220,7 +220,7 @@ def _queue_for(worker: Worker, name: str) -> MemoryTransport:
     endpoint = worker.endpoints[name]
     size = parse_dsn(endpoint.dsn, endpoint.options).query.get("max_message_size", MAX_MESSAGE_SIZE)
     serializer = worker.serializer_for(name)
-    return MemoryTransport(serializer, MemoryBroker(), max_message_size=parse_size(size))
+    return SeededTransport(serializer, MemoryBroker(), max_message_size=parse_size(size))
 
 
 def _decoded(queue: Transport, failed: FailedMessage) -> ParkedMessage:

@@ -1,5 +1,6 @@
 """One seed, one history."""
 
+import gc
 import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -64,8 +65,12 @@ def _seeded_globals(seed: int) -> Iterator[None]:
     before = scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING, random.getstate()
     scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING = random.Random(seed), True
     random.seed(f"random {seed}")
+    # A run's objects are nearly all alive until it ends, so looking for garbage sooner is waste.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and 20_000)
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[:2]
         random.setstate(before[2])

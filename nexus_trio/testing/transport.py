@@ -1,4 +1,4 @@
-"""The worker's end of a `memory://` queue, where faults strike."""
+"""The two ends of a `memory://` queue: the test's, and the worker's, where faults strike."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +15,16 @@ from ..messenger.serializer import Serializer
 from ..transports.memory import MemoryBroker, MemoryTransport
 from .faults import Faults
 from .recorder import note_fault
+
+
+class SeededTransport(MemoryTransport):
+    """The seed decides at which calls other tasks get in, as a broker's speed would."""
+
+    async def _begin(self) -> None:
+        if chance.get().random() < 1 / 4:
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
 
 
 class Life:
@@ -47,7 +57,7 @@ class Life:
             self.crash("with messages in hand")
 
 
-class FaultyTransport(MemoryTransport):
+class FaultyTransport(SeededTransport):
     """Leases end only by a fault. With no timer to renew them, a deadlock is plain to see."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -122,8 +122,9 @@ class MessageLoop(Loop, Generic[M]):
 
         try:
             while True:
-                if cell.pacer.slice_is_over():
-                    await cell.pacer.pause()
+                pacer = cell.pacer
+                if pacer.now() >= pacer.ends:
+                    await pacer.pause()
                 else:
                     await checkpoint_if_cancelled()
                 try:
@@ -151,19 +152,19 @@ class MessageLoop(Loop, Generic[M]):
 class Reader(Generic[M]):
     """The iterator of an `async for`. Being dropped is its only sign that the loop was left."""
 
-    __slots__ = ("_loop", "_next", "_token")
+    # As a slot, `__anext__` leads straight to the loop's, with no call in between.
+    __slots__ = ("__anext__", "_loop", "_token")
+
+    __anext__: Callable[[], Awaitable[Any]]
 
     def __init__(self, loop: MessageLoop[Any] | BatchLoop[Any]) -> None:
         self._loop = loop
         observer = loop.cell.system.observer
-        self._next = loop.__anext__ if observer is None else partial(_observed, loop, observer)
+        self.__anext__ = loop.__anext__ if observer is None else partial(_observed, loop, observer)
         self._token = trio.lowlevel.current_trio_token()
 
     def __aiter__(self) -> Self:
         return self
-
-    def __anext__(self) -> Awaitable[M]:
-        return self._next()  # type: ignore[return-value]
 
     def __del__(self) -> None:
         loop = self._loop

@@ -41,7 +41,7 @@ class ActorRef(Generic[M]):
         while there is room it lets other tasks run only about once a millisecond.
         """
         pacer = self._cell.pacer
-        if pacer.slice_is_over():
+        if pacer.now() >= pacer.ends:
             await pacer.pause()
         else:
             await checkpoint_if_cancelled()

@@ -12,6 +12,7 @@ from ...actors.errors import describe
 from ...actors.mailbox import EnqueueResult
 from ...actors.system import ActorSystem
 from ..tracing import read_trace_context
+from .sampling import ShortCut
 
 if TYPE_CHECKING:
     from .held import Held
@@ -38,11 +39,15 @@ class Telemetry:
             for name, description in COUNTERS.items()
         }
         self.totals = dict.fromkeys(COUNTERS, 0)
-        self.tracer = system.tracer
+        self.tracer: trace.Tracer | None = None
+        self._short_cut: ShortCut | None = None
+        self.refresh()
 
     def refresh(self) -> None:
         """Notice a provider that was set after the start."""
-        self.tracer = self._system.tracer
+        if self.tracer is None and (tracer := self._system.tracer) is not None:
+            self._short_cut = ShortCut.of(tracer)
+            self.tracer = self._short_cut.tracer if self._short_cut else tracer
 
     def count(self, name: str, amount: int = 1) -> None:
         if amount:
@@ -53,6 +58,10 @@ class Telemetry:
         if self.tracer is None:
             return
         delivery = held.delivery
+        if self._short_cut is not None:
+            held.context = self._short_cut.unsampled(delivery.headers)
+            if held.context is not None:
+                return
         stamp = read_trace_context(delivery.headers)
         parent = Context() if stamp is None else stamp.extract()
         held.span = span = self.tracer.start_span(

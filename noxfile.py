@@ -78,3 +78,10 @@ def course(session: nox.Session) -> None:
     """Make the course's pictures, excerpts and outputs from its lesson files."""
     session.install("-e", ".")
     session.run("python", "examples/course/build.py")
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Kill and recycle real workers on each broker, or on those named after `--`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.soak", *session.posargs, env=COMPILED)

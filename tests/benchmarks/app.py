@@ -1,12 +1,14 @@
 """Our contender: a worker on default settings whose handler only counts."""
 
 import os
+import time
 
 import attrs
+import trio
 
 from nexus_trio import Worker
 
-from .meter import Meter
+from .meter import Meter, Stopwatch, report
 
 
 @attrs.frozen
@@ -15,10 +17,27 @@ class OrderPlaced:
     note: str
 
 
-worker = Worker(os.environ["BENCH_DSN"])
-meter = Meter()
+meter, stopwatch = Meter(), Stopwatch()
 
 
-@worker.handler(concurrency=int(os.environ.get("BENCH_CONCURRENCY", "1")))
 async def count(order: OrderPlaced) -> None:
     meter.tick()
+
+
+async def await_once(order: OrderPlaced) -> None:
+    await trio.lowlevel.checkpoint()
+    meter.tick()
+
+
+async def time_arrival(order: OrderPlaced) -> None:
+    stopwatch.arrived(order.note)
+
+
+async def time_start(order: OrderPlaced) -> None:
+    report(seconds=time.monotonic() - float(os.environ["BENCH_STARTED"]))
+
+
+worker = Worker(os.environ["BENCH_DSN"])
+worker.handler(concurrency=int(os.environ.get("BENCH_CONCURRENCY", "1")))(
+    globals()[os.environ.get("BENCH_HANDLER", "count")]
+)

@@ -11,6 +11,19 @@ from pathlib import Path
 import attrs
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / ".cache" / "benchmarks"
+FIGURES = {
+    "rate": "Messages a second",
+    "cpu_us": "CPU µs each",
+    "rss_mib": "Peak MiB",
+    "median_ms": "Median ms",
+    "p99_ms": "p99 ms",
+    "kb_each": "kB each",
+    "spawn_us": "Spawn µs each",
+    "stop_us": "Stop µs each",
+    "core_percent": "% of a core",
+    "seconds": "Seconds",
+}
 
 
 @attrs.frozen
@@ -55,9 +68,33 @@ class Contender:
 
 @attrs.frozen
 class Goal:
+    """`ours / peer` is at least `ratio`; for a figure other than the rate, at most."""
+
     ours: str
     peer: str
     ratio: float
+    figure: str = "rate"
+
+    def judge(self, medians):
+        found = medians[self.ours][self.figure] / medians[self.peer][self.figure]
+        if self.figure == "rate":
+            return f"{self.ours} / {self.peer}", found, f"≥ {self.ratio:.3g}", found >= self.ratio
+        name = f"{FIGURES[self.figure]}: {self.ours} / {self.peer}"
+        return name, found, f"≤ {self.ratio:g}", found <= self.ratio
+
+
+@attrs.frozen
+class Ceiling:
+    """One contender's figure is at most `limit`."""
+
+    ours: str
+    figure: str
+    limit: float
+
+    def judge(self, medians):
+        found = medians[self.ours][self.figure]
+        name = f"{FIGURES[self.figure]}: {self.ours}"
+        return name, found, f"≤ {self.limit:g}", found <= self.limit
 
 
 def compare(title, contenders, goals, rounds):
@@ -71,15 +108,32 @@ def compare(title, contenders, goals, rounds):
         name: {figure: statistics.median(run[figure] for run in its) for figure in its[0]}
         for name, its in runs.items()
     }
+    result = {"title": title, "medians": medians, "goals": [goal.judge(medians) for goal in goals]}
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{title}.json").write_text(json.dumps(result))
+    print(f"\n{title} (median of {rounds})\n\n{tables(result)}", flush=True)
 
-    print(f"\n{title} (median of {rounds})")
-    print(f"  {'':44}{'a second':>10}{'CPU µs':>9}{'peak MiB':>10}")
-    for name, figures in medians.items():
-        cpu, rss = (f"{figures[k]:.1f}" if k in figures else "" for k in ("cpu_us", "rss_mib"))
-        print(f"  {name:44}{figures['rate']:10,.0f}{cpu:>9}{rss:>10}")
-    for goal in goals:
-        ratio = medians[goal.ours]["rate"] / medians[goal.peer]["rate"]
-        verdict = "reached" if ratio >= goal.ratio else "MISSED"
-        print(f"  {goal.ours} / {goal.peer} = {ratio:.2f} (goal {goal.ratio:g}: {verdict})")
-    sys.stdout.flush()
-    return medians
+
+def tables(result):
+    """The figures and the goals, in Markdown that also reads well in a terminal."""
+    medians = result["medians"]
+    shown = [figure for figure in FIGURES if any(figure in each for each in medians.values())]
+    figures = [["", *(FIGURES[figure] for figure in shown)]] + [
+        [name, *(_number(each[figure]) if figure in each else "" for figure in shown)]
+        for name, each in medians.items()
+    ]
+    goals = [["Goal", "Found", "Wanted", ""]] + [
+        [name, _number(found), wanted, "reached" if reached else "**missed**"]
+        for name, found, wanted, reached in result["goals"]
+    ]
+    return "\n".join(map(_table, [figures, goals] if len(goals) > 1 else [figures]))
+
+
+def _number(value):
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(rows):
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)

@@ -1,34 +1,33 @@
-import tempfile
-import uuid
-from pathlib import Path
-
-from tests.support.kafka_server import KafkaServer
-
 from . import ours
+from .brokers import fresh, open_brokers
 from .harness import Contender, Goal, compare
+
+BATCHES = "FastStream, batches of 500"
 
 
 def run(rounds):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        KafkaServer(Path(folder), tuned_for_tests=False) as server,
-    ):
+    with open_brokers("Kafka") as brokers:
+        broker = brokers["Kafka"]
 
-        def dsn(topic):
-            return f"kafka://{server.address}/{topic}?group={topic}"
+        def faststream(name, count, handler):
+            def measure(trial):
+                ours.send(trial, broker(topic := fresh()))
+                return trial.call("peer_faststream:kafka", broker.server.address, topic, handler)
 
-        def nexus_trio(trial):
-            return ours.consume(trial, dsn(uuid.uuid4().hex))
-
-        def faststream(trial, batch):
-            ours.send(trial, dsn(topic := uuid.uuid4().hex))
-            return trial.call("peer_faststream:kafka", server.address, topic, batch)
+            return Contender(name, count, measure)
 
         contenders = [
-            Contender("nexus-trio", 100_000, nexus_trio),
-            ours.keyed_contender(lambda: dsn(uuid.uuid4().hex)),
-            Contender("FastStream", 3000, lambda trial: faststream(trial, batch=False)),
-            Contender("FastStream, batches of 500", 100_000, lambda t: faststream(t, batch=True)),
+            ours.plain(broker),
+            ours.keyed(broker),
+            ours.awaiting(broker),
+            faststream("FastStream", 2000, "count"),
+            faststream(BATCHES, ours.COUNT, "count_batch"),
+            faststream("FastStream, awaiting once", 2000, "await_once"),
         ]
-        goals = [Goal("nexus-trio", "FastStream", 20), Goal(ours.KEYED, "nexus-trio", 0.5)]
+        goals = [
+            Goal(ours.PLAIN, "FastStream", 25),
+            Goal(ours.PLAIN, BATCHES, 1),
+            Goal(ours.AWAITING, "FastStream, awaiting once", 5),
+            Goal(ours.KEYED, ours.PLAIN, 0.5),
+        ]
         compare("Kafka", contenders, goals, rounds)

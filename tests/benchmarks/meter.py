@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import time
 
 import psutil
@@ -31,6 +32,7 @@ class Meter:
             report(
                 rate=timed / (time.perf_counter() - self.started[0]),
                 cpu_us=(time.process_time() - self.started[1]) / timed * 1e6,
+                rss_mib=peak_rss() / 2**20,
             )
             if self.exit_when_done:
                 os._exit(0)
@@ -40,9 +42,28 @@ class Meter:
         return self.seen >= self.count
 
 
+class Stopwatch:
+    """For orders whose note starts with the time of their sending. The first ones warm up."""
+
+    WARM_UP = 50
+
+    def __init__(self):
+        self.count = int(os.environ.get("BENCH_COUNT", "0"))
+        self.delays = []
+
+    def arrived(self, note):
+        self.delays.append(time.monotonic() - float(note.split()[0]))
+        if len(self.delays) == 1:
+            open("consuming", "w").close()
+        elif len(self.delays) == self.count + self.WARM_UP:
+            cuts = statistics.quantiles(self.delays[self.WARM_UP :], n=100)
+            report(median_ms=cuts[49] * 1000, p99_ms=cuts[98] * 1000)
+            os._exit(0)
+
+
 def report(**figures):
     with open(os.environ["BENCH_RESULT"], "w") as file:
-        json.dump({"rss_mib": peak_rss() / 2**20, **figures}, file)
+        json.dump(figures, file)
 
 
 def peak_rss():

@@ -7,7 +7,37 @@ from .harness import Contender
 from .meter import order
 
 APP = "tests.benchmarks.app:worker"
+COUNT = 100_000
+PLAIN = "nexus-trio"
 KEYED = "nexus-trio, concurrency 64, 1,000 keys"
+AWAITING = "nexus-trio, awaiting once"
+OBSERVED = "nexus-trio, metrics and 1% of traces"
+
+
+def plain(broker, name=PLAIN, count=COUNT, **env):
+    """`broker()` gives a fresh queue."""
+    return Contender(name, count, lambda trial: consume(trial, broker(), **env))
+
+
+def keyed(broker):
+    def measure(trial):
+        trial.call("ours:send_keyed", trial.count, 1000, BENCH_DSN=(dsn := broker()))
+        return trial.nexus_trio(
+            "consume", APP, "--until-empty", BENCH_DSN=dsn, BENCH_CONCURRENCY=64
+        )
+
+    return Contender(KEYED, COUNT, measure)
+
+
+def awaiting(broker):
+    return plain(broker, AWAITING, COUNT // 2, BENCH_HANDLER="await_once")
+
+
+def observed(broker):
+    return plain(
+        broker, OBSERVED, OTEL_TRACES_EXPORTER="console", OTEL_METRICS_EXPORTER="console",
+        OTEL_TRACES_SAMPLER="parentbased_traceidratio", OTEL_TRACES_SAMPLER_ARG="0.01",
+    )  # fmt: skip
 
 
 def send(trial, dsn):
@@ -21,9 +51,12 @@ def consume(trial, dsn, **env):
     return trial.nexus_trio("consume", APP, "--until-empty", BENCH_DSN=dsn, **env)
 
 
-def consume_keyed(trial, dsn, keys, **env):
-    trial.call("ours:send_keyed", trial.count, keys, BENCH_DSN=dsn)
-    return trial.nexus_trio("consume", APP, "--until-empty", BENCH_DSN=dsn, **env)
+def whole_command(trial, dsn):
+    """The same, timed from outside: start-up, the last ack and exit count too."""
+    send(trial, dsn)
+    started = time.perf_counter()
+    trial.nexus_trio("consume", APP, "--until-empty", BENCH_DSN=dsn)
+    return {"rate": trial.count / (time.perf_counter() - started)}
 
 
 def send_keyed(count, keys):
@@ -37,16 +70,3 @@ def send_keyed(count, keys):
             await transport.send_many(orders, key=lambda each: each.order_id % keys)
 
     trio.run(main)
-
-
-def keyed_contender(dsn):
-    """Its goal is half the rate without keys and concurrency. `dsn()` gives a fresh queue."""
-    return Contender(KEYED, 100_000, lambda t: consume_keyed(t, dsn(), 1000, BENCH_CONCURRENCY=64))
-
-
-def whole_command(trial, dsn):
-    """The same, timed from outside: start-up, the last ack and exit count too."""
-    send(trial, dsn)
-    started = time.perf_counter()
-    trial.nexus_trio("consume", APP, "--until-empty", BENCH_DSN=dsn)
-    return {"rate": trial.count / (time.perf_counter() - started)}

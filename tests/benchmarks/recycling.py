@@ -2,7 +2,6 @@
 
 import subprocess
 import tempfile
-import uuid
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import trio
 
 from nexus_trio import JsonSerializer, open_transport
 from tests.support.fleet import Job
-from tests.support.kafka_server import KafkaServer
 from tests.support.processes import Project
-from tests.support.redis_server import RedisServer
 
-GOAL_SECONDS = 0.25
+from .brokers import open_brokers
+from .harness import Ceiling, Contender, compare
+
 APP = """
     import contextlib, os, time
     import attrs, trio
@@ -39,22 +38,13 @@ APP = """
 
 
 def run(rounds):
-    print(f"\nLongest pause over two recycles (worst of {rounds})")
-    with tempfile.TemporaryDirectory() as folder:
-        report("SQLite", lambda name: f"sqlite:///{folder}/{name}.db", rounds, GOAL_SECONDS)
-    with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as redis:
-        report("Redis", lambda name: f"redis://{redis.address}/{name}/bench", rounds, GOAL_SECONDS)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        KafkaServer(Path(folder), tuned_for_tests=False) as kafka,
-    ):
-        report("Kafka", lambda name: f"kafka://{kafka.address}/{name}?group={name}", rounds)
-
-
-def report(name, dsn, rounds, goal=None):
-    pause = max(longest_pause(dsn(uuid.uuid4().hex)) for _ in range(rounds))
-    verdict = f" (goal {goal:g}: {'reached' if pause < goal else 'MISSED'})" if goal else ""
-    print(f"  {name:8}{pause:7.3f} s{verdict}", flush=True)
+    with open_brokers("SQLite", "Redis", "Kafka") as brokers:
+        contenders = [
+            Contender(name, 0, lambda _, dsn=dsn: {"seconds": longest_pause(dsn())})
+            for name, dsn in brokers.items()
+        ]
+        goals = [Ceiling(name, "seconds", 0.25) for name in ("SQLite", "Redis")]
+        compare("The longest pause at a recycle", contenders, goals, rounds)
 
 
 def longest_pause(dsn):

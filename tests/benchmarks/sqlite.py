@@ -1,7 +1,8 @@
 from . import ours
+from .brokers import open_brokers
 from .harness import Contender, Goal, compare
 
-DSN = "sqlite:///orders.db"
+WHOLE = "nexus-trio, with start-up and exit"
 
 
 def huey(trial, fsync):
@@ -10,18 +11,21 @@ def huey(trial, fsync):
 
 
 def run(rounds):
-    whole = "nexus-trio, with start-up and exit"
-    contenders = [
-        Contender("nexus-trio", 100_000, lambda trial: ours.consume(trial, DSN)),
-        Contender(whole, 100_000, lambda trial: ours.whole_command(trial, DSN)),
-        ours.keyed_contender(lambda: DSN),
-        Contender("huey", 10_000, lambda trial: huey(trial, fsync=True)),
-        # Not its default, and a power cut can then corrupt the file.
-        Contender("huey, fsync off", 10_000, lambda trial: huey(trial, fsync=False)),
-    ]
-    goals = [
-        Goal("nexus-trio", "huey", 10),
-        Goal(whole, "huey", 10),
-        Goal(ours.KEYED, "nexus-trio", 0.5),
-    ]
-    compare("SQLite", contenders, goals, rounds)
+    with open_brokers("SQLite") as brokers:
+        broker = brokers["SQLite"]
+        contenders = [
+            ours.plain(broker),
+            Contender(WHOLE, ours.COUNT, lambda trial: ours.whole_command(trial, broker())),
+            ours.keyed(broker),
+            ours.observed(broker),
+            Contender("huey", 5000, lambda trial: huey(trial, fsync=True)),
+            # Not its default, and a power cut can then corrupt the file.
+            Contender("huey, fsync off", 5000, lambda trial: huey(trial, fsync=False)),
+        ]
+        goals = [
+            Goal(ours.PLAIN, "huey", 15),
+            Goal(WHOLE, "huey", 10),
+            Goal(ours.KEYED, ours.PLAIN, 0.5),
+            Goal(ours.OBSERVED, ours.PLAIN, 0.7),
+        ]
+        compare("SQLite", contenders, goals, rounds)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from .batches import Gathering
 from .checks import require_instance
 from .context import Behavior
 from .errors import ConfigurationError
+from .left_loops import abandon_dead_loops
 from .loops import Loop
 from .mailbox import Mailbox
 from .pacer import Pacer
@@ -143,7 +143,7 @@ class Cell:
         for watcher in watchers:
             watcher()
         if len(self.loops) >= self.sweep_at:
-            self._abandon_dead_loops()
+            abandon_dead_loops(self)
             self.sweep_at = 2 * len(self.loops)
 
     def remove_loop(self, loop: Loop) -> None:
@@ -152,22 +152,6 @@ class Cell:
         if not self.loops:
             self.sweep_at = 2
         self.continue_stopping()  # the other loops may have been waiting for this one
-
-    def notice_left(self, loop: Loop) -> None:
-        if loop.task is not None and self.nursery is not None:
-            with suppress(RuntimeError):  # the run is over, and its supervisor settles the loop
-                self.nursery.start_soon(self._settle_left, loop)
-
-    async def _settle_left(self, loop: Loop) -> None:
-        await trio.lowlevel.checkpoint()  # likewise if the run is being cancelled
-        if _task_has_ended(loop) and not _may_be_failing(loop):
-            loop.abandon()
-        self.continue_stopping()
-
-    def _abandon_dead_loops(self) -> None:
-        for loop in list(self.loops):
-            if _task_has_ended(loop) and not _nursery_is_unwinding(loop):
-                loop.abandon()
 
     def share_put_back(self) -> None:
         """A loop that already waits on the channel would not see what was put back."""
@@ -265,19 +249,3 @@ class Cell:
 
     def tree(self) -> ActorTree:
         return ActorTree(self.statistics(), tuple(c.tree() for c in self.children.values()))
-
-
-def _task_has_ended(loop: Loop) -> bool:
-    task = loop.task
-    return task is not None and inspect.getcoroutinestate(task.coro) == inspect.CORO_CLOSED
-
-
-def _may_be_failing(loop: Loop) -> bool:
-    """A task that raises cancels its nursery. Its message is then for the supervisor to fail."""
-    nursery = loop.task and loop.task.parent_nursery
-    return nursery is not None and nursery.cancel_scope.cancel_called
-
-
-def _nursery_is_unwinding(loop: Loop) -> bool:
-    nursery = loop.task and loop.task.parent_nursery
-    return nursery is not None and _may_be_failing(loop) and bool(nursery.child_tasks)

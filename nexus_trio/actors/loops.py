@@ -13,6 +13,7 @@ from opentelemetry.context import Context, attach, detach
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .errors import AbandonedError
+from .left_loops import notice_left
 from .observer import Observer
 from .parcel import Parcel
 
@@ -172,7 +173,7 @@ class Reader(Generic[M]):
             loop.left = True
             loop.cell.sweep_at = 0  # the next loop to open looks for it
             with suppress(trio.RunFinishedError):  # a finalizer may run anywhere, so only signal
-                self._token.run_sync_soon(loop.cell.notice_left, loop)
+                self._token.run_sync_soon(notice_left, loop)
 
 
 async def _observed(loop: MessageLoop[Any] | BatchLoop[Any], observer: Observer) -> Any:

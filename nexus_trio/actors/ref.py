@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", contravariant=True)
 
-_ACCEPTED = EnqueueResult.ACCEPTED  # looking a member up costs more than a global does
+# Looking a member up costs more than a global does.
+_ACCEPTED, _DROPPED = EnqueueResult.ACCEPTED, EnqueueResult.DROPPED
 
 
 class ActorRef(Generic[M]):
@@ -40,18 +41,23 @@ class ActorRef(Generic[M]):
         If this is cancelled, the message was not sent. It always notices cancellation, but
         while there is room it lets other tasks run only about once a millisecond.
         """
-        pacer = self._cell.pacer
+        cell = self._cell
+        pacer = cell.pacer
         if pacer.now() >= pacer.ends:
             await pacer.pause()
         else:
             await checkpoint_if_cancelled()
-        if self.deliver(message) is not _ACCEPTED:
-            await self._send_when_there_is_room(message)
+        if not cell.stopping or cell.accepts_late_message():
+            try:
+                return cell.sender.send_nowait(message)
+            except trio.WouldBlock:
+                pass
+        return await self._send_when_there_is_room(message)
 
     def offer(self, message: M) -> EnqueueResult:
         """Send `message` if there is room now. A dropped message goes to dead letters."""
         result = self.deliver(message)
-        if result is EnqueueResult.DROPPED:
+        if result is _DROPPED:
             self._cell.bury(message)
         return result
 
@@ -136,7 +142,7 @@ class ActorRef(Generic[M]):
         return self._cell.behavior
 
     async def _send_when_there_is_room(self, item: object) -> None:
-        """The slow half of sending, for an item that `deliver` has just refused."""
+        """The slow half of sending, for an item that has just been refused."""
         cell = self._cell
         if cell.stopping and not cell.accepts_late_message():
             cell.strand(item)

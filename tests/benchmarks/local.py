@@ -5,7 +5,7 @@ import time
 import psutil
 import trio
 
-from nexus_trio import open_actor_system
+from nexus_trio import EnqueueResult, open_actor_system
 
 from .harness import Ceiling, Contender, Goal, compare
 from .meter import Meter, report
@@ -13,8 +13,8 @@ from .meter import Meter, report
 BARE = "bare memory channel"
 
 
-def tell():
-    meter = Meter()
+def tell(waiting):
+    meter, accepted = Meter(), EnqueueResult.ACCEPTED
 
     async def count(ctx):
         seen = 0
@@ -27,7 +27,8 @@ def tell():
             ref = system.spawn(count)
             meter.tick()
             for number in range(meter.count - 1):
-                await ref.tell(number)
+                if waiting or ref.offer(number) is not accepted:
+                    await ref.tell(number)
 
     trio.run(main)
 
@@ -135,7 +136,8 @@ def run(rounds):
         return Contender(name, count, lambda trial: trial.call(f"local:{function}", *args))
 
     contenders = [
-        contender("nexus-trio, tell", 500_000, "tell"),
+        contender("nexus-trio, tell", 500_000, "tell", True),
+        contender("nexus-trio, offer", 500_000, "tell", False),
         contender("Pykka, tell", 200_000, "pykka", False),
         contender(BARE, 1_000_000, "bare"),
         contender("nexus-trio, ask", 30_000, "ask"),
@@ -144,6 +146,7 @@ def run(rounds):
     goals = [
         Goal("nexus-trio, tell", "Pykka, tell", 2),
         Goal("nexus-trio, tell", BARE, 1 / 3),
+        Goal("nexus-trio, offer", BARE, 1 / 3),
         Goal("nexus-trio, ask", "Pykka, ask", 1),
     ]
     compare("Local actors", contenders, goals, rounds)

@@ -6,7 +6,7 @@ import attrs
 
 from ...messenger.envelope import Delivery
 from ...messenger.errors import MessageError, TransportError
-from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage
+from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage, FailedStore
 from . import wire
 from .link import Link
 
@@ -17,7 +17,7 @@ class ParkedEntry(FailedMessage):
     entry: str
 
 
-class FailedStream:
+class FailedStream(FailedStore):
     """One pass over our group's entries."""
 
     def __init__(self, link: Link, ids: set[str] | None) -> None:
@@ -39,7 +39,13 @@ class FailedStream:
                 return page
         return []
 
-    async def end(self, messages: Sequence[FailedMessage], verb: str) -> int:
+    async def requeue(self, messages: Sequence[FailedMessage]) -> int:
+        return await self._end(messages, "requeue")
+
+    async def remove(self, messages: Sequence[FailedMessage]) -> int:
+        return await self._end(messages, "remove")
+
+    async def _end(self, messages: Sequence[FailedMessage], verb: str) -> int:
         entries = [message.entry for message in messages if isinstance(message, ParkedEntry)]
         while (count := await self._link.run("failed_end", verb, *entries)) < 0:
             pass  # delayed messages that are due go first

@@ -35,6 +35,9 @@ class Session:
         self.lookout = Lookout(Link(settings, name))
         self._failed_mark, self._failed_count = b"", 0
 
+    async def start(self) -> None:
+        await self.link.call("PING")
+
     async def stop(self) -> None:
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):

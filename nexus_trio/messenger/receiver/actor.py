@@ -80,7 +80,7 @@ class ReceiverActor:
             async with open_plain_nursery() as nursery:
                 dispatcher.nursery = nursery
                 nursery.start_soon(dispatcher.settler.run)  # shielded
-                nursery.start_soon(dispatcher.keep_time)
+                nursery.start_soon(dispatcher.timer.run)
                 if dispatcher.priority is not None:
                     dispatcher.priority.review()
                     nursery.start_soon(dispatcher.priority.watch_broker)

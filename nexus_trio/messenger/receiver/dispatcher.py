@@ -1,9 +1,6 @@
-"""What happens next to each message that a receiver holds. Only `keep_time` ever waits."""
+"""What happens next to each message that a receiver holds. Nothing here waits for I/O."""
 
-import heapq
-import itertools
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +13,12 @@ from ...actors.ref import ActorRef
 from ...actors.system import ActorSystem
 from ...actors.throttle import ThrottledLog
 from ...actors.wakeup import Wakeup
-from ..envelope import Delivery, Envelope, Tombstone, UnknownMessage, text_or_bytes
-from ..errors import TargetStoppedError, UnknownTypeError
+from ..errors import TargetStoppedError
 from ..events import MessageRetried
 from ..failed import Failure
 from ..retry import RetryAfter, RetryPolicy, UnrecoverableError, root_cause
 from ..routing import MapMessageRouter, MessageRouter, Target, Tellable
-from ..transport import Receiver, too_large
+from ..transport import Receiver
 from .config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
 from .contact import Contact
 from .group import ReceiverGroup
@@ -32,6 +28,7 @@ from .outlets import Outlets
 from .priority import Priority
 from .settler import Settler
 from .telemetry import Telemetry
+from .timer import Timer
 from .window import Window
 
 logger = logging.getLogger("nexus_trio.messenger")
@@ -67,6 +64,7 @@ class Dispatcher:
         self.window = Window()
         self.priority = None if rank is None else Priority(self, rank)
         self.order = KeyOrder(group)
+        self.timer = Timer(self)
         self.outlets = Outlets(self)
         self.settler = Settler(self, processed_listener)
         self.trials = self.settler.trials
@@ -82,97 +80,18 @@ class Dispatcher:
         #: The error that the actor has yet to raise.
         self.fatal: NexusError | None = None
         self.room_wakeup = Wakeup()
-        self.timer_wakeup = Wakeup()
         #: Around the intake's wait for news from the broker.
         self.idle_wait = trio.CancelScope()
 
-        self._router = router
-        self._retries: list[tuple[float, int, Held]] = []  # a heap
-        self._tie_breaker = itertools.count()
-        self._timer = trio.CancelScope()
-        self._find_route = router.find if isinstance(router, MapMessageRouter) else None
+        self.router = router
+        self.find_route = router.find if isinstance(router, MapMessageRouter) else None
         routes = router.routes if isinstance(router, MapMessageRouter) else ()
-        self._has_route_keys = any(route.key for route in routes)
+        self.has_route_keys = any(route.key for route in routes)
         for route in routes:
             self.outlets.get(route.target)
         self.dead_letter_outlet = None
         if dead_letters is not None and config.unroutable_policy is UnroutablePolicy.DEAD_LETTERS:
             self.dead_letter_outlet = self.outlets.make(dead_letters, AckPolicy.ON_ENQUEUE)
-
-    # On the way in
-
-    def admit(self, deliveries: Sequence[Delivery]) -> None:
-        """Decode and route what was fetched, and put it in line."""
-        self.telemetry.refresh()
-        decode, size_limit = self.receiver.serializer.decode, self.receiver.max_message_size
-        route, outlets, line = self._router.route, self.outlets.known, self.group.line
-        aside, priority = self.aside, self.priority
-        for delivery in deliveries:
-            held = Held(self, delivery)
-            self.held[held] = None
-            body = delivery.body or b""
-            self.held_bytes += len(body)
-            if self.closed or self.fatal is not None or delivery.recalled:
-                self.hand_back(held)
-                continue
-            try:
-                if len(body) > size_limit:
-                    raise too_large(body, size_limit)
-                if delivery.body is None:
-                    held.message = message = Tombstone(text_or_bytes(delivery.key))
-                else:
-                    held.message = message = decode(body, delivery.headers)
-                target = route(Envelope(message, delivery))
-                if target is None:
-                    raise UnknownTypeError(f"no route for {type(message).__name__}")
-                held.outlet = outlets.get(id(target)) or self.outlets.get(target)
-                if self._has_route_keys:
-                    held.route_key = self._route_key(message)
-            except Exception as error:
-                self._reject(held, error)
-                continue
-            if delivery.key is not None or held.route_key is not None:
-                self.order.join(held)
-            if held.blockers:
-                held.stage = WAITING
-                self.aside += 1
-                if priority is not None:
-                    priority.waits_for_key(held)
-            else:
-                line.append(held)
-                if priority is not None:
-                    priority.lined_up(held)
-        self.group.advance()
-        if self.aside > aside:
-            self.outlets.nudge()
-
-    def _route_key(self, message: object) -> Any:
-        route = self._find_route and self._find_route(message)
-        key = route.key(message) if route and route.key else None
-        hash(key)  # fail here, where it parks only this message
-        return key
-
-    def _reject(self, held: Held, error: Exception) -> None:
-        """The message is unroutable or undecodable."""
-        delivery = held.delivery
-        if not hasattr(held, "message"):
-            held.message = UnknownMessage(delivery.headers.get("type"), delivery.body)
-        if isinstance(error, UnknownTypeError) and self.dead_letter_outlet is not None:
-            held.outlet = self.dead_letter_outlet
-            self.group.line.append(held)
-            return
-        self.log.log(
-            logging.WARNING, "Message %s is parked unhandled: %s", delivery.id, describe(error),
-            error=error,
-        )  # fmt: skip
-        self.telemetry.open_span(held)
-        self.telemetry.close_span(held, "rejected", error)
-        ours = isinstance(error, NexusError)
-        held.failure = (
-            Failure(delivery, describe(error)) if ours else Failure.from_error(delivery, error)
-        )
-        self._set_aside(held, SETTLING)
-        self.settler.rejections.put(held)
 
     # The outcomes
 
@@ -233,13 +152,13 @@ class Dispatcher:
         self.group.advance()
 
     def retry_policy(self, held: Held) -> RetryPolicy:
-        route = self._find_route and self._find_route(held.message)
+        route = self.find_route and self.find_route(held.message)
         return route.retry if route and route.retry else self.config.retry
 
     def park(self, held: Held, failure: Failure) -> None:
         """The last attempt is over. Its lanes stay blocked until the copy is safe."""
         held.failure = failure
-        self._set_aside(held, SETTLING)
+        self.set_aside(held, SETTLING)
         if held.outlet is self.dead_letter_outlet:
             self.settler.rejections.put(held)
         else:
@@ -250,12 +169,12 @@ class Dispatcher:
         """Offer it again later, with no attempt used."""
         self.telemetry.close_span(held, outcome)
         self._wait(held, wait)
-        self.timer_wakeup.set()
+        self.timer.wakeup.set()
 
     def set_waiting(self, held: Held) -> None:
         """Keep it until its `unblock` is called."""
         self.telemetry.close_span(held, "released")
-        self._set_aside(held, WAITING)
+        self.set_aside(held, WAITING)
         held.blockers += 1
 
     def _wait(self, held: Held, seconds: float) -> None:
@@ -263,9 +182,7 @@ class Dispatcher:
             self.hand_back(held)
             return
         self.set_waiting(held)
-        due = trio.current_time() + seconds
-        heapq.heappush(self._retries, (due, next(self._tie_breaker), held))
-        self._timer.deadline = min(self._timer.deadline, due)
+        self.timer.unblock_after(held, seconds)
         self.window.finished(1, trio.current_time())
         if self.group.on_trial is held:
             self.trials.acquit(held)
@@ -274,7 +191,7 @@ class Dispatcher:
         """Its actor has stopped for good. The router may have another by now."""
         stopped = held.outlet.target
         try:
-            target = self._router.route(held.envelope)
+            target = self.router.route(held.envelope)
             outlet = self.outlets.get(target) if target is not None else None
         except Exception as error:
             self.fail(held, error)
@@ -300,11 +217,11 @@ class Dispatcher:
 
     def hand_back(self, held: Held) -> None:
         self.telemetry.close_span(held, "released")
-        self._set_aside(held, SETTLING)
+        self.set_aside(held, SETTLING)
         self.settler.releases.put(held)
         self.order.leave(held)
 
-    def _set_aside(self, held: Held, stage: str) -> None:
+    def set_aside(self, held: Held, stage: str) -> None:
         """Take it out of the window, and give back its share of the budget."""
         if held.stage is OFFERED or held.stage is RUNNING:
             self.group.out -= 1
@@ -334,29 +251,8 @@ class Dispatcher:
         still_ready = [held for held in line if held.stage is READY]
         line.clear()
         line.extend(still_ready)
-        self.timer_wakeup.set()
+        self.timer.wakeup.set()
 
     async def wait_none_running(self) -> None:
         while any(held.stage is RUNNING for held in self.held):
             await self.room_wakeup.wait()
-
-    # Time
-
-    def blocked_changed(self) -> None:
-        due = trio.current_time() + self.config.poll_interval
-        self._timer.deadline = min(self._timer.deadline, due)
-
-    async def keep_time(self) -> None:
-        """Offer again what was refused, and what has waited out its delay."""
-        while True:
-            due = self._retries[0][0] if self._retries else math.inf
-            with trio.move_on_at(due) as self._timer:
-                if self.outlets.blocked:
-                    self.blocked_changed()
-                await self.timer_wakeup.wait()
-            self.outlets.offer_again()
-            now = trio.current_time()
-            while self._retries and self._retries[0][0] <= now:
-                heapq.heappop(self._retries)[2].unblock()
-            self.group.advance()
-            self.room_wakeup.set()

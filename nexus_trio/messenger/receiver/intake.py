@@ -2,6 +2,7 @@
 
 import trio
 
+from .admission import admit
 from .dispatcher import Dispatcher
 
 
@@ -44,7 +45,7 @@ async def _fetch(dispatcher: Dispatcher) -> None:
         if deliveries:
             dispatcher.group.fetched += len(deliveries)
             leases.taken(asked_at)
-            dispatcher.admit(deliveries)
+            admit(dispatcher, deliveries)
             await trio.lowlevel.checkpoint()
         elif dispatcher.ran_dry:
             dispatcher.group.notice_idle()

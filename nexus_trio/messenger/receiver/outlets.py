@@ -49,7 +49,7 @@ class Outlet:
             if not self.target.accepting:
                 dispatcher.reroute(held)
                 return True
-            self.target.call_when_room(dispatcher.timer_wakeup.set)
+            self.target.call_when_room(dispatcher.timer.wakeup.set)
         dispatcher.telemetry.refused(held, result)
         dispatcher.outlets.block(self)
         return False
@@ -149,7 +149,7 @@ class Outlets:
     def block(self, outlet: Outlet) -> None:
         if outlet not in self.blocked:
             self.blocked[outlet] = None
-            self._dispatcher.blocked_changed()
+            self._dispatcher.timer.wake_within_poll_interval()
 
     def offer_again(self) -> None:
         for outlet in list(self.blocked):

@@ -105,7 +105,7 @@ class Priority:
             held.unblock()
             del self._deferred[held]
         # This may be the middle of another message's step, so the timer's task offers them.
-        self._dispatcher.timer_wakeup.set()
+        self._dispatcher.timer.wakeup.set()
         self._dispatcher.idle_wait.cancel()  # only an empty fetch flushes the batch they begin
 
     # The group

@@ -27,13 +27,14 @@ KINDS = {
 
 
 class Soak:
-    """Three workers. One is left alone, to show memory growth. Two recycle and are killed."""
+    """Four workers: one is left alone to show memory growth, one recycles, and two are killed."""
 
     def __init__(self, fleet, server, seed):
         self.fleet, self.server = fleet, server
         self.random = random.Random(seed)
         self.kills = self.recycles = self.restarts = 0
         self.survivor = fleet.add()
+        self.recycler = None
         self.sizes = []
 
     def tend(self):
@@ -44,8 +45,10 @@ class Soak:
             assert process.returncode == 0, fleet.log[-3000:]
             fleet.workers.remove(process)
             self.recycles += 1
-        while len(fleet.workers) < 3:
-            fleet.add("--limit", str(self.random.randint(300, 3000)))
+        if self.recycler not in fleet.workers:
+            self.recycler = fleet.add("--limit", str(self.random.randint(100, 1000)))
+        while len(fleet.workers) < 4:
+            fleet.add()
 
     def until(self, condition, what):
         wait_until(lambda: self.tend() or condition(), what)
@@ -74,7 +77,8 @@ class Soak:
             while not killed and time.monotonic() < deadline:
                 self.tend()
                 fleet.progress()
-                busy = {pid for _, pid in fleet.handled[mark:][-200:]} - {self.survivor.pid}
+                busy = {pid for _, pid in fleet.handled[mark:][-200:]}
+                busy -= {self.survivor.pid, self.recycler.pid}
                 if victims := [w for w in fleet.workers if w.pid in busy and w.poll() is None]:
                     fleet.kill(self.random.choice(victims))
                     self.kills, killed = self.kills + 1, True

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 import attrs
 from pamqp.commands import Basic
 
-from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage
+from ...messenger.failed import FailedMessage, FailedStore
+from ..page import Page
 from . import topology
 from .line import Line
 from .messages import Content, Draft, handed_back, read_parked
@@ -21,7 +22,7 @@ class ParkedMessage(FailedMessage):
     content: Content = attrs.field(repr=False)
 
 
-class FailedReader:
+class FailedReader(FailedStore):
     def __init__(
         self,
         settings: Settings,
@@ -44,10 +45,9 @@ class FailedReader:
             self._unread[queue] = count or 0
 
     async def next_page(self) -> list[FailedMessage]:
-        page: list[FailedMessage] = []
-        size = 0
+        page = Page()
         for queue in self._unread:
-            while self._unread[queue] and len(page) < PAGE_MESSAGES and size < PAGE_BYTES:
+            while self._unread[queue] and not page.full:
                 self._unread[queue] -= 1
                 self._answer = asyncio.Future()
                 self.line.send([Basic.Get(queue=topology.failed_queue(queue))])
@@ -58,10 +58,10 @@ class FailedReader:
                 message = read_parked(content)
                 if self._ids is None or message.id in self._ids:
                     fields = attrs.asdict(message, recurse=False)
-                    page.append(ParkedMessage(**fields, queue=queue, tag=tag, content=content))
+                    parked = ParkedMessage(**fields, queue=queue, tag=tag, content=content)
+                    page.add(parked, len(content.body) + len(content.properties))
                     self._held.add(tag)
-                    size += len(content.body) + len(content.properties)
-        return page
+        return page.messages
 
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         held, publisher = self._still_held(messages), await self._publisher()

@@ -48,6 +48,9 @@ class Session:
                 self._publisher = publisher
             return self._publisher
 
+    async def start(self) -> None:
+        await self.publisher()
+
     async def stop(self) -> None:
         if self._keeper is not None:
             self._keeper.cancel()

@@ -16,7 +16,8 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ...actors.errors import ConfigurationError
 from ...messenger.errors import TransportError
-from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage, Failure
+from ...messenger.failed import FailedMessage, FailedStore, Failure
+from ..page import Page
 from .clients import Clients, talking_to
 from .records import Draft, Headers, Note, Record, noted, read_headers, take_note
 from .settings import LARGEST_RECORD
@@ -122,10 +123,9 @@ class FailedTopic:
 
     async def read_page(self, offsets: deque[int]) -> list[FailedMessage]:
         """Read from the front of `offsets`, and take those off it."""
-        page: list[FailedMessage] = []
-        size = 0
         if not offsets:
-            return page
+            return []
+        page = Page()
         wanted = iter(offsets)
         offset = next(wanted)
         async with aclosing(self._read(offsets[0], offsets[-1] + 1)) as records:
@@ -133,21 +133,19 @@ class FailedTopic:
                 while offset < record.offset:  # it has expired
                     offset = next(wanted)
                 if record.offset == offset and (note := self._take_note(record)):
-                    page.append(
-                        ParkedRecord(
-                            note.id, record.value, read_headers(record.headers), record.key,
-                            note.error, note.traceback, note.attempts, note.failed_at, offset,
-                            record.headers,
-                        )
+                    parked = ParkedRecord(
+                        note.id, record.value, read_headers(record.headers), record.key,
+                        note.error, note.traceback, note.attempts, note.failed_at, offset,
+                        record.headers,
                     )  # fmt: skip
-                    size += len(record.value or b"")
-                    if len(page) >= PAGE_MESSAGES or size >= PAGE_BYTES:
+                    page.add(parked, len(record.value or b""))
+                    if page.full:
                         break
             else:
                 offset = offsets[-1]
         while offsets and offsets[0] <= offset:
             offsets.popleft()
-        return page
+        return page.messages
 
     async def end(self, messages: Sequence[Any], requeue: bool) -> int:
         await self._sync()
@@ -236,3 +234,27 @@ class FailedTopic:
 
     def _take_note(self, record: Record) -> Note | None:
         return take_note(record, self._settings.topic, self._settings.require_group())
+
+
+class FailedPass(FailedStore):
+    """One pass over the messages that are parked at `offsets`."""
+
+    def __init__(self, topic: FailedTopic, offsets: deque[int]) -> None:
+        self._topic = topic
+        self._offsets = offsets
+        #: Whether it ended a message, so that there may be something to trim.
+        self.changed = False
+
+    async def next_page(self) -> Sequence[FailedMessage]:
+        return await self._topic.read_page(self._offsets)
+
+    async def requeue(self, messages: Sequence[FailedMessage]) -> int:
+        return await self._end(messages, requeue=True)
+
+    async def remove(self, messages: Sequence[FailedMessage]) -> int:
+        return await self._end(messages, requeue=False)
+
+    async def _end(self, messages: Sequence[FailedMessage], requeue: bool) -> int:
+        count = await self._topic.end(messages, requeue)
+        self.changed |= count > 0
+        return count

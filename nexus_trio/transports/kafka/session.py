@@ -26,6 +26,9 @@ class Session:
         # Made by the first fetch, so that sending or counting never causes a rebalance.
         self._member: Member | None = None
 
+    async def start(self) -> None:
+        await self.clients.start()
+
     async def stop(self) -> None:
         if self._member is not None:
             await self._member.close()  # first, since it uses the other clients

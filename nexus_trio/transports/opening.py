@@ -12,7 +12,7 @@ from .dsn import Dsn
 
 # Imported on use: each recycle pays for start-up, and a broker's client may not be installed.
 _MODULES = {
-    "memory": ".memory",
+    "memory": ".memory.transport",
     "sqlite": ".sqlite.transport",
     "kafka": ".kafka.transport",
     "redis": ".redis.transport",

@@ -11,24 +11,12 @@ from aiokafka.conn import create_conn
 
 from .._bridge.bridge import Bridge
 from ._callbacks import TokenProviderInTrio
+from ._connections import aborting_sockets, keep_passwords_out_of_the_log, network_of
 from .errors import KafkaConnectionError, KafkaError
 
 log = logging.getLogger("nexus_trio.kafka")
 
 _LOGIN_OPTIONS = ("ssl_context", "security_protocol", "sasl_")
-
-
-def _hide_credentials(record: logging.LogRecord) -> bool:
-    """At DEBUG, aiokafka logs each request whole, and a login request holds the password."""
-    if isinstance(record.args, tuple):
-        record.args = tuple(
-            "SaslAuthenticate(...)" if type(arg).__name__.startswith("SaslAuthenticate") else arg
-            for arg in record.args
-        )
-    return True
-
-
-logging.getLogger("aiokafka.conn").addFilter(_hide_credentials)
 
 
 class Client:
@@ -43,6 +31,7 @@ class Client:
         self._stopping = False
         self._stopped = trio.Event()
         self._yield_at = 0.0
+        keep_passwords_out_of_the_log()
         self._bridge = Bridge()
         try:
             if (provider := options["sasl_oauth_token_provider"]) is not None:
@@ -51,7 +40,6 @@ class Client:
         except BaseException:
             trio.lowlevel.spawn_system_task(self._bridge.aclose)
             raise
-        self._connections = getattr(self._native, "client", None) or self._native._client
         self._login = {k: v for k, v in options.items() if k.startswith(_LOGIN_OPTIONS)}
 
     async def start(self) -> None:
@@ -113,7 +101,7 @@ class Client:
             if self._login["security_protocol"] == "PLAINTEXT":
                 raise
             # aiokafka only logs why it could not log in, so try once more and look.
-            host, port, _ = self._connections.hosts[0]
+            host, port, _ = network_of(self._native).hosts[0]
             try:
                 async with asyncio.timeout(min(self._timeout, 5)):
                     connection = await create_conn(host, port, **self._login)
@@ -132,18 +120,9 @@ class Client:
 
     async def _stop_on_loop(self) -> None:
         finishing = asyncio.create_task(self._finish())
-        connections = self._connections._conns.values()
-        writers = {connection._writer for connection in connections}
-        try:
+        with aborting_sockets(self._native):
             await asyncio.wait([finishing], timeout=self._stop_seconds())
             if finishing.done():
                 finishing.result()
             else:
                 log.warning("Gave up on a clean stop after %g s", self._stop_seconds())
-        finally:
-            # A polite close waits for the broker, which may be gone.
-            writers |= {connection._writer for connection in connections}
-            for connection in list(connections):
-                connection.close()
-            for writer in writers - {None}:
-                writer.transport.abort()

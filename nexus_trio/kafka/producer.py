@@ -93,7 +93,7 @@ class AIOKafkaProducer(Client):
         if timestamp_ms is not None and not -(2**63) <= (timestamp_ms := int(timestamp_ms)) < 2**63:
             raise OverflowError("timestamp_ms does not fit in 64 bits")
         await self._pace()
-        if self._connections.cluster.partitions_for_topic(topic) is None:
+        if self._native.client.cluster.partitions_for_topic(topic) is None:
             await self.partitions_for(topic)
         self._check_open()
         headers = [_header(*header) for header in headers] if headers else []

@@ -9,8 +9,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
 
-from ... import kafka as _  # noqa: F401 (it keeps passwords out of aiokafka's debug log)
 from ...actors.errors import ConfigurationError, NexusError
+from ...kafka._connections import keep_passwords_out_of_the_log
 from ...messenger.errors import MessageError, TransportError
 from .ledger import Ledger
 from .lifetime import forget, start, stop
@@ -40,6 +40,7 @@ async def talking_to(settings: Settings, seconds: float = CALL_SECONDS) -> Async
 
 
 def make(kind: Any, settings: Settings, **changes: Any) -> Any:
+    keep_passwords_out_of_the_log()
     try:
         return kind(**settings.arguments_for(kind, **changes))
     except ValueError as error:

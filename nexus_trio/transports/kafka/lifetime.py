@@ -8,6 +8,8 @@ from typing import Any
 
 from aiokafka.client import ConnectionGroup
 
+from ...kafka._connections import aborting_sockets
+
 STOP_SECONDS = 1
 
 
@@ -34,21 +36,16 @@ async def _stop_after(starting: asyncio.Task[None], client: Any) -> None:
 
 
 async def stop(client: Any) -> None:
-    network = getattr(client, "client", None) or client._client
-    writers = {connection._writer for connection in network._conns.values()}
     # In a task of its own, since it lets the cancellation of its own tasks escape.
     stopping = asyncio.create_task(client.stop() if hasattr(client, "stop") else client.close())
     try:
-        await asyncio.wait([stopping], timeout=STOP_SECONDS)
+        with aborting_sockets(client):
+            try:
+                await asyncio.wait([stopping], timeout=STOP_SECONDS)
+            finally:
+                # If it did not get to the end, these would go on, and connect again.
+                await _end(stopping, *_background_tasks(client))
     finally:
-        # If it did not get to the end, these would go on, and connect again.
-        await _end(stopping, *_background_tasks(client))
-        # A polite close waits for the broker, which may be gone.
-        for connection in list(network._conns.values()):
-            writers.add(connection._writer)
-            connection.close()
-        for writer in writers - {None}:
-            writer.transport.abort()
         await asyncio.sleep(0)  # the loop closes the sockets on its next turn
 
 

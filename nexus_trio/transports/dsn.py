@@ -98,6 +98,12 @@ def parse_choice(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def parse_whole(text: object, digits: int = 18) -> int:
+    if not re.fullmatch(r"[0-9]+", str(text)) or len(str(text)) > digits:
+        raise ValueError(f"expected a whole number, not {text!r}")
+    return int(str(text))
+
+
 def parse_size(text: object) -> int:
     """Bytes, from `1048576`, `128M`, `128mb`, `128MiB` or `1.5G`. Units are powers of 1024."""
     if match := _SIZE.fullmatch(str(text).strip()):

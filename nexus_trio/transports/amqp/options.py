@@ -7,7 +7,7 @@ from typing import Any
 from pamqp.constants import DOMAIN_REGEX
 
 from ...actors.errors import ConfigurationError
-from ..dsn import Converter, parse_bool
+from ..dsn import Converter, parse_bool, parse_whole
 
 # The constants of PHP's AMQP extension.
 DURABLE, PASSIVE, EXCLUSIVE, AUTO_DELETE, INTERNAL = 2, 4, 8, 16, 32
@@ -79,12 +79,6 @@ def names(value: Any) -> list[str]:
     return [name.strip() for text in texts(value) for name in text.split(",")]
 
 
-def whole(value: object) -> int:
-    if not re.fullmatch(r"\d{1,18}", str(value), re.ASCII):
-        raise ValueError(f"expected a whole number, not {value!r}")
-    return int(str(value))
-
-
 def switch(value: object) -> bool:
     words = {"yes": True, "on": True, "no": False, "off": False}
     return parse_bool(words.get(str(value).lower(), value))
@@ -94,16 +88,16 @@ def arguments(value: object) -> dict[str, Any]:
     """A DSN holds only text, and the broker wants these as what they are."""
     found = table(value)
     for name in found.keys() & _INTEGERS:
-        found[name] = -1 if str(found[name]) == "-1" else whole(found[name])
+        found[name] = -1 if str(found[name]) == "-1" else parse_whole(found[name])
     for name in found.keys() & {"x-single-active-consumer"}:
         found[name] = switch(found[name])
     return found
 
 
 def queue_flags(value: object) -> int:
-    if whole(value) & (EXCLUSIVE | AUTO_DELETE):
+    if parse_whole(value) & (EXCLUSIVE | AUTO_DELETE):
         raise ValueError(
             "an exclusive or auto-delete queue would vanish, with its messages, "
             "whenever the worker pauses its consumer"
         )
-    return whole(value)
+    return parse_whole(value)

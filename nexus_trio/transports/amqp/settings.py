@@ -10,7 +10,17 @@ import attrs
 
 from ...actors.errors import ConfigurationError
 from ...messenger.transport import MAX_MESSAGE_SIZE
-from ..dsn import Converter, Dsn, meaningless, parse_choice, parse_name, parse_seconds, parse_size
+from ..dsn import (
+    Converter,
+    Dsn,
+    meaningless,
+    parse_choice,
+    parse_name,
+    parse_seconds,
+    parse_size,
+    parse_whole,
+)
+from ..tls import client_context
 from . import options as o
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*))(?::(\d{1,5}))?", re.ASCII)
@@ -24,17 +34,17 @@ _IDLE = (
 )  # fmt: skip
 _OPTIONS: dict[str, Converter] = {
     "host": parse_name,
-    "port": o.whole,
+    "port": parse_whole,
     "vhost": parse_name,
     "user": str,
     "login": str,
     "password": str,
     "sasl_method": lambda value: parse_choice("0", "1", "plain", "external")(str(value).lower()),
     "connection_name": parse_name,
-    "heartbeat": o.whole,
+    "heartbeat": parse_whole,
     "auto_setup": o.switch,
     "exchange": o.group(
-        name=o.entity, type=parse_name, default_publish_routing_key=str, flags=o.whole,
+        name=o.entity, type=parse_name, default_publish_routing_key=str, flags=parse_whole,
         arguments=o.table, bindings=o.named(o.group(**_BINDING)),
     ),
     "queues": lambda value: {} if value in (False, "false", "0") else _QUEUES(value),
@@ -135,12 +145,11 @@ def _read_options(dsn: Dsn) -> dict[str, Any]:
 
 def _tls_context(given: Mapping[str, Any]) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=given.get("cacert") or None)
-        if given.get("cert"):
-            context.load_cert_chain(given["cert"], given.get("key") or None)
+        return client_context(
+            ca_file=given.get("cacert") or None,
+            certificate=given.get("cert") or None,
+            key=given.get("key") or None,
+            verify=given.get("verify", True),
+        )
     except OSError as error:
         raise ConfigurationError(f"cannot load the DSN's cacert, cert or key: {error}") from None
-    if not given.get("verify", True):
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    return context

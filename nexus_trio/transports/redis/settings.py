@@ -3,6 +3,7 @@
 import re
 import ssl
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -18,8 +19,10 @@ from ..dsn import (
     parse_name,
     parse_seconds,
     parse_size,
+    parse_whole,
     refused,
 )
+from ..tls import client_context
 
 _SHAPE = (
     "expected redis://[[user:]password@]host[:port][/stream[/group[/consumer]]] or "
@@ -147,25 +150,18 @@ def _tls_context(secure: bool, given: Mapping[str, Any]) -> ssl.SSLContext | Non
         context: ssl.SSLContext = given["ssl_context"]
         return context
     try:
-        context = ssl.create_default_context(
-            cafile=given.get("ssl[cafile]", given.get("ssl_cafile")),
-            capath=given.get("ssl[capath]"),
+        return client_context(
+            ca_file=given.get("ssl[cafile]", given.get("ssl_cafile")),
+            ca_folder=given.get("ssl[capath]"),
+            certificate=given.get("ssl[local_cert]"),
+            key=given.get("ssl[local_pk]"),
+            passphrase=given.get("ssl[passphrase]", ""),
+            ciphers=given.get("ssl[ciphers]"),
+            verify=given.get("ssl[verify_peer]", True),
+            verify_name=given.get("ssl[verify_peer_name]", True),
         )
-        if "ssl[local_cert]" in given:
-            context.load_cert_chain(
-                given["ssl[local_cert]"],
-                given.get("ssl[local_pk]"),
-                given.get("ssl[passphrase]", ""),  # with none, OpenSSL would ask the terminal
-            )
-        if "ssl[ciphers]" in given:
-            context.set_ciphers(given["ssl[ciphers]"])
     except OSError as error:
         raise ConfigurationError(f"cannot use {', '.join(names)}: {error}") from None
-    verify = given.get("ssl[verify_peer]", True)
-    context.check_hostname = verify and given.get("ssl[verify_peer_name]", True)
-    if not verify:
-        context.verify_mode = ssl.CERT_NONE
-    return context
 
 
 def _converters(query: Mapping[str, Any]) -> dict[str, Converter]:
@@ -176,12 +172,13 @@ def _converters(query: Mapping[str, Any]) -> dict[str, Converter]:
     secrets = ["auth", "auth[0]", "auth[1]", "auth[user]", "auth[pass]", "ssl[passphrase]"]
     files = ["ssl_cafile", "ssl[cafile]", "ssl[capath]", "ssl[local_cert]", "ssl[local_pk]"]
     flags = ["auto_setup", "delete_after_ack", "delete_after_reject", "tls"]
+    counts = ["port", "dbindex", "stream_max_entries"]
     off = ("", "0", "false")
     known: dict[str, Converter] = {
         **dict.fromkeys(names, parse_name),
         **dict.fromkeys(secrets + files, str),
         **dict.fromkeys([*flags, "ssl[verify_peer]", "ssl[verify_peer_name]"], parse_bool),
-        **dict.fromkeys(["port", "dbindex", "stream_max_entries"], _parse_count),
+        **dict.fromkeys(counts, partial(parse_whole, digits=15)),
         **dict.fromkeys(["claim_interval", "lazy", "persistent_id", "retry_interval"], meaningless),
         "redeliver_timeout": parse_seconds,
         "max_message_size": parse_size,
@@ -195,12 +192,6 @@ def _converters(query: Mapping[str, Any]) -> dict[str, Converter]:
     for name in ("sentinel", "sentinel_master", "redis_sentinel", "cluster", "redis_cluster"):
         known |= harmless(name, off, refused(_ONE_SERVER))
     return known | {name: refused(_ONE_SERVER) for name in query if name.startswith("host[")}
-
-
-def _parse_count(value: object) -> int:
-    if not re.fullmatch(r"[0-9]{1,15}", str(value)):
-        raise ValueError(f"expected a whole number, not {value!r}")
-    return int(str(value))
 
 
 def _require_context(value: object) -> ssl.SSLContext:

@@ -1,9 +1,13 @@
 """DSNs, logins and TLS."""
 
 import logging
+import subprocess
+import sys
 import traceback
 
 import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization as pem
 
 from nexus_trio import ConfigurationError, TransportError, open_transport
 from nexus_trio.transports.amqp.settings import Settings
@@ -100,3 +104,26 @@ async def test_tls_works_and_checks_the_certificate(broker):
     async with open_transport(dsn, SERIALIZER, options=options) as transport:
         await transport.send(Note(1, "x" * 500_000))
         assert numbers(await take(transport, 1)) == [1]
+
+
+def test_an_encrypted_key_is_refused_without_asking_the_terminal(tmp_path):
+    authority, key, cert = trustme.CA(), tmp_path / "key.pem", tmp_path / "cert.pem"
+    authority.cert_pem.write_to_path(cert)
+    plain = pem.load_pem_private_key(authority.private_key_pem.bytes(), None)
+    locked = pem.BestAvailableEncryption(b"secret")
+    key.write_bytes(plain.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, locked))
+    program = (
+        "import sys; from nexus_trio.transports.dsn import Dsn;"
+        "from nexus_trio.transports.amqp.settings import Settings;"
+        "Settings.from_dsn(Dsn.parse('amqps://', {'cert': sys.argv[1], 'key': sys.argv[2]}))"
+    )
+    # In a session of its own there is no terminal, so a prompt would show on stderr.
+    ended = subprocess.run(
+        [sys.executable, "-c", program, cert, key],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+    )
+    assert "cannot load the DSN's cacert, cert or key" in ended.stderr
+    assert "pass phrase" not in ended.stderr

@@ -95,6 +95,12 @@ class _TlsConnection(Connection):
     def _connection_arguments(self) -> Mapping[str, Any]:
         return {**super()._connection_arguments(), **self._tls}
 
+    async def disconnect(self, *args: Any, **named: Any) -> None:
+        # A polite end of TLS waits for the server, and the socket would outlive the loop.
+        if self._writer is not None:
+            self._writer.transport.abort()
+        await super().disconnect(*args, **named)
+
 
 def _connection(settings: Settings) -> Any:
     arguments: dict[str, Any] = {

@@ -2,8 +2,10 @@
 
 import logging
 import traceback
+from contextlib import suppress
 
 import pytest
+import trio
 
 from nexus_trio import ConfigurationError, TransportError, open_transport
 from nexus_trio.transports.dsn import Dsn
@@ -102,3 +104,17 @@ async def test_a_server_that_is_down_is_an_error_that_names_it(own_broker):
     own_broker.server.kill()
     with pytest.raises(TransportError, match=own_broker.server.address):
         await round_trip(own_broker.dsn)
+
+
+async def test_a_tls_connection_that_the_server_closed_is_made_anew(broker):
+    dsn = f"rediss://{broker.server.secure_address}/{broker.stream}"
+    options = {"ssl_cafile": broker.server.certificates.ca_file}
+    async with open_transport(dsn, SERIALIZER, options=options) as transport:
+        link = transport.session.link
+        first = await transport._call(link.call, "CLIENT", "ID")
+        assert broker.call("CLIENT", "KILL", "ID", first) == 1
+        with trio.fail_after(10):
+            while True:
+                with suppress(TransportError):  # a call may be under way before the news arrives
+                    assert await transport._call(link.call, "CLIENT", "ID") != first
+                    break

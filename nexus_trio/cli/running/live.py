@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import aclosing
 
-import trio
 from rich.console import Console
 from rich.text import Text
+from trio_util import periodic
 
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
@@ -21,18 +22,15 @@ BAR_CELLS = 8
 async def keep_live_line(screen: Screen, handle: WorkerHandle, limits: LifecycleThresholds) -> None:
     """Draw the line until cancelled, and then remove it."""
     console = Console(file=screen.terminal)
-    started = trio.current_time()
-    samples = deque([(started, 0)], maxlen=RATE_SAMPLES)
+    samples = deque([(0.0, 0)], maxlen=RATE_SAMPLES)
     try:
-        while True:
-            now, counts = trio.current_time(), handle.statistics()
-            then, before = samples[0]
-            rate = (counts.processed - before) / max(now - then, REFRESH_SECONDS)
-            samples.append((now, counts.processed))
-            screen.show(
-                _render(console, rate, counts, list(_gauges(limits, counts, now - started)))
-            )
-            await trio.sleep(REFRESH_SECONDS)
+        async with aclosing(periodic(REFRESH_SECONDS)) as frames:
+            async for uptime, _ in frames:
+                counts = handle.statistics()
+                then, before = samples[0]
+                rate = (counts.processed - before) / max(uptime - then, REFRESH_SECONDS)
+                samples.append((uptime, counts.processed))
+                screen.show(_render(console, rate, counts, list(_gauges(limits, counts, uptime))))
     finally:
         screen.show("")
 

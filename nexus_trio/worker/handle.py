@@ -1,7 +1,6 @@
 """A running worker, as the rest of the program sees it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 
 import trio
 
@@ -33,38 +32,28 @@ class WorkerHandle(Sender):
         self._system = system
         self._group = group
         self._measurements = measurements
-        self._timeout = stop_timeout
-        self.recycle_timeout = recycle_timeout
-        #: For a thread that watches the loop from outside.
-        self.progress = progress
+        self._stop_timeout = stop_timeout
+        self._recycle_timeout = recycle_timeout
+        self._progress = progress
 
     def shutdown(self, timeout: float | None = None, *, reason: str = "shutdown requested") -> None:
         """Stop fetching, and cancel the handlers that still run in `timeout` seconds.
 
         The default is the `shutdown_timeout` given to `run`, or else 10.
         """
-        self._system.shutdown(self._timeout if timeout is None else timeout, reason=reason)
+        self._system.shutdown(self._stop_timeout if timeout is None else timeout, reason=reason)
 
     def recycle(self, reason: str) -> None:
         """Stop as a limit does: running handlers get their `timeout`; it counts as a recycle."""
-        recycle(self._system, reason, self.recycle_timeout)
+        recycle(self._system, reason, self._recycle_timeout)
 
     async def wait_stopped(self) -> None:
         """Wait until all handlers have ended and are acked. The lifespan is left after that."""
         await self._system.wait_stopped()
 
     @property
-    def deadline(self) -> float:
-        """When the handlers that still run are cancelled. Infinite until it begins to stop."""
-        return self._system.deadline
-
-    @property
     def stop_reason(self) -> str | None:
         return self._system.shutdown_reason
-
-    def on_stopping(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
-        """Within the block, call `callback` at the very moment that the worker begins to stop."""
-        return self._system.on_shutdown(callback)
 
     async def wait_stopping(self) -> str:
         """Wait until the worker begins to stop, on a limit or otherwise. Returns the reason."""
@@ -73,7 +62,7 @@ class WorkerHandle(Sender):
         return str(self._system.shutdown_reason)
 
     def health(self) -> Health:
-        return self.progress.health()
+        return self._progress.health()
 
     def metrics(self) -> list[Metric]:
         """Durations and lag are among them only with `measure=True` or a meter provider."""
@@ -84,3 +73,8 @@ class WorkerHandle(Sender):
 
     def tree(self) -> ActorTree:
         return self._system.tree()
+
+
+def progress_of(handle: WorkerHandle) -> Progress:
+    """The inside view, for the command's hard deadline. It is no part of the public interface."""
+    return handle._progress

@@ -1,8 +1,9 @@
-"""What a worker is doing right now. Only `health` needs the Trio loop to be running."""
+"""What a worker is doing right now. Another thread may look while the loop is blocked."""
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import trio
 
@@ -64,6 +65,14 @@ class Progress:
         if self._group.out and not accounted_for and seconds > self.longest_timeout:
             return f"no message has finished for {seconds:.0f} s"
         return None
+
+    def on_stopping(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within the block, call `callback` at the very moment that the worker begins to stop."""
+        return self._system.on_shutdown(callback)
+
+    def seconds_to_stop(self) -> float:
+        """Until the handlers that still run are cancelled. Infinite before it begins to stop."""
+        return self._system.deadline - self._now()
 
     def overdue_seconds(self) -> float:
         """By how much the latest call is past its timeout. Negative if none is."""

@@ -49,7 +49,7 @@ def test_the_probes_follow_a_worker_from_its_start_to_its_stop(project, probe, m
 
 @pytest.mark.parametrize("mode", [(), ("--processes", "1")], ids=["alone", "processes"])
 def test_a_blocked_loop_is_not_live_until_it_runs_again(project, probe, mode):
-    sooner = "import nexus_trio.cli.running.process as p; p.STALLED_SECONDS = 1"
+    sooner = "import nexus_trio.cli.running.reporter as r; r.STALLED_SECONDS = 1"
     project.app('while not os.path.exists("go"): time.sleep(0.01)', before=sooner)
     project.fill(1)
     project.start("consume", "orders:worker", *probe.options, *mode)

@@ -47,7 +47,7 @@ def test_it_is_ready_only_once_it_consumes_and_says_when_it_stops(project, syste
 
 
 def test_the_watchdog_is_not_fed_while_the_loop_is_blocked(project, systemd):
-    sooner = "import nexus_trio.cli.running.process as p; p.STALLED_SECONDS = 1"
+    sooner = "import nexus_trio.cli.running.reporter as r; r.STALLED_SECONDS = 1"
     project.app("time.sleep(60)", before=sooner)
     project.fill(1)
     project.start("consume", "orders:worker")

@@ -18,7 +18,7 @@ import trio
 
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
-from ...worker.handle import WorkerHandle
+from ...worker.progress import Progress
 from ...worker.stacks import busy_tasks, busy_threads, thread_stack
 from ...worker.timeouts import STUCK_SECONDS
 from ..exits import ExitCode
@@ -41,7 +41,7 @@ class HardDeadline:
     def __init__(self, limits: LifecycleThresholds, stop_timeout: float) -> None:
         self._limits = limits
         self._stop_timeout = stop_timeout
-        self._handle: WorkerHandle | None = None
+        self._progress: Progress | None = None
         self._began = self._beat = time.monotonic()
         self._fixed: list[tuple[float, str]] = []
         #: Since when the worker should have been stopping, and why.
@@ -52,12 +52,12 @@ class HardDeadline:
         #: Called in the thread before a forced exit, and given little time.
         self.last_rites: list[Callable[[], object]] = []
 
-    def watch(self, handle: WorkerHandle) -> None:
+    def watch(self, progress: Progress) -> None:
         self._began = self._beat = time.monotonic()
-        self._handle = handle
+        self._progress = progress
 
     def stop_watching(self) -> None:
-        self._handle = None
+        self._progress = None
 
     def beat(self) -> None:
         self._beat = time.monotonic()
@@ -70,14 +70,13 @@ class HardDeadline:
 
     @property
     def blocked_seconds(self) -> float:
-        return 0 if self._handle is None else time.monotonic() - self._beat
+        return 0 if self._progress is None else time.monotonic() - self._beat
 
     def patience(self) -> float:
         """The longest that this thread would wait from now, whatever the loop began to do."""
-        now, handle = time.monotonic(), self._handle
+        now, progress = time.monotonic(), self._progress
         ends = [at for at, _ in self._fixed]
-        if handle is not None:
-            progress = handle.progress
+        if progress is not None:
             call = min(progress.longest_timeout, max(-progress.overdue_seconds(), 0))
             ends.append(now + call + STUCK_SECONDS)
             limit = self._began + (self._limits.time_limit or math.inf)
@@ -108,8 +107,8 @@ class HardDeadline:
 
     def _notice_calls(self) -> None:
         """Many short blocking calls in a row keep the beat waiting, but the loop is at work."""
-        if (handle := self._handle) is not None:
-            calls = [slot.deadline for slot in handle.progress.slots]
+        if (progress := self._progress) is not None:
+            calls = [slot.deadline for slot in progress.slots]
             if calls != self._calls:
                 self._calls = calls
                 self.beat()
@@ -119,13 +118,13 @@ class HardDeadline:
         return max(self._stop_timeout, _BLOCKED_SECONDS)
 
     def _verdict(self) -> str | None:
-        now, handle = time.monotonic(), self._handle
+        now, progress = time.monotonic(), self._progress
         for at, cause in self._fixed:
             if now >= at:
                 return f"still running {cause}"
-        if handle is None:
+        if progress is None:
             return None
-        progress, blocked = handle.progress, self.blocked_seconds
+        blocked = self.blocked_seconds
         if blocked < _BLOCKED_SECONDS:
             # A second more, to store the stuck message's attempt.
             if progress.overdue_seconds() > STUCK_SECONDS + 1 and progress.only_stuck_calls_left():
@@ -144,7 +143,7 @@ class HardDeadline:
 
     def _evidence(self) -> str:
         main = threading.main_thread().ident
-        calls = self._handle.progress.describe_calls(main) if self._handle else ""
+        calls = self._progress.describe_calls(main) if self._progress else ""
         if " in hand, at:" in calls and self.blocked_seconds < _BLOCKED_SECONDS:
             return calls
         stack = thread_stack(main)

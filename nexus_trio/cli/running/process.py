@@ -2,14 +2,12 @@
 
 import gc
 import logging
-import math
 import os
 import signal
 import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import Protocol
 
 import attrs
 import trio
@@ -19,7 +17,7 @@ from ...actors.nurseries import open_plain_nursery
 from ...actors.supervision import Backoff
 from ...lifecycle.memory import resident_memory
 from ...messenger.errors import TransportError
-from ...worker.handle import WorkerHandle
+from ...worker.handle import WorkerHandle, progress_of
 from ...worker.health import Health, HealthState
 from ...worker.running import QUEUE_IS_EMPTY
 from ...worker.stacks import busy_threads, task_tree
@@ -31,21 +29,10 @@ from ..reports import Phase, Report
 from ..screen import Screen, share_streams
 from ..settings import Settings
 from .deadline import BEAT_SECONDS, CLEAN_UP_SECONDS, HardDeadline
+from .reporter import Overseer, Reporter
 from .signals import Interrupted, Stopper
 
 logger = logging.getLogger("nexus_trio.cli")
-
-#: A loop that has been blocked for this long is reported as stalled.
-STALLED_SECONDS = 10
-
-
-class Overseer(Protocol):
-    """Whoever this process answers to: its parent, or just its own health server."""
-
-    def tell(self, report: Report) -> None:
-        """Called from any thread."""
-
-    async def wait_for_go(self) -> None: ...
 
 
 class WorkerProcess:
@@ -55,15 +42,13 @@ class WorkerProcess:
         self._settings = settings
         self._overseer = overseer
         self._deadline = HardDeadline(settings.thresholds, settings.stop_timeout)
+        self._reporter = Reporter(overseer, self._deadline)
         self._stopper = Stopper(settings.stop_timeout, self._deadline)
         self._screen: Screen | None = None
         self._handle: WorkerHandle | None = None
         self._token: trio.lowlevel.TrioToken | None = None
         self._recycle_reason: str | None = None
         self._was_shut_down = False  # as opposed to ended by an error
-        self._report = Report()
-        self._telling = threading.RLock()
-        self._told_at = -math.inf
         self._began = time.monotonic()
 
     def run(self) -> bool:
@@ -71,7 +56,7 @@ class WorkerProcess:
         settings, stopper = self._settings, self._stopper
         with ExitStack() as stack:
             stack.enter_context(stopper.catching_signals())
-            stack.enter_context(self._deadline.enforced(self._tick))
+            stack.enter_context(self._deadline.enforced(self._reporter.repeat_if_silent))
             closed = share_streams(on_closed=lambda: stopper.request("the output was closed"))
             screen = stack.enter_context(closed)
             self._screen = screen if settings.draws_live_line else None
@@ -94,7 +79,7 @@ class WorkerProcess:
             self._deadline.last_rites.append(stack.enter_context(telemetry_from_environment()))
             gc.freeze()  # what was imported stays for good, so collections need not go through it
             trio.run(self._main, worker)
-        return self._report.recycled
+        return self._reporter.latest.recycled
 
     def recycle(self, reason: str) -> None:
         """From any thread."""
@@ -110,7 +95,7 @@ class WorkerProcess:
 
     async def _main(self, worker: Worker) -> None:
         self._token, reason = trio.lowlevel.current_trio_token(), "an error"
-        self._root = self._deadline.main_task = trio.lowlevel.current_task()
+        self._deadline.main_task = trio.lowlevel.current_task()
         try:
             async with open_plain_nursery() as self._nursery:
                 with self._stopper.calling(self._stop):
@@ -118,7 +103,7 @@ class WorkerProcess:
                 self._nursery.cancel_scope.cancel()
         finally:
             self._deadline.stop_watching()
-            self._update(self._leaving() if self._handle else self._report.phase)
+            self._update(self._leaving() if self._handle else self._reporter.latest.phase)
             self._log_end(reason)
 
     async def _run_worker(self, worker: Worker) -> str:
@@ -140,11 +125,12 @@ class WorkerProcess:
                     raise
                 if not failures:
                     logger.error("Waiting for the broker: %s", error)
-                self._set(Report(health=Health(HealthState.BROKER_AWAY, describe(error))))
+                away = Health(HealthState.BROKER_AWAY, describe(error))
+                self._reporter.tell(Report(health=away))
             await trio.sleep(Backoff().after(failures := failures + 1))
 
     async def _stand_by(self) -> None:
-        self._set(Report(Phase.READY, memory=resident_memory()))
+        self._reporter.tell(Report(Phase.READY, memory=resident_memory()))
         await self._overseer.wait_for_go()
 
     def started(self, value: WorkerHandle | None = None) -> None:
@@ -155,7 +141,7 @@ class WorkerProcess:
         if self._nursery.cancel_scope.cancel_called:
             return
         self._handle, self._began = value, time.monotonic()
-        self._deadline.watch(value)
+        self._deadline.watch(progress_of(value))
         self._update(Phase.CONSUMING)
         logger.info("Consuming with %s", self._settings.app)
         self._nursery.start_soon(self._keep_beating)
@@ -183,15 +169,16 @@ class WorkerProcess:
             logger.info("Stopping at once: running handlers are cancelled")
 
     async def _see_it_stop(self, handle: WorkerHandle) -> None:
+        progress = progress_of(handle)
+
         def stopping() -> None:
             self._was_shut_down, reason = True, str(handle.stop_reason)
             self._deadline.limit_reached(reason)
-            left = handle.deadline - trio.current_time()
-            self._deadline.end_in(left + CLEAN_UP_SECONDS, "the stop began")
+            self._deadline.end_in(progress.seconds_to_stop() + CLEAN_UP_SECONDS, "the stop began")
             self._update(self._leaving())
 
         # Not in this task, which would never run again if a handler then blocked the loop.
-        with handle.on_stopping(stopping):
+        with progress.on_stopping(stopping):
             await handle.wait_stopped()
         seconds = self._settings.stop_timeout + CLEAN_UP_SECONDS
         self._deadline.end_in(seconds, "the last handler ended: the lifespan does not end")
@@ -220,7 +207,7 @@ class WorkerProcess:
         while True:
             await trio.sleep(BEAT_SECONDS)
             self._deadline.beat()
-            self._update(self._report.phase)
+            self._update(self._reporter.latest.phase)
 
     def _update(self, phase: Phase) -> None:
         if (handle := self._handle) is None:
@@ -228,21 +215,8 @@ class WorkerProcess:
         recycled = phase is Phase.LEAVING and self._stopper.reason is None and self._was_shut_down
         metrics = tuple(handle.metrics()) if self._settings.health else ()
         processed = handle.statistics().processed
-        self._set(Report(phase, handle.health(), recycled, processed, resident_memory(), metrics))
-
-    def _set(self, report: Report) -> None:
-        with self._telling:
-            self._report, self._told_at = report, time.monotonic()
-            if (blocked := self._deadline.blocked_seconds) > STALLED_SECONDS:
-                stalled = Health(HealthState.STALLED, f"the loop is blocked for {blocked:.0f} s")
-                report = attrs.evolve(report, health=stalled)
-            self._overseer.tell(attrs.evolve(report, patience=min(self._deadline.patience(), 1e6)))
-
-    def _tick(self) -> None:
-        """In the deadline's thread: speak for the loop when it is silent."""
-        with self._telling:
-            if time.monotonic() - self._told_at > 2 * BEAT_SECONDS:
-                self._set(self._report)
+        report = Report(phase, handle.health(), recycled, processed, resident_memory(), metrics)
+        self._reporter.tell(report)
 
     # SIGUSR1
 
@@ -251,8 +225,8 @@ class WorkerProcess:
             lines = [f"Worker {os.getpid()}"]
             if self._handle is not None:
                 lines.append(str(self._handle.tree()))
-            if self._token is not None:
-                lines += ["Tasks:", *task_tree(self._root, "    ")]
+            if (main_task := self._deadline.main_task) is not None:
+                lines += ["Tasks:", *task_tree(main_task, "    ")]
             lines += busy_threads()
             # One write, so that the trees of several processes do not mix.
             print(printable_lines("\n".join(lines)) + "\n", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,50 @@
+"""A worker process's reports, which go on when its loop is blocked."""
+
+import math
+import threading
+import time
+from typing import Protocol
+
+import attrs
+
+from ...worker.health import Health, HealthState
+from ..reports import Report
+from .deadline import BEAT_SECONDS, HardDeadline
+
+#: A loop that has been blocked for this long is reported as stalled.
+STALLED_SECONDS = 10
+
+
+class Overseer(Protocol):
+    """Whoever this process answers to: its parent, or just its own health server."""
+
+    def tell(self, report: Report) -> None:
+        """Called from any thread."""
+
+    async def wait_for_go(self) -> None: ...
+
+
+class Reporter:
+    """Both the loop and the deadline's thread call it."""
+
+    def __init__(self, overseer: Overseer, deadline: HardDeadline) -> None:
+        self._overseer = overseer
+        self._deadline = deadline
+        self._telling = threading.RLock()
+        self._told_at = -math.inf
+        #: What the loop last said.
+        self.latest = Report()
+
+    def tell(self, report: Report) -> None:
+        with self._telling:
+            self.latest, self._told_at = report, time.monotonic()
+            if (blocked := self._deadline.blocked_seconds) > STALLED_SECONDS:
+                stalled = Health(HealthState.STALLED, f"the loop is blocked for {blocked:.0f} s")
+                report = attrs.evolve(report, health=stalled)
+            self._overseer.tell(attrs.evolve(report, patience=min(self._deadline.patience(), 1e6)))
+
+    def repeat_if_silent(self) -> None:
+        """In the deadline's thread: speak for the loop when it is silent."""
+        with self._telling:
+            if time.monotonic() - self._told_at > 2 * BEAT_SECONDS:
+                self.tell(self.latest)

@@ -91,7 +91,9 @@ class _Watch:
         settings = self._settings
         interval = settings.check_interval if settings.thresholds.memory_limit_bytes else math.inf
         tick = self._started + interval
-        if interval < math.inf == self._expires and settings.memory_probe is resident_memory:
+        # With no time limit and the real probe, this timer must not hide a test's deadlock.
+        only_reads_memory = interval < math.inf and self._expires == math.inf
+        if only_reads_memory and settings.memory_probe is resident_memory:
             measures_every.set(interval)
         while self._ctx.system.shutdown_reason is None:
             await trio.sleep_until(min(tick, self._expires))

@@ -36,6 +36,8 @@ class Dsn:
         if match is None:
             raise ConfigurationError("a DSN must start with its scheme, as in sqlite:///queue.db")
         scheme, authority, path, query = match.groups("")
+        if ":" in authority and "@" in path:  # or a piece of the password would pass for the host
+            raise ConfigurationError("in a DSN's password or path, write / as %2F and @ as %40")
         pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
         # PHP numbers the entries of a list written as `name[]=a&name[]=b`.
         pairs = [(re.sub(r"\[]$", f"[{n}]", name), value) for n, (name, value) in enumerate(pairs)]
@@ -47,10 +49,13 @@ class Dsn:
         """The options that were given, each passed through its converter."""
         # A password with a bare "?" in it spills into the query, as far as the "@" that ends it.
         spilled = ":" in self.authority and any("@" in f"{n}{v}" for n, v in self.query.items())
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in self.query.items():
             if name not in known:
-                shown = "of that name (in a password, write ? as %3F)" if spilled else repr(name)
+                # And one that is given as an option spills into the next at a bare "&".
+                spilled |= any(re.search("auth|password", each) for each in list(values)[-1:])
+                hidden = "of that name (in a password, write ? as %3F and & as %26)"
+                shown = hidden if spilled else repr(name)
                 raise ConfigurationError(
                     f"{self.scheme}:// has no option {shown}; "
                     f"the known ones are: {', '.join(sorted(known))}"

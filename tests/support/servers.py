@@ -102,3 +102,7 @@ class Server:
         self.signal(signal.SIGKILL)
         if self.process is not None:
             self.process.wait()
+            # The server may outlast its start script, and a new start would take it for ready.
+            deadline = time.monotonic() + 10
+            while accepts(self.port) and time.monotonic() < deadline:
+                time.sleep(0.01)

@@ -70,3 +70,19 @@ def test_sizes_are_powers_of_1024(text, size):
 def test_a_wrong_size_shows_the_right_form(text):
     with pytest.raises(ValueError, match="such as 512K"):
         parse_size(text)
+
+
+@pytest.mark.parametrize(
+    "dsn",
+    [
+        "amqp://user:hunter@sesame/x@127.0.0.1:1/%2f/orders",
+        "redis://127.0.0.1:1/orders?auth=hunter&sesame",
+        "kafka://127.0.0.1:1/orders?sasl_plain_password=hunter&sesame",
+    ],
+)
+async def test_no_piece_of_an_unescaped_password_is_shown(dsn):
+    with pytest.raises(ConfigurationError, match="password") as caught:
+        async with open_transport(dsn, JsonSerializer()):
+            pass
+    assert "hunter" not in str(caught.value)
+    assert "sesame" not in str(caught.value)

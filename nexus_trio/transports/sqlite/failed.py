@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
-from ...messenger.failed import PAGE_BYTES, PAGE_MESSAGES, FailedMessage, FailedStore
+from ...messenger.failed import PAGE_MESSAGES, FailedMessage, FailedStore
 from ...messenger.transport import id_set
+from ..page import Page
 from .database import Database
 from .queue import IN_IDS, Queue, read_headers, to_json, transaction
 
@@ -49,16 +50,17 @@ class SqliteFailedStore(FailedStore):
                 key, error, traceback, attempts, failed_at
             FROM nexus_failed WHERE queue = ? AND {chosen}
             ORDER BY id LIMIT {PAGE_MESSAGES}"""
-        page, size = [], 0
+        page = Page()
         with closing(db.execute(query, (self._queue.name, self._after, self._last, *ids))) as rows:
             for id, body, headers, *rest in rows:
-                page.append(FailedMessage(str(id), body, read_headers(headers), *rest))
-                size += len(body or b"")
-                if size >= PAGE_BYTES:
+                page.add(
+                    FailedMessage(str(id), body, read_headers(headers), *rest), len(body or b"")
+                )
+                if page.full:
                     break
-        if page:
-            self._after = int(page[-1].id)
-        return page
+        if page.messages:
+            self._after = int(page.messages[-1].id)
+        return page.messages
 
     def _take_out(self, db: Connection, messages: Sequence[FailedMessage], requeue: bool) -> int:
         chosen = f"FROM nexus_failed WHERE queue = ? AND {IN_IDS}"

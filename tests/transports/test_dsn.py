@@ -2,7 +2,7 @@
 
 import pytest
 
-from nexus_trio import ConfigurationError, open_transport
+from nexus_trio import ConfigurationError, JsonSerializer, open_transport
 from nexus_trio.transports.dsn import Dsn, parse_seconds, parse_size
 from tests.support.brokers import SERIALIZER
 

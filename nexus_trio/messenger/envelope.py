@@ -19,7 +19,7 @@ class Outgoing(msgspec.Struct, gc=False):
     key: bytes | None = None
 
 
-class Delivery(msgspec.Struct, eq=False, gc=False):
+class Delivery(msgspec.Struct, eq=False):
     """An encoded message that a broker has leased to this worker."""
 
     id: int | str

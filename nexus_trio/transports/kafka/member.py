@@ -168,8 +168,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def _drop(self, partitions: list[Partition]) -> None:
         for partition in partitions:
-            partition.stop_delivering()
-            partition.owned = False
+            partition.disown()
             if self._partitions.get(partition.name) is partition:
                 del self._partitions[partition.name]
         self._settled.set()

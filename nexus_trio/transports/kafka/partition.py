@@ -186,3 +186,10 @@ class Partition:
     def end_cleanly(self) -> None:
         self._horizon = 0
         self.changes += 1
+
+    def disown(self) -> None:
+        self.stop_delivering()
+        self.owned = False
+        # Deliveries point back here, and such a cycle would keep all their records in memory.
+        self._returned.clear()
+        self.ledger.pending.clear()

@@ -1,6 +1,8 @@
 """Ledger and Partition against a plain model, and the stored formats. No broker is needed."""
 
+import gc
 import random
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -160,3 +162,18 @@ def test_notes_of_version_1_are_read(raw, note):
     assert take_note(record, "t", "other") is None
     assert take_note(record, "t", "g") == note
     assert (record.headers, record.value) == ((("type", b"A"),), None if note.null else b"")
+
+
+def test_a_partition_that_is_lost_takes_its_records_with_it():
+    owner = Owner(range(100), (0, ""))
+    owner.fetch(100)
+    for delivery in owner.get(50)[:20]:
+        owner.partition.hand_back(delivery)
+    owner.partition.disown()
+    partition = weakref.ref(owner.partition)
+    gc.disable()  # a full collection may be a long way off
+    try:
+        del owner, delivery
+        assert partition() is None
+    finally:
+        gc.enable()

@@ -4,8 +4,10 @@ Python gives up the GIL at each step of a statement and must then win it back, s
 into one statement, as a JSON array, wherever it can.
 """
 
+import functools
 import itertools
 import math
+import operator
 import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -51,6 +53,7 @@ _ROWS_BEHIND = f"""
 
 _LARGE_FETCH, _DEPTH = 256, 8
 
+_lease_of = operator.attrgetter("receipt")
 _decode_headers = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -130,13 +133,14 @@ class Queue:
                 self.append(db, ())
             rows = self._choose(db, limit, max_bytes)
             self._last_lease = lease = self._last_lease + 1
+            those, values = _those([row[0] for row in rows])
             db.execute(
-                f"UPDATE nexus_messages SET state = {LEASED}, lease = ?, expires = ?"
-                f" WHERE {IN_IDS}",
-                (lease, time.time() + self._lease_seconds, to_json([row[0] for row in rows])),
+                f"UPDATE nexus_messages SET state = {LEASED}, lease = ?, expires = ? WHERE {those}",
+                (lease, time.time() + self._lease_seconds, *values),
             )
+        read = functools.cache(read_headers)  # most rows repeat them
         return [
-            Delivery(id, body, read_headers(headers), key, attempts, suspect == 1, lease)
+            Delivery(id, body, read(headers), key, attempts, suspect == 1, lease)
             for id, body, headers, key, attempts, suspect in rows
         ]
 
@@ -160,10 +164,10 @@ class Queue:
         return sorted(chosen.rows) if heads else chosen.rows
 
     def ack(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        by_lease = itertools.groupby(sorted(deliveries, key=_lease_of), _lease_of)
         with transaction(db):
-            ours, lost = _sort(db, deliveries)
-            db.execute(f"DELETE FROM nexus_messages WHERE {IN_IDS}", (_ids(ours),))
-        return lost
+            lost = {d for lease, same in by_lease for d in _delete(db, lease, list(same))}
+        return [delivery for delivery in deliveries if delivery in lost] if lost else []
 
     def park(self, db: Connection, failures: Sequence[Failure]) -> list[Delivery]:
         by_delivery = {failure.delivery: failure for failure in failures}
@@ -256,6 +260,23 @@ def _rows_behind(db: Connection, heads: list[int], share: int) -> Generator[Any,
                 interrupted.add(row[4])
             elif row[4] not in interrupted:
                 yield row[1:]
+
+
+def _delete(db: Connection, lease: int, deliveries: list[Delivery]) -> list[Delivery]:
+    """Returns those that are no longer under `lease`. A count shows that there are none."""
+    those, values = _those([delivery.id for delivery in deliveries])
+    ours, values = f"FROM nexus_messages WHERE {those} AND lease = ?", (*values, lease)
+    [(count,)] = db.execute(f"SELECT count(*) {ours}", values).fetchall()
+    lost = [] if count == len(deliveries) else _sort(db, deliveries)[1]
+    db.execute(f"DELETE {ours}", values)
+    return lost
+
+
+def _those(ids: list[Any]) -> tuple[str, tuple[Any, ...]]:
+    """A condition for these ids. Most batches are one run, which needs no look-up for each."""
+    if ids and ids == list(range(ids[0], ids[0] + len(ids))):
+        return "id BETWEEN ? AND ?", (ids[0], ids[-1])
+    return IN_IDS, (to_json(ids),)
 
 
 def _ids(deliveries: Iterable[Delivery]) -> str:

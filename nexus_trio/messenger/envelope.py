@@ -19,7 +19,7 @@ class Outgoing(msgspec.Struct, gc=False):
     key: bytes | None = None
 
 
-class Delivery(msgspec.Struct, eq=False):
+class Delivery(msgspec.Struct, eq=False, gc=False):
     """An encoded message that a broker has leased to this worker."""
 
     id: int | str
@@ -30,7 +30,7 @@ class Delivery(msgspec.Struct, eq=False):
     attempts: int = 0
     #: Its last holder vanished without a word, and this message may be why.
     suspect: bool = False
-    #: Whatever the transport needs to settle it.
+    #: Whatever the transport needs to settle it. The collector cannot see a cycle through this.
     receipt: Any = None
     #: The broker has taken it back, so it must not be started.
     recalled: bool = False
@@ -65,7 +65,7 @@ class Envelope:
 
     @property
     def headers(self) -> Mapping[str, Any]:
-        return self.delivery.headers
+        return dict(self.delivery.headers)  # a copy, since messages may share theirs
 
     @property
     def key(self) -> str | bytes | None:

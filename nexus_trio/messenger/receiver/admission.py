@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...actors.errors import NexusError, describe
-from ..envelope import Delivery, Envelope, Tombstone, UnknownMessage, text_or_bytes
+from ..envelope import Delivery, Tombstone, UnknownMessage, text_or_bytes
 from ..errors import UnknownTypeError
 from ..failed import Failure
+from ..routing import MapMessageRouter
 from ..transport import too_large
 from .dispatcher import Dispatcher
 from .held import SETTLING, WAITING, Held
+from .outlets import Outlet
 
 
 def admit(dispatcher: Dispatcher, deliveries: Sequence[Delivery]) -> None:
@@ -18,7 +20,7 @@ def admit(dispatcher: Dispatcher, deliveries: Sequence[Delivery]) -> None:
     dispatcher.telemetry.refresh()
     receiver, line = dispatcher.receiver, dispatcher.group.line
     decode, size_limit = receiver.serializer.decode, receiver.max_message_size
-    route, outlets = dispatcher.router.route, dispatcher.outlets.known
+    by_class: dict[type, Outlet] = {}
     aside, priority = dispatcher.aside, dispatcher.priority
     for delivery in deliveries:
         held = Held(dispatcher, delivery)
@@ -35,10 +37,7 @@ def admit(dispatcher: Dispatcher, deliveries: Sequence[Delivery]) -> None:
                 held.message = message = Tombstone(text_or_bytes(delivery.key))
             else:
                 held.message = message = decode(body, delivery.headers)
-            target = route(Envelope(message, delivery))
-            if target is None:
-                raise UnknownTypeError(f"no route for {type(message).__name__}")
-            held.outlet = outlets.get(id(target)) or dispatcher.outlets.get(target)
+            held.outlet = by_class.get(type(message)) or _route(dispatcher, held, by_class)
             if dispatcher.has_route_keys:
                 held.route_key = _route_key(dispatcher, message)
         except Exception as error:
@@ -58,6 +57,15 @@ def admit(dispatcher: Dispatcher, deliveries: Sequence[Delivery]) -> None:
     dispatcher.group.advance()
     if dispatcher.aside > aside:
         dispatcher.outlets.nudge()
+
+
+def _route(dispatcher: Dispatcher, held: Held, by_class: dict[type, Outlet]) -> Outlet:
+    if (target := dispatcher.router.route(held.envelope)) is None:
+        raise UnknownTypeError(f"no route for {type(held.message).__name__}")
+    outlet = dispatcher.outlets.get(target)
+    if type(dispatcher.router) is MapMessageRouter:  # it looks at nothing but the class
+        by_class[type(held.message)] = outlet
+    return outlet
 
 
 def _route_key(dispatcher: Dispatcher, message: object) -> Any:

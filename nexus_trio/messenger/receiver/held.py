@@ -11,7 +11,7 @@ from ..envelope import Delivery, Envelope
 from ..retry import RetryAfter, root_cause
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
+    from opentelemetry.trace import Span, SpanContext
 
     from ..failed import Failure
     from .dispatcher import Dispatcher
@@ -30,7 +30,7 @@ class Held(Parcel):
 
     __slots__ = (
         "batch_limit", "blockers", "charged", "context", "delivery", "dispatcher", "failure",
-        "in_lanes", "outlet", "route_key", "span", "stage", "stranded_at",
+        "in_lanes", "outlet", "route_key", "span", "stage", "stranded_at", "unsampled_ids",
     )  # fmt: skip
 
     kept = True
@@ -38,6 +38,7 @@ class Held(Parcel):
 
     outlet: Outlet
     failure: Failure
+    unsampled_ids: SpanContext
 
     def __init__(self, dispatcher: Dispatcher, delivery: Delivery) -> None:
         self.dispatcher = dispatcher

@@ -68,6 +68,11 @@ class Outlet:
 class ActorOutlet(Outlet):
     """Sends the parcel itself, so that the actor's loop settles it."""
 
+    def push(self, held: Held) -> None:
+        plain = not self.backlog and self.dispatcher.telemetry.tracer is None
+        if not plain or self.target.deliver(held) is not _ACCEPTED:
+            super().push(held)
+
     def _offer(self, held: Held) -> EnqueueResult:
         return self.target.deliver(held)  # type: ignore[no-any-return]
 

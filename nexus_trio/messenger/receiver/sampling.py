@@ -13,7 +13,9 @@ from typing import Any, Self
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from ...actors.loops import current_loop
 from ..tracing import NEXUS_HEADER, read_trace_context
+from .held import Held
 
 _STANDARD = re.compile(
     r"ParentBased\{root:TraceIdRatioBased\{([\d.e-]+)\},"
@@ -46,18 +48,18 @@ class ShortCut:
                 str(headers.get("traceparent"))
             ):
                 return None
-            return trace.set_span_in_context(_Unsampled(0, headers), _EMPTY)
-        trace_id = self._ids.generate_trace_id()
-        if trace_id & _LOW_BITS >= self._bound:
-            return trace.set_span_in_context(_Unsampled(trace_id, headers), _EMPTY)
-        self._drawn = trace_id
+            return trace.set_span_in_context(_Unsampled(headers), _EMPTY)
+        if (draw := random.getrandbits(64)) >= self._bound:
+            return _NO_PARENT
+        self._drawn = draw
         return None
 
     # As the tracer's id generator
 
     def generate_trace_id(self) -> int:
         drawn, self._drawn = self._drawn, None
-        return drawn or int(self._ids.generate_trace_id())
+        trace_id = int(self._ids.generate_trace_id())
+        return trace_id if drawn is None else trace_id & ~_LOW_BITS | drawn
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ids, name)
@@ -66,20 +68,38 @@ class ShortCut:
 class _Unsampled(trace.NonRecordingSpan):
     """Tells the handler's own spans and sends that their trace is not sampled."""
 
-    def __init__(self, trace_id: int, headers: Mapping[str, Any]) -> None:
-        self._trace_id = trace_id
+    def __init__(self, headers: Mapping[str, Any]) -> None:
         self._headers = headers
         self._made: trace.SpanContext | None = None
 
     def get_span_context(self) -> trace.SpanContext:
-        if self._made is None:
-            stamp = read_trace_context(self._headers)
-            parent = trace.get_current_span(stamp.extract() if stamp else _EMPTY).get_span_context()
-            self._made = trace.SpanContext(
-                self._trace_id or parent.trace_id, random.getrandbits(64) or 1, is_remote=False,
-                trace_state=parent.trace_state,
-            )  # fmt: skip
+        self._made = self._made or _make_ids(self._headers)
         return self._made
 
     def __repr__(self) -> str:
         return f"NonRecordingSpan({self.get_span_context()!r})"
+
+
+class _UnsampledRoot(_Unsampled):
+    """One serves all messages that came with no trace. Each keeps its own ids, once it has any."""
+
+    def get_span_context(self) -> trace.SpanContext:
+        loop = current_loop.get()
+        held = loop.hand[0] if loop is not None and loop.hand else None
+        if not isinstance(held, Held):
+            return _make_ids({})
+        if not hasattr(held, "unsampled_ids"):
+            held.unsampled_ids = _make_ids({})
+        return held.unsampled_ids
+
+
+def _make_ids(headers: Mapping[str, Any]) -> trace.SpanContext:
+    stamp = read_trace_context(headers)
+    parent = trace.get_current_span(stamp.extract() if stamp else _EMPTY).get_span_context()
+    trace_id = parent.trace_id or random.getrandbits(128) or 1
+    return trace.SpanContext(
+        trace_id, random.getrandbits(64) or 1, is_remote=False, trace_state=parent.trace_state
+    )
+
+
+_NO_PARENT = trace.set_span_in_context(_UnsampledRoot({}), _EMPTY)

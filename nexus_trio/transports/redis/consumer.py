@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+import msgspec
+
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import Failure
@@ -127,12 +129,13 @@ class Consumer:
             gone: set[int | str] = set()
             for start in range(0, len(ours), BATCH):
                 batch = ours[start : start + BATCH]
-                ids = json.dumps([d.id for d in batch])
+                ids = msgspec.json.encode([d.id for d in batch])
                 extra = [each for d in batch for each in values(d)] if values else []
                 holding = -1 if self._unsure or start else len(held)
                 answer = await self._link.run("settle", holding, verb, ids, *extra)
                 gone.update(id.decode() for id in answer)
-            lost = [d for d in deliveries if d.id in gone or held.get(d.id) is not d]
+            doubtful = deliveries if gone or len(ours) < len(deliveries) else ()
+            lost = [d for d in doubtful if d.id in gone or held.get(d.id) is not d]
             for id in gone if keep else [d.id for d in ours]:
                 held.pop(id, None)
             return lost

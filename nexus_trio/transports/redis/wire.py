@@ -1,6 +1,8 @@
 """A message as Symfony writes it in a stream entry's `message` field."""
 
 import base64
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -17,10 +19,11 @@ _STEP = 1_000_000
 
 class _Message(msgspec.Struct, gc=False):
     body: str
-    headers: dict[str, Any] | tuple[()] = {}  # PHP writes an empty map as []
+    headers: msgspec.Raw = msgspec.Raw(b"{}")
 
 
 _decode = msgspec.json.Decoder(_Message).decode
+_decode_headers = msgspec.json.Decoder(dict[str, Any] | tuple[()]).decode  # PHP's empty map is []
 
 
 def encode(message: Outgoing, uniqid: str | None = None) -> bytes:
@@ -42,15 +45,22 @@ def decode(id: str, raw: bytes) -> Delivery:
         raw = raw[raw.find(b'"') + 1 : -2]
     try:
         message = _decode(raw)
-        headers = message.headers or {}
+        headers, key, binary = _read_headers(bytes(message.headers))
         body = message.body.encode()
-        if headers.pop(BINARY_BODY, None):
+        if binary:
             body = base64.b64decode(body, validate=True)
     except (ValueError, RecursionError) as error:
         raise MessageError(
             f'the entry has no field "message" with JSON of a "body" and "headers": {error}'
         ) from None
-    return Delivery(id, None if TOMBSTONE in headers else body, headers, key_in(headers))
+    return Delivery(id, None if TOMBSTONE in headers else body, headers, key)
+
+
+@functools.lru_cache(maxsize=8)  # most messages repeat them
+def _read_headers(raw: bytes) -> tuple[Mapping[str, Any], bytes | None, bool]:
+    headers = _decode_headers(raw) or {}
+    binary = bool(headers.pop(BINARY_BODY, None))
+    return headers, key_in(headers), binary
 
 
 def delivery_count(attempts: int, suspect: bool) -> int:

@@ -1,13 +1,15 @@
 """The message-worker runtime for Trio."""
 
+from ._util.backoff import Backoff
+from ._util.errors import ConfigurationError, NexusError
 from .actors.context import ActorContext, Behavior
 from .actors.dead_letters import DeadLetters
-from .actors.errors import AbandonedError, AskError, ConfigurationError, DeadlockError, NexusError
+from .actors.errors import AbandonedError, AskError, DeadlockError
 from .actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
 from .actors.mailbox import EnqueueResult, Mailbox, Overflow
 from .actors.ref import ActorRef
 from .actors.snapshots import ActorStatistics, ActorTree
-from .actors.supervision import Backoff, Directive, Supervision
+from .actors.supervision import Directive, Supervision
 from .actors.system import ActorSystem, open_actor_system
 from .lifecycle.thresholds import LifecycleThresholds
 from .lifecycle.watchdog import LifecycleWatchdog, MessagesProcessed, WorkerRecyclingTriggered

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .._util.checks import require_instance
+from .._util.errors import ConfigurationError
 from .batches import Gathering
-from .checks import require_instance
 from .context import Behavior
-from .errors import ConfigurationError
 from .left_loops import abandon_dead_loops
 from .loops import Loop
 from .mailbox import Mailbox

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, TypeAlias, TypeVar
 
 import trio
 
+from .._util.checks import require
 from .batches import BatchLoop
-from .checks import require
 from .loops import Loop, MessageLoop, Reader, current_loop
 from .mailbox import Mailbox
 from .parcel import Parcel, Question

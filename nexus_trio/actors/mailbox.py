@@ -4,7 +4,7 @@ import enum
 
 import attrs
 
-from .checks import at_least
+from .._util.checks import at_least
 
 
 class Overflow(enum.Enum):

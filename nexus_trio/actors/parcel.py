@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .errors import AskError, describe
+from .._util.errors import describe
+from .errors import AskError
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from .errors import printable
+from .._util.errors import printable
 
 
 @attrs.frozen

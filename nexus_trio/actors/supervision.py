@@ -1,17 +1,13 @@
 """The rules for an actor that fails. No I/O here: `supervisor.py` acts on them."""
 
 import enum
-import random
 from collections import deque
 from collections.abc import Callable
 
 import attrs
-import trio
 
-from .checks import at_least, positive
-
-#: The source of all jitter. A simulation sets it to a seeded one for its run.
-chance = trio.lowlevel.RunVar[random.Random]("chance", default=random.SystemRandom())
+from .._util.backoff import Backoff
+from .._util.checks import at_least, positive
 
 
 class Directive(enum.Enum):
@@ -20,24 +16,6 @@ class Directive(enum.Enum):
     RESTART = "restart"  #: Call its function again, keeping its ref and its mailbox.
     STOP = "stop"  #: End it; its parent goes on.
     ESCALATE = "escalate"  #: Raise the error in its parent.
-
-
-@attrs.frozen
-class Backoff:
-    """Waits that grow from `delay` to `max_delay`, each moved by up to `jitter` of itself."""
-
-    delay: float = attrs.field(default=0.1, validator=at_least(0))
-    multiplier: float = attrs.field(default=2, validator=at_least(1))
-    max_delay: float = attrs.field(default=5, validator=at_least(0))
-    jitter: float = attrs.field(default=0.1, validator=[at_least(0), attrs.validators.le(1)])
-
-    def after(self, failures: int) -> float:
-        """The seconds to wait after the `failures`-th failure in a row."""
-        try:
-            wait = min(self.delay * float(self.multiplier) ** (failures - 1), self.max_delay)
-        except OverflowError:
-            wait = self.max_delay if self.delay else 0
-        return min(wait * (1 + chance.get().uniform(-self.jitter, self.jitter)), self.max_delay)
 
 
 def _restart(error: Exception) -> Directive:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .._util.errors import ConfigurationError, bare, describe
 from .context import ActorContext
-from .errors import ConfigurationError, bare, describe
 from .events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
 from .loops import current_loop
 from .supervision import Directive, RestartBudget

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 import trio
 from opentelemetry import metrics, trace
 
+from .._util.checks import require
+from .._util.errors import describe
+from .._util.nurseries import open_plain_nursery
+from .._util.otel import get_meter, get_tracer
+from .._util.throttle import ThrottledLog
 from .cell import Cell
-from .checks import require
 from .context import ActorContext, Behavior
 from .dead_letters import DeadLetters
-from .errors import describe
 from .events import EventListener
 from .mailbox import Mailbox
-from .meters import get_meter
-from .nurseries import open_plain_nursery
 from .observer import current_observer
 from .ref import ActorRef
 from .snapshots import ActorTree
 from .supervision import Supervision
-from .throttle import ThrottledLog
 
 logger = logging.getLogger("nexus_trio.actors")
 
@@ -136,10 +136,7 @@ class ActorSystem:
     @property
     def tracer(self) -> trace.Tracer | None:
         """The tracer, or `None` while no provider is set: even no-op spans cost too much."""
-        if self._tracer is None:
-            provider = self._tracer_provider or trace.get_tracer_provider()
-            if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-                self._tracer = provider.get_tracer("nexus_trio")
+        self._tracer = self._tracer or get_tracer(self._tracer_provider)
         return self._tracer
 
     def emit(self, event: object, also: EventListener | None = None) -> None:

@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from types import ModuleType
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..worker.worker import Worker
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import trio
 
-from ..actors.errors import ConfigurationError, bare
+from .._util.errors import ConfigurationError, bare
 from ..transports.dsn import parse_size
 from .container import available_memory
 from .exits import ExitCode, report_error

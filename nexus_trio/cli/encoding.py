@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..actors.errors import ConfigurationError, describe
+from .._util.errors import ConfigurationError, describe
 from ..messenger.errors import MessageError
 from ..messenger.serializer import JsonSerializer
 from ..worker.endpoint import Endpoint

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import trio
 
-from ..actors.errors import ConfigurationError, NexusError, bare
+from .._util.errors import ConfigurationError, NexusError, bare
 from ..messenger.transport import Transport
 from ..worker.worker import Worker
 from .logs import default_logging

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..actors.errors import ConfigurationError, NexusError, bare, printable
+from .._util.errors import ConfigurationError, NexusError, bare, printable
 from .logs import JsonFormatter
 from .output import OutputClosed, printable_lines
 

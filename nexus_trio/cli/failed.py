@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..actors.errors import ConfigurationError, NexusError, printable
+from .._util.errors import ConfigurationError, NexusError, printable
 from ..messenger.failed import FailedStore
 from ..worker.worker import Worker
 from .app import load_worker_quietly

@@ -8,7 +8,7 @@ from typing import IO
 
 import attrs
 
-from ..actors.errors import ConfigurationError, NexusError
+from .._util.errors import ConfigurationError, NexusError
 from ..messenger.errors import MessageError
 
 CHUNK_MESSAGES = 5000

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from ..actors.errors import NexusError, printable
+from .._util.errors import NexusError, printable
 
 
 class OutputClosed(Exception):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 
-from ..actors.errors import ConfigurationError, NexusError
+from .._util.errors import ConfigurationError, NexusError
 from ..messenger.failed import FailedMessage, FailedStore
 from ..messenger.transport import Transport
 from ..worker.endpoint import choose_endpoint

@@ -8,7 +8,7 @@ import attrs
 import click
 import trio
 
-from ..actors.errors import ConfigurationError, NexusError, printable
+from .._util.errors import ConfigurationError, NexusError, printable
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError

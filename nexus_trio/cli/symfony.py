@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import attrs
 import click
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..transports.opening import parse_dsn
 from ..worker.endpoint import choose_endpoint
 from ..worker.worker import Worker

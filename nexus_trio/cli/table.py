@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from ..actors.errors import printable
+from .._util.errors import printable
 from ..messenger.failed import FailedMessage
 from .listings import failure_time
 from .output import emit

@@ -5,7 +5,7 @@ from typing import Self
 import attrs
 from attrs.validators import optional
 
-from ..actors.checks import at_least, positive
+from .._util.checks import at_least, positive
 
 _count = at_least(1, whole=True, or_none=True)
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from ..actors.checks import require, require_instance, require_positive
+from .._util.checks import require, require_instance, require_positive
+from .._util.errors import describe
+from .._util.throttle import ThrottledLog
 from ..actors.context import ActorContext
-from ..actors.errors import describe
 from ..actors.observer import measures_every
 from ..actors.system import ActorSystem
-from ..actors.throttle import ThrottledLog
 from .memory import resident_memory
 from .thresholds import LifecycleThresholds
 

@@ -1,6 +1,6 @@
 """What goes wrong with messages and brokers."""
 
-from ..actors.errors import NexusError
+from .._util.errors import NexusError
 
 
 class TransportError(NexusError):

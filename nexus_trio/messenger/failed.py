@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import attrs
 
-from ..actors.errors import describe
+from .._util.errors import describe
 from .envelope import Delivery
 
 TRACEBACK_LIMIT = 4000

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from .errors import MessageError
 from .symfony import refuse_php_format
 

@@ -2,9 +2,10 @@
 
 import attrs
 
-from ..actors.checks import at_least, require
-from ..actors.errors import AskError, bare
-from ..actors.supervision import Backoff
+from .._util.backoff import Backoff
+from .._util.checks import at_least, require
+from .._util.errors import bare
+from ..actors.errors import AskError
 
 
 class UnrecoverableError(Exception):

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import attrs
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..actors.mailbox import EnqueueResult
 from .envelope import Envelope
 from .retry import RetryPolicy

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin, get_t
 import attrs
 import msgspec
 
-from ..actors.errors import ConfigurationError, describe
+from .._util.errors import ConfigurationError, describe
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
 from .models import (

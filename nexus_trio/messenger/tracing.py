@@ -9,7 +9,8 @@ import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from ..actors.errors import describe
+from .._util.errors import describe
+from .._util.otel import get_tracer
 
 NEXUS_HEADER = "X-Nexus-Trace-Context"
 _W3C_HEADERS = ("traceparent", "tracestate", "baggage")
@@ -42,12 +43,11 @@ def read_trace_context(headers: Mapping[str, Any]) -> TraceContextStamp | None:
 
 def sending_span(attributes: Mapping[str, str], count: int) -> AbstractContextManager[object]:
     """A producer's span, if the global provider is set. A transport belongs to no actor system."""
-    provider = trace.get_tracer_provider()
-    if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+    if (tracer := get_tracer()) is None:
         return nullcontext()
     own = {"messaging.operation.name": "send", "messaging.operation.type": "send"}
     batch = {"messaging.batch.message_count": count} if count != 1 else {}
-    return _producing(provider.get_tracer("nexus_trio"), {**attributes, **own, **batch})
+    return _producing(tracer, {**attributes, **own, **batch})
 
 
 @contextmanager

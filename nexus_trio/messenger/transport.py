@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import attrs
 import trio
 
-from ..actors.checks import require
-from ..actors.errors import ConfigurationError
+from .._util.checks import require
+from .._util.errors import ConfigurationError
 from .envelope import Delivery, Outgoing, Tombstone
 from .errors import MessageError
 from .failed import FailedMessage, FailedStore, Failure

@@ -13,8 +13,9 @@ import attrs
 import trio
 import trio.testing
 
-from ..actors.nurseries import open_plain_nursery
-from ..actors.supervision import chance
+from .._util.backoff import chance
+from .._util.nurseries import open_plain_nursery
+from .._util.wakeup import Wakeup
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.events import MessageConsumed, MessageRetried
@@ -66,7 +67,7 @@ class WorkerUnderTest(Sender):
         self.stop_reason: str | None = None
         self._sent_to: dict[str, list[Any]] = {name: [] for name in worker.endpoints}
         self._closing = False
-        self._changed = trio.Event()
+        self._changed = Wakeup()
 
     async def send_raw(
         self,
@@ -121,10 +122,6 @@ class WorkerUnderTest(Sender):
         consumed = (queue.broker for name, queue in self._queues.items() if endpoints[name].consume)
         return any(broker.entries or broker.delayed for broker in consumed)
 
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()
-
     def _hear(self, event: object) -> None:
         self.events.append(event)
         if isinstance(event, MessageConsumed):
@@ -148,7 +145,7 @@ class WorkerUnderTest(Sender):
         reason = "the block was left"
         while not self._closing:
             async with open_plain_nursery() as nursery:
-                life = Life(faults, nursery, self._announce)
+                life = Life(faults, nursery, self._changed.set)
                 worker = copy.copy(self._worker)
                 worker.lifespan, worker.events = lifespan, self._hear
                 worker.connect = partial(self._connect, life)  # type: ignore[method-assign]
@@ -160,11 +157,11 @@ class WorkerUnderTest(Sender):
             first_start = None
             await trio.sleep(_RESTART_SECONDS)
         self.stop_reason = reason
-        self._announce()
+        self._changed.set()
 
     def _begin(self, task_status: trio.TaskStatus[None] | None, handle: WorkerHandle) -> None:
         self.handle = handle
-        self._announce()
+        self._changed.set()
         if self._closing:
             self._close()
         if task_status is not None:
@@ -191,7 +188,7 @@ class WorkerUnderTest(Sender):
         """The user's code may call `worker.connect()` itself, and must not reach a real broker."""
         own = vars(self._worker)
         before = own.get("connect")
-        own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._announce))
+        own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._changed.set))
         try:
             yield
         finally:

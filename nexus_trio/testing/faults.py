@@ -2,8 +2,8 @@
 
 import attrs
 
-from ..actors.checks import require
-from ..actors.errors import ConfigurationError
+from .._util.checks import require
+from .._util.errors import ConfigurationError
 
 
 def _rate(_: object, field: "attrs.Attribute[float]", value: float) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from ..actors.errors import describe
+from .._util.errors import describe
 from ..actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
 from ..actors.loops import Loop
 from ..actors.observer import current_observer

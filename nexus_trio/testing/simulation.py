@@ -10,8 +10,8 @@ import trio
 import trio.testing
 
 from .._bridge.turns import turns
-from ..actors.errors import ConfigurationError
-from ..actors.supervision import chance
+from .._util.backoff import chance
+from .._util.errors import ConfigurationError
 from .deadlock import failing_on_deadlock
 from .recorder import recording
 

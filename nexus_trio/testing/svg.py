@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from itertools import chain, count, pairwise
 
-from ..actors.errors import printable
+from .._util.errors import printable
 from .timeline import Moment, Timeline, Work
 
 WIDTH, LEFT, RIGHT = 1280, 290, 1190

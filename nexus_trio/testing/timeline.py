@@ -5,7 +5,7 @@ from pathlib import Path
 
 import attrs
 
-from ..actors.errors import printable
+from .._util.errors import printable
 
 
 @attrs.frozen

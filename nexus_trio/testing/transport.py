@@ -6,8 +6,8 @@ from typing import Any
 
 import trio
 
-from ..actors.supervision import chance
-from ..actors.wakeup import Wakeup
+from .._util.backoff import chance
+from .._util.wakeup import Wakeup
 from ..messenger.envelope import Delivery, Outgoing
 from ..messenger.errors import TransportError
 from ..messenger.failed import Failure

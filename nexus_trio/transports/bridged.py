@@ -7,7 +7,7 @@ from typing import Protocol
 import trio
 
 from .._bridge.bridge import Bridge
-from ..actors.wakeup import Wakeup
+from .._util.wakeup import Wakeup
 from ..messenger.envelope import Delivery
 from ..messenger.failed import FailedMessage, FailedStore, Failure
 from ..messenger.serializer import Serializer

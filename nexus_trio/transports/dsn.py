@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 import attrs
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 
 logger = logging.getLogger("nexus_trio.transports")
 

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from importlib import import_module
 from typing import Any
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..messenger.serializer import Serializer
 from ..messenger.transport import Transport
 from .dsn import Dsn

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..messenger.serializer import Serializer
 from ..transports.memory import MemoryBroker
 from ..transports.opening import parse_dsn

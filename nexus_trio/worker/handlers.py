@@ -14,8 +14,8 @@ import trio
 
 from .._bridge.gil import share_the_gil
 from .._bridge.turns import thread_turn
+from .._util.errors import ConfigurationError
 from ..actors.context import ActorContext
-from ..actors.errors import ConfigurationError
 from ..lifecycle.watchdog import recycle
 from ..messenger.receiver.held import Held
 from .context import HandlerContext

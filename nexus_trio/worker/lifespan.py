@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import trio
 
 from .._bridge.turns import thread_turn
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
 

@@ -8,8 +8,9 @@ import attrs
 import trio
 from opentelemetry import metrics
 
+from .._util.errors import NexusError
+from .._util.otel import is_set_up
 from ..actors.context import ActorContext
-from ..actors.errors import NexusError
 from ..actors.observer import measures_every
 from ..actors.system import ActorSystem
 from ..messenger.receiver.group import ReceiverGroup
@@ -86,8 +87,7 @@ class Measurements:
             transport.attributes = {**transport.attributes, "nexus.endpoint": name}
         self._durations: dict[str, Durations] = {}
         self._lags: dict[str, int] = {}
-        provider = type(metrics.get_meter_provider())  # the API's own providers do nothing
-        self.wanted = wanted or not provider.__module__.startswith("opentelemetry.metrics.")
+        self.wanted = wanted or is_set_up(metrics.get_meter_provider())
 
     def durations_for(self, handler: str) -> Durations | None:
         if not self.wanted:

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 from attrs.validators import optional
 
-from ..actors.checks import at_least, positive, require_instance
-from ..actors.errors import ConfigurationError
+from .._util.checks import at_least, positive, require_instance
+from .._util.errors import ConfigurationError
 from ..messenger.retry import RetryPolicy
 
 

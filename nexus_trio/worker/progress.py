@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import trio
 
-from ..actors.errors import printable
+from .._util.errors import printable
 from ..actors.system import ActorSystem
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.receiver.held import RUNNING, Held

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import trio
 
-from ..actors.checks import require
+from .._util.checks import require
+from .._util.errors import ConfigurationError, NexusError
 from ..actors.context import Behavior
-from ..actors.errors import ConfigurationError, NexusError
 from ..actors.mailbox import Mailbox
 from ..actors.system import ActorSystem, open_actor_system
 from ..lifecycle.memory import resident_memory

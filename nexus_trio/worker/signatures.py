@@ -8,7 +8,7 @@ from typing import Any, Self, Union, get_args, get_origin
 
 import attrs
 
-from ..actors.errors import ConfigurationError
+from .._util.errors import ConfigurationError
 from ..messenger.serializer import require_message_class
 from .context import HandlerContext
 

@@ -10,7 +10,7 @@ from types import FrameType
 
 import trio
 
-from ..actors.errors import printable
+from .._util.errors import printable
 
 _Frames = list[tuple[FrameType, int]]
 

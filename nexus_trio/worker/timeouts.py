@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import trio
 
+from .._util.wakeup import Wakeup
 from ..actors.loops import current_loop
-from ..actors.wakeup import Wakeup
 from ..messenger.receiver.held import Held
 
 #: A call that is still running this long after it was cancelled is stuck.

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, overload
 
 import trio
 
-from ..actors.checks import require_instance
+from .._util.checks import require_instance
+from .._util.errors import ConfigurationError
 from ..actors.context import Behavior
-from ..actors.errors import ConfigurationError
 from ..actors.events import EventListener
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.retry import RetryPolicy

@@ -14,7 +14,7 @@ from nexus_trio import (
     Supervision,
     open_actor_system,
 )
-from nexus_trio.actors.supervision import chance
+from nexus_trio._util.backoff import chance
 from tests.actors.kit import Recorded
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexus_trio import Backoff, ConfigurationError, Mailbox, Supervision
-from nexus_trio.actors.errors import describe
+from nexus_trio._util.errors import describe
 from nexus_trio.actors.supervision import RestartBudget
 
 

@@ -9,7 +9,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus_trio.actors.supervision import chance
+from nexus_trio._util.backoff import chance
 from nexus_trio.cli.fleet.plan import Forecast, limits_for
 from nexus_trio.cli.settings import Settings
 

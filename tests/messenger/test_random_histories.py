@@ -20,7 +20,7 @@ from nexus_trio import (
     TransportError,
     UnrecoverableError,
 )
-from nexus_trio.actors.supervision import chance
+from nexus_trio._util.backoff import chance
 from tests.messenger.rig import counts, open_queue, open_rig
 from tests.support.messages import Order, Refund
 

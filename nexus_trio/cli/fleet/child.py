@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from ...actors.errors import ConfigurationError, bare
+from ..._util.errors import ConfigurationError, bare
 from ..exits import ExitCode, report_error
 from ..reports import Phase, Report
 from ..running.deadline import guard_exit

@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator, Callable
 import attrs
 import trio
 
-from ...actors.errors import ConfigurationError, printable
-from ...actors.nurseries import open_plain_nursery
-from ...actors.supervision import Backoff
+from ..._util.backoff import Backoff
+from ..._util.errors import ConfigurationError, printable
+from ..._util.nurseries import open_plain_nursery
+from ..._util.wakeup import Wakeup
 from ..exits import ExitCode
 from ..monitoring.board import Board
 from ..settings import Settings
@@ -31,7 +32,7 @@ class Parent:
         self._settings = settings
         self._board = board
         self._workers: list[ChildWorker] = []
-        self._news = trio.Event()
+        self._news = Wakeup()
         self._generation = 0
         self._reloading = trio.Lock()
         self._places = trio.CancelScope()
@@ -147,7 +148,7 @@ class Parent:
                 limits_for(self._settings, place, first),
                 waits_for_broker=self._start_seconds is not None,  # it was there, and will be back
             )
-            worker = ChildWorker(settings, self._generation, self._announce)
+            worker = ChildWorker(settings, self._generation, self._news.set)
             self._workers.append(worker)
             self._nursery.start_soon(self._watch, worker)
             await self._until(lambda: worker.is_ready or worker.returncode is not None)  # noqa: B023
@@ -181,7 +182,7 @@ class Parent:
             if number == signal.SIGHUP:
                 logger.info("Replacing each worker: received SIGHUP")
                 self._generation += 1
-                self._announce()
+                self._news.set()
             elif number == signal.SIGUSR1 or (
                 number == signal.SIGINT and self._places.cancel_called
             ):
@@ -190,10 +191,6 @@ class Parent:
             elif not self._places.cancel_called:
                 logger.info("Stopping all workers: received %s", signal.Signals(number).name)
                 self._places.cancel()
-
-    def _announce(self) -> None:
-        self._news.set()
-        self._news = trio.Event()
 
     async def _until(self, condition: Callable[[], bool], wake_at: float = math.inf) -> None:
         """Wait for something that only news of a worker, a signal or `wake_at` can bring about."""

@@ -5,7 +5,7 @@ from collections import deque
 
 import attrs
 
-from ...actors.supervision import chance
+from ..._util.backoff import chance
 from ..settings import Settings
 
 _JITTER = 0.1

@@ -11,7 +11,7 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 
 logger = logging.getLogger("nexus_trio.cli")
 

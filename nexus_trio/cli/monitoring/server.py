@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ...actors.errors import NexusError
+from ..._util.errors import NexusError
 from . import prometheus
 from .board import Board
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ...actors.errors import printable
+from ..._util.errors import printable
 from ...worker.health import HealthState
 from .board import Board
 

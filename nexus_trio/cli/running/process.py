@@ -12,9 +12,9 @@ from contextlib import ExitStack, suppress
 import attrs
 import trio
 
-from ...actors.errors import describe
-from ...actors.nurseries import open_plain_nursery
-from ...actors.supervision import Backoff
+from ..._util.backoff import Backoff
+from ..._util.errors import describe
+from ..._util.nurseries import open_plain_nursery
 from ...lifecycle.memory import resident_memory
 from ...messenger.errors import TransportError
 from ...worker.handle import WorkerHandle, progress_of

@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from ..._util.backoff import Backoff
+from ..._util.errors import ConfigurationError
+from ..._util.nurseries import open_plain_nursery
 from ...actors.context import ActorContext
-from ...actors.errors import ConfigurationError
 from ...actors.events import EventListener
-from ...actors.nurseries import open_plain_nursery
 from ...actors.ref import ActorRef
-from ...actors.supervision import Backoff, Directive, Supervision
+from ...actors.supervision import Directive, Supervision
 from ...actors.system import ActorSystem
 from ..errors import TargetStoppedError
 from ..routing import MessageRouter, Target, Tellable

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from ...actors.errors import NexusError, describe
+from ..._util.errors import NexusError, describe
 from ..envelope import Delivery, Tombstone, UnknownMessage, text_or_bytes
 from ..errors import UnknownTypeError
 from ..failed import Failure

@@ -5,7 +5,7 @@ from typing import Self
 
 import attrs
 
-from ...actors.checks import at_least, positive
+from ..._util.checks import at_least, positive
 from ..retry import RetryPolicy
 
 

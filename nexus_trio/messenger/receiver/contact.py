@@ -5,7 +5,7 @@ from typing import ParamSpec, TypeVar
 
 import trio
 
-from ...actors.errors import describe
+from ..._util.errors import describe
 from ..transport import Receiver
 
 P = ParamSpec("P")

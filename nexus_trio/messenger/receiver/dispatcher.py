@@ -6,13 +6,13 @@ from typing import Any
 
 import trio
 
-from ...actors.errors import NexusError, bare, describe
+from ..._util.errors import NexusError, bare, describe
+from ..._util.throttle import ThrottledLog
+from ..._util.wakeup import Wakeup
 from ...actors.events import EventListener
 from ...actors.mailbox import EnqueueResult
 from ...actors.ref import ActorRef
 from ...actors.system import ActorSystem
-from ...actors.throttle import ThrottledLog
-from ...actors.wakeup import Wakeup
 from ..errors import TargetStoppedError
 from ..events import MessageRetried
 from ..failed import Failure

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
-from ...actors.checks import require
+from ..._util.checks import require
 from .held import OFFERED, READY, Held
 from .lanes import Lanes
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ...actors.errors import describe
-from ...actors.throttle import ThrottledLog
-from ...actors.wakeup import Wakeup
+from ..._util.errors import describe
+from ..._util.throttle import ThrottledLog
+from ..._util.wakeup import Wakeup
 from .held import SETTLING, Held
 
 if TYPE_CHECKING:

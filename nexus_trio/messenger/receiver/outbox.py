@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 import trio
 
-from ...actors.errors import describe
-from ...actors.supervision import Backoff
-from ...actors.throttle import ThrottledLog
-from ...actors.wakeup import Wakeup
+from ..._util.backoff import Backoff
+from ..._util.errors import describe
+from ..._util.throttle import ThrottledLog
+from ..._util.wakeup import Wakeup
 
 T = TypeVar("T")
 

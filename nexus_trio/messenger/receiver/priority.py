@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ...actors.wakeup import Wakeup
+from ..._util.wakeup import Wakeup
 from .held import RUNNING, SETTLING, Held
 
 if TYPE_CHECKING:

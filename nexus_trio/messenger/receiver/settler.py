@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from ..._util.throttle import ThrottledLog
 from ...actors.ref import ActorRef
-from ...actors.throttle import ThrottledLog
 from ...lifecycle.watchdog import AttemptsFailed, LifecycleWatchdog, MessagesProcessed
 from ..envelope import Delivery
 from ..events import MessageConsumed, MessageDeadLettered, MessageParked, MessageRejected

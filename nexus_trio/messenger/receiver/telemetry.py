@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from ...actors.errors import describe
+from ..._util.errors import describe
 from ...actors.mailbox import EnqueueResult
 from ...actors.system import ActorSystem
 from ..tracing import read_trace_context

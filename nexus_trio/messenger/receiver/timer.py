@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ...actors.wakeup import Wakeup
+from ..._util.wakeup import Wakeup
 from .held import Held
 
 if TYPE_CHECKING:

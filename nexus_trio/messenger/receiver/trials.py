@@ -10,7 +10,7 @@ import itertools
 import logging
 from typing import TYPE_CHECKING
 
-from ...actors.throttle import ThrottledLog
+from ..._util.throttle import ThrottledLog
 from ..failed import Failure
 from .held import OFFERED, RUNNING, SETTLING, Held
 from .outbox import Outbox

@@ -6,7 +6,7 @@ from typing import Any
 
 from pamqp.constants import DOMAIN_REGEX
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ..dsn import Converter, parse_bool, parse_whole
 
 # The constants of PHP's AMQP extension.

@@ -8,7 +8,7 @@ from urllib.parse import unquote, unquote_plus
 
 import attrs
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.transport import MAX_MESSAGE_SIZE
 from ..dsn import (
     Converter,

@@ -9,7 +9,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
 
-from ...actors.errors import ConfigurationError, NexusError
+from ..._util.errors import ConfigurationError, NexusError
 from ...kafka._connections import keep_passwords_out_of_the_log
 from ...messenger.errors import MessageError, TransportError
 from .ledger import Ledger

@@ -14,7 +14,7 @@ from aiokafka import TopicPartition, errors
 from aiokafka.admin import NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.errors import TransportError
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page

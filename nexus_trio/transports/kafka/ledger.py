@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 
 PREFIX = "nexus-trio/1:"
 #: A broker's default `offset.metadata.max.bytes`.

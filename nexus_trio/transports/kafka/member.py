@@ -9,7 +9,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 
-from ...actors.errors import NexusError, describe
+from ..._util.errors import NexusError, describe
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from .clients import Clients, make, talking_to

@@ -11,7 +11,7 @@ import attrs
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.transport import MAX_MESSAGE_SIZE
 from ..dsn import Converter, Dsn, parse_bool, parse_choice, parse_name, parse_seconds, parse_size
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
 from ..._bridge.bridge import Bridge
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer

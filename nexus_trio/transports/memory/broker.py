@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import attrs
 import trio
 
+from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage
 
@@ -35,7 +36,7 @@ class MemoryBroker:
         self.leased: dict[int, Entry] = {}
         self.delayed: list[tuple[float, int, Outgoing]] = []  # a heap
         self.failed: dict[str, FailedMessage] = {}
-        self.news = trio.Event()
+        self.news = Wakeup()
         self._ready: list[int] = []  # a heap
         self._by_key: dict[bytes, OrderedDict[int, Entry]] = {}
         self._next_expiry = math.inf  # or earlier
@@ -45,7 +46,7 @@ class MemoryBroker:
         id = next(self._ids)
         if delay:
             heapq.heappush(self.delayed, (trio.current_time() + delay, id, message))
-            self._announce()
+            self.news.set()
             return
         entry = self.entries[id] = Entry(id, message)
         if message.key is not None:
@@ -117,9 +118,4 @@ class MemoryBroker:
         key = entry.message.key
         if key is None or next(iter(self._by_key[key])) == entry.id:
             heapq.heappush(self._ready, entry.id)
-            self._announce()
-
-    def _announce(self) -> None:
-        if self.news.statistics().tasks_waiting:
             self.news.set()
-            self.news = trio.Event()

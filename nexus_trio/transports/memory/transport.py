@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import trio
 from trio.lowlevel import checkpoint
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ...messenger.serializer import Serializer
@@ -51,6 +51,7 @@ class MemoryTransport(Transport):
         if self.broker.has_ready():
             await checkpoint()
             return
+        self.broker.news.clear()
         with trio.move_on_at(due):
             await self.broker.news.wait()
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import attrs
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.transport import MAX_MESSAGE_SIZE
 from ..dsn import (
     Converter,

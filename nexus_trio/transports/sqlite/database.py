@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import trio
 
 from ..._bridge.clock import hold_the_clock
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 from ...messenger.errors import TransportError
 from . import schema
 

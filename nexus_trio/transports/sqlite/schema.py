@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from ...actors.errors import ConfigurationError
+from ..._util.errors import ConfigurationError
 
 VERSION = 1
 

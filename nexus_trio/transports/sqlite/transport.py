@@ -9,7 +9,8 @@ from urllib.parse import unquote
 import trio
 
 from ..._bridge.gil import share_the_gil
-from ...actors.errors import ConfigurationError, NexusError
+from ..._util.errors import ConfigurationError, NexusError
+from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
 from ...messenger.serializer import Serializer
@@ -38,15 +39,14 @@ class SqliteTransport(Transport):
         self._database = database
         self._queue = Queue(queue, redeliver_timeout)
         # Set by what this transport does itself. What other processes do is found by polling.
-        self._news = trio.Event()
+        self._news = Wakeup()
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._call(self._queue.insert, batch, delay)
         self._announce()
 
     async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
-        if self._news.is_set():
-            self._news = trio.Event()
+        self._news.clear()
         return await self._call(self._queue.take, limit, max_bytes)
 
     async def wait(self, timeout: float) -> None:

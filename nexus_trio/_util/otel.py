@@ -1,0 +1,31 @@
+"""Tracers and meters that cost nothing until OpenTelemetry is set up."""
+
+from functools import cache
+
+from opentelemetry import metrics, trace
+
+
+def is_set_up(provider: trace.TracerProvider | metrics.MeterProvider) -> bool:
+    """Whether `provider` records anything. The API's own providers only stand in for one."""
+    package = type(provider).__module__.split(".")[:2]
+    return package not in (["opentelemetry", "trace"], ["opentelemetry", "metrics"])
+
+
+def get_tracer(provider: trace.TracerProvider | None = None) -> trace.Tracer | None:
+    """The tracer, or `None` while no provider is set: even no-op spans cost too much."""
+    provider = provider or trace.get_tracer_provider()
+    return provider.get_tracer("nexus_trio") if is_set_up(provider) else None
+
+
+def get_meter(provider: metrics.MeterProvider | None) -> metrics.Meter:
+    provider = provider or metrics.get_meter_provider()
+    return provider.get_meter("nexus_trio") if is_set_up(provider) else _shared_meter(provider)
+
+
+@cache
+def _shared_meter(stand_in: metrics.MeterProvider) -> metrics.Meter:
+    """Until a provider is set, the API keeps each meter and instrument that it is asked for."""
+    meter = stand_in.get_meter("nexus_trio")
+    for name in ("create_counter", "create_gauge", "create_histogram"):
+        setattr(meter, name, cache(getattr(meter, name)))
+    return meter

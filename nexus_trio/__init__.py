@@ -30,7 +30,7 @@ from .messenger.retry import RetryAfter, RetryPolicy, UnrecoverableError
 from .messenger.routing import BackpressureCapable, MapMessageRouter, MessageRouter, Route
 from .messenger.serializer import JsonSerializer, Serializer, message_type
 from .messenger.tracing import TraceContextStamp
-from .messenger.transport import Receiver, Transport, TransportStatistics
+from .messenger.transport import Abilities, Receiver, Transport, TransportStatistics
 from .transports.memory import MemoryBroker
 from .transports.opening import open_transport
 from .worker.context import HandlerContext
@@ -44,6 +44,7 @@ from .worker.worker import Worker
 
 __all__ = [
     "AbandonedError",
+    "Abilities",
     "AckPolicy",
     "ActorContext",
     "ActorFailed",

@@ -17,6 +17,9 @@ class Outgoing(msgspec.Struct, gc=False):
     body: bytes | None
     headers: Mapping[str, Any]
     key: bytes | None = None
+    #: `publish` fills these in if they are missing. The time is in seconds since the epoch.
+    message_id: str | None = None
+    sent_at: float | None = None
 
 
 class Delivery(msgspec.Struct, eq=False, gc=False):
@@ -34,6 +37,17 @@ class Delivery(msgspec.Struct, eq=False, gc=False):
     receipt: Any = None
     #: The broker has taken it back, so it must not be started.
     recalled: bool = False
+    #: The sender's id for the message, if it has one, and when it was sent.
+    message_id: str | None = None
+    sent_at: float | None = None
+    #: About how many bytes the body, headers and key take together. 0 has the receiver count them.
+    size: int = 0
+    #: The count of crashes that a receiver last stored for it.
+    crashes: int = 0
+    #: The seconds from now for which it must not run, because it waits for a retry.
+    delay: float = 0
+    #: The name of its type, which a receiver sets before it hands the message back.
+    type_name: str | None = None
 
 
 @attrs.frozen
@@ -62,6 +76,19 @@ class Envelope:
     def id(self) -> str:
         """The broker's name for the message."""
         return str(self.delivery.id)
+
+    @property
+    def message_id(self) -> str:
+        """The id that `send` gave it, which retries, hand-backs, parking and requeueing keep.
+
+        Another producer's message has its own id, or else its first place in the broker.
+        """
+        return self.delivery.message_id or self.id
+
+    @property
+    def sent_at(self) -> float | None:
+        """When it was first sent, in seconds since the epoch, if that is known."""
+        return self.delivery.sent_at
 
     @property
     def headers(self) -> Mapping[str, Any]:
@@ -113,3 +140,9 @@ def text_or_bytes(raw: bytes | None) -> str | bytes | None:
         return None if raw is None else raw.decode()
     except UnicodeDecodeError:
         return raw
+
+
+def size_of(body: bytes | None, headers: Mapping[str, Any], key: bytes | None) -> int:
+    """About how many bytes a message takes, for a transport that has no better figure."""
+    texts = (value if isinstance(value, str | bytes) else str(value) for value in headers.values())
+    return len(body or b"") + len(key or b"") + sum(map(len, headers)) + sum(map(len, texts))

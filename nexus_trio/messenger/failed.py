@@ -44,6 +44,9 @@ class FailedMessage:
     traceback: str
     attempts: int
     failed_at: float
+    #: As on its `Envelope`.
+    message_id: str | None = attrs.field(default=None, kw_only=True)
+    sent_at: float | None = attrs.field(default=None, kw_only=True)
 
     @property
     def type(self) -> str | None:

@@ -2,6 +2,8 @@
 
 import abc
 import math
+import secrets
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeAlias
@@ -23,34 +25,65 @@ MAX_HEADER_SIZE = 64 * 2**10
 Key: TypeAlias = str | bytes | int | None
 
 
+@attrs.frozen(kw_only=True)
+class Abilities:
+    """What a broker can do for a message that has to wait. The rest waits in the worker."""
+
+    #: `release` and `record_attempts` also store each delivery's `crashes` and `delay`. It comes
+    #: back with that count, and with what is left of that delay.
+    stores_waits: bool = False
+    #: It has `defer`.
+    defers: bool = False
+    #: A message that is handed back or deferred keeps its place. Of one key, a fetch gives only
+    #: the first unsettled message and those right behind it, so a key is with one worker at a time.
+    keeps_order: bool = False
+    #: `get` and `wait` take `skip`.
+    skips_types: bool = False
+    #: Another worker can take what this one hands back.
+    shares_work: bool = True
+
+
 class Receiver(Protocol):
     """The side of a broker that a `ReceiverActor` uses. Everything goes by the batch.
 
-    Any call may raise, and a later one reconnects. Calls may overlap. `ack`, `reject`, `release`
-    and `renew` return the deliveries that were no longer this worker's, and leave those alone.
+    Any call may raise, and a later one reconnects. Calls may overlap. `ack`, `reject`, `release`,
+    `defer` and `renew` return the deliveries that were no longer this worker's, and leave those
+    alone.
     """
 
     serializer: Serializer
     #: Bodies larger than this are parked unread.
     max_message_size: int = MAX_MESSAGE_SIZE
-    #: Seconds for which a delivery stays ours without `renew`.
+    #: Seconds for which a delivery stays ours, from the start of the `get` or `renew` call. That
+    #: must hold even if the whole process is frozen meanwhile.
     lease: float = math.inf
     #: Put on spans and counters.
     attributes: Mapping[str, str] = {}
+    abilities: Abilities = Abilities()
 
     @abc.abstractmethod
-    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
         """Lease what is ready now: at most `limit`, and no more once `max_bytes` is reached.
 
-        If it is cancelled, nothing was leased.
+        Bodies, headers and keys all count as bytes. If it is cancelled, nothing was leased.
+
+        `skip` is given only if the broker `skips_types`. It names the types to leave for later, or
+        for other workers. A message's type is the `type_name` that it was last handed back with, or
+        else its `type` header.
         """
 
     @abc.abstractmethod
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         """Return when `get` is worth calling again: on news, or after `timeout` seconds.
 
-        A transport that hears of every arrival may ignore the timeout.
+        A transport that hears of every arrival may ignore the timeout. It is often cancelled.
         """
+
+    def blocked_by(self) -> str | None:
+        """The transport's own cap, in words, while that keeps `get` from giving what is ready."""
+        return None
 
     async def wait_recalled(self) -> None:
         """Return when the broker wants deliveries back. They are marked `recalled` by then."""
@@ -68,13 +101,20 @@ class Receiver(Protocol):
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         """Hand these back for anyone to take at once, keeping `attempts` and `suspect`."""
 
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """Like `release`, but each waits in the broker for its `delay`, and counts as delayed.
+
+        Only this group of workers gets it again. It may come early, with the rest of its `delay`.
+        """
+        return await self.release(deliveries)
+
     @abc.abstractmethod
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         """Keep these for another `lease` seconds."""
 
     @abc.abstractmethod
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        """Store the counts that these suspects come back with if the process dies."""
+        """Store the counts that these come back with if the process dies. They stay ours."""
 
 
 @attrs.frozen
@@ -147,9 +187,7 @@ class Transport(Receiver, abc.ABC):
             if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
                 raise too_large(outgoing.body, self.max_message_size)
         with sending_span(self.attributes, len(batch)):
-            if carrier := trace_headers():
-                batch = [Outgoing(m.body, {**carrier, **m.headers}, m.key) for m in batch]
-            await self._publish(batch, delay)
+            await self._publish(_stamped(batch), delay)
 
     @abc.abstractmethod
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None: ...
@@ -180,6 +218,21 @@ class Transport(Receiver, abc.ABC):
         """Delete the parked messages with these ids (`None`: all). Returns how many."""
         async with self.open_failed(ids) as store:
             return sum([await store.remove(page) async for page in store])
+
+
+def _stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
+    """Copies that each have an id, a time and the current trace."""
+    carrier, now, ids = trace_headers(), time.time(), secrets.token_hex(16 * len(batch))
+    return [
+        Outgoing(
+            each.body,
+            {**carrier, **each.headers} if carrier else each.headers,
+            each.key,
+            each.message_id or ids[32 * n : 32 * n + 32],
+            each.sent_at or now,
+        )
+        for n, each in enumerate(batch)
+    ]
 
 
 def too_large(body: bytes, limit: int) -> MessageError:

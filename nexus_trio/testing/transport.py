@@ -1,7 +1,7 @@
 """The two ends of a `memory://` queue: the test's, and the worker's, where faults strike."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -101,9 +101,11 @@ class FaultyTransport(SeededTransport):
             for message in batch:
                 self.broker.add(message, delay)
 
-    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
         await self._reach_broker()
-        deliveries, faults = await super().get(limit, max_bytes), self._life.faults
+        deliveries, faults = await super().get(limit, max_bytes, skip), self._life.faults
         if _strikes(faults.crashes / 2, len(deliveries)):
             self._life.nursery.start_soon(self._life.crash_soon)
         if _strikes(faults.revocations, len(deliveries)):
@@ -135,6 +137,10 @@ class FaultyTransport(SeededTransport):
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         await self._reach_broker()
         return self._changed(await super().release(deliveries))
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        await self._reach_broker()
+        return await super().defer(deliveries)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         await self._reach_broker()

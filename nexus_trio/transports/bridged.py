@@ -1,6 +1,6 @@
 """A transport whose client is written for asyncio: a session on the bridge, and one hop a call."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -49,7 +49,9 @@ class BridgedTransport(Transport):
         self._call = bridge.call
         self._recalled = Wakeup()
 
-    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
         return await self._call(self._consumer.get, limit, max_bytes)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:

@@ -7,6 +7,7 @@ from contextlib import closing
 from urllib.parse import quote
 
 import attrs
+import pytest
 import trio
 from aiokafka.protocol.group import LeaveGroupRequest
 
@@ -38,6 +39,9 @@ class Broker(abc.ABC):
     has_timed_leases = True
     #: Two open transports both get messages, without one waiting for the other to close.
     shares_work = True
+    #: A retry can wait in the broker.
+    defers = True
+    skips_types = True
 
     dsn: str
 
@@ -97,6 +101,8 @@ class Kafka(Broker):
     counts_in_flight = False  # the broker knows only what is committed
     has_timed_leases = False
     shares_work = False
+    defers = False
+    skips_types = False
 
     def __init__(self, server):
         self.server = server
@@ -128,7 +134,6 @@ class Kafka(Broker):
 
 class Redis(Broker):
     fixture = "redis_server"
-    orders_keys_across_workers = False
 
     def __init__(self, server):
         self.server, self.call = server, server.call
@@ -148,6 +153,7 @@ class Redis(Broker):
 class Rabbit(Broker):
     fixture = "rabbitmq"
     orders_keys_across_workers = False
+    skips_types = False
     has_timed_leases = False  # a delivery is ours for as long as its connection lives
 
     def __init__(self, server):
@@ -166,6 +172,12 @@ class Rabbit(Broker):
 
 
 BROKERS = [Memory, Sqlite, Kafka, Redis, Rabbit]
+
+
+def needs(broker, *abilities):
+    for ability in abilities:
+        if not getattr(broker, ability):
+            pytest.skip(f"{ability} is false for this broker")
 
 
 async def take(transport, count):

@@ -36,7 +36,7 @@ class AmqpTransport(BridgedTransport):
     async def prepare(self) -> None:
         await self._call(self.session.prepare)
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait, timeout)
 
     @asynccontextmanager

@@ -37,7 +37,7 @@ class KafkaTransport(BridgedTransport):
     async def prepare(self) -> None:
         await self._call(self.session.prepare)
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait)
 
     @asynccontextmanager

@@ -4,13 +4,13 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import attrs
 import trio
 
 from ..._util.wakeup import Wakeup
-from ...messenger.envelope import Delivery, Outgoing
+from ...messenger.envelope import Delivery, Outgoing, size_of
 from ...messenger.failed import FailedMessage
 
 
@@ -18,10 +18,24 @@ from ...messenger.failed import FailedMessage
 class Entry:
     id: int
     message: Outgoing
+    type_name: str | None
+    size: int
     attempts: int = 0
     suspect: bool = False
+    crashes: int = 0
+    #: When its retry is due. Only if it is `deferred` does it wait for that here.
+    due: float = -math.inf
+    deferred: bool = False
     holder: Delivery | None = None
     expires: float = math.inf
+
+    def store(self, delivery: Delivery, attempts: int) -> None:
+        self.attempts, self.crashes = attempts, delivery.crashes
+        self.due = trio.current_time() + delivery.delay
+
+    @property
+    def is_free(self) -> bool:
+        return self.holder is None and not self.deferred
 
 
 class MemoryBroker:
@@ -35,9 +49,10 @@ class MemoryBroker:
         self.entries: dict[int, Entry] = {}
         self.leased: dict[int, Entry] = {}
         self.delayed: list[tuple[float, int, Outgoing]] = []  # a heap
+        self.deferred: list[tuple[float, int]] = []  # a heap
         self.failed: dict[str, FailedMessage] = {}
         self.news = Wakeup()
-        self._ready: list[int] = []  # a heap
+        self._ready: dict[str | None, list[int]] = {}  # a heap for each type
         self._by_key: dict[bytes, OrderedDict[int, Entry]] = {}
         self._next_expiry = math.inf  # or earlier
         self._ids = itertools.count(1)
@@ -48,30 +63,42 @@ class MemoryBroker:
             heapq.heappush(self.delayed, (trio.current_time() + delay, id, message))
             self.news.set()
             return
-        entry = self.entries[id] = Entry(id, message)
+        name = message.headers.get("type")
+        size = size_of(message.body, message.headers, message.key)
+        entry = self.entries[id] = Entry(id, message, name if isinstance(name, str) else None, size)
         if message.key is not None:
             self._by_key.setdefault(message.key, OrderedDict())[id] = entry
         self._offer(entry)
 
-    def take(self, limit: int, max_bytes: int, expires: float) -> list[Delivery]:
+    def take(
+        self, limit: int, max_bytes: int, expires: float, skip: Collection[str] = ()
+    ) -> list[Delivery]:
         taken: list[Entry] = []
-        while self._ready and len(taken) < limit and max_bytes > 0:
-            taken.append(self.entries[heapq.heappop(self._ready)])
-            max_bytes -= len(taken[-1].message.body or b"")
+        oldest_first = self._pop_ready(skip)
+        while len(taken) < limit and max_bytes > 0 and (first := next(oldest_first, None)):
+            taken.append(first)
+            max_bytes -= first.size
         keys = [entry.message.key for entry in taken if entry.message.key is not None]
         share = math.ceil(max(limit - len(taken), 0) / (len(keys) or 1))
-        behind = [entry for key in keys for entry in self._behind_first(key, share)]
+        behind = [entry for key in keys for entry in self._behind_first(key, share, skip)]
         for entry in sorted(behind, key=lambda e: e.id):
             if len(taken) >= limit or max_bytes <= 0:
                 break
             taken.append(entry)
-            max_bytes -= len(entry.message.body or b"")
-        return [self._lease(entry, expires) for entry in sorted(taken, key=lambda e: e.id)]
+            max_bytes -= entry.size
+        now = trio.current_time()
+        return [self._lease(entry, now, expires) for entry in sorted(taken, key=lambda e: e.id)]
 
     def hand_back(self, entry: Entry) -> None:
         entry.holder = None
         del self.leased[entry.id]
         self._offer(entry)
+
+    def defer(self, entry: Entry) -> None:
+        entry.holder, entry.deferred = None, True
+        del self.leased[entry.id]
+        heapq.heappush(self.deferred, (entry.due, entry.id))
+        self.news.set()
 
     def remove(self, entry: Entry) -> None:
         del self.entries[entry.id], self.leased[entry.id]
@@ -81,7 +108,7 @@ class MemoryBroker:
             del line[entry.id]
             if not line:
                 del self._by_key[key]
-            elif was_first and (successor := next(iter(line.values()))).holder is None:
+            elif was_first and (successor := next(iter(line.values()))).is_free:
                 self._offer(successor)
 
     def catch_up(self) -> float:
@@ -89,25 +116,43 @@ class MemoryBroker:
         now = trio.current_time()
         while self.delayed and self.delayed[0][0] <= now:
             self.add(heapq.heappop(self.delayed)[2])
+        while self.deferred and self.deferred[0][0] <= now:
+            entry = self.entries[heapq.heappop(self.deferred)[1]]
+            entry.deferred = False
+            self._offer(entry)
         if self._next_expiry <= now:
             for entry in [entry for entry in self.leased.values() if entry.expires <= now]:
                 entry.suspect = True
                 self.hand_back(entry)
             self._next_expiry = min((e.expires for e in self.leased.values()), default=math.inf)
-        return min(self._next_expiry, self.delayed[0][0] if self.delayed else math.inf)
+        dues = (heap[0][0] for heap in (self.delayed, self.deferred) if heap)
+        return min(self._next_expiry, *dues, math.inf)
 
-    def has_ready(self) -> bool:
-        return bool(self._ready)
+    def has_ready(self, skip: Collection[str] = ()) -> bool:
+        return any(name not in skip for name in self._ready)
 
-    def _behind_first(self, key: bytes, count: int) -> Iterator[Entry]:
+    def _pop_ready(self, skip: Collection[str]) -> Iterator[Entry]:
+        fronts = [(ids[0], name) for name, ids in self._ready.items() if name not in skip]
+        heapq.heapify(fronts)
+        while fronts:
+            id, name = heapq.heappop(fronts)
+            heapq.heappop(ids := self._ready[name])
+            if ids:
+                heapq.heappush(fronts, (ids[0], name))
+            else:
+                del self._ready[name]
+            yield self.entries[id]
+
+    def _behind_first(self, key: bytes, count: int, skip: Collection[str]) -> Iterator[Entry]:
         line = itertools.islice(self._by_key[key].values(), 1, 1 + count)
-        return itertools.takewhile(lambda entry: entry.holder is None, line)
+        return itertools.takewhile(lambda e: e.is_free and e.type_name not in skip, line)
 
-    def _lease(self, entry: Entry, expires: float) -> Delivery:
+    def _lease(self, entry: Entry, now: float, expires: float) -> Delivery:
         message = entry.message
         entry.holder = Delivery(
             entry.id, message.body, dict(message.headers), message.key, entry.attempts,
-            entry.suspect,
+            entry.suspect, message_id=message.message_id, sent_at=message.sent_at,
+            size=entry.size, crashes=entry.crashes, delay=max(entry.due - now, 0),
         )  # fmt: skip
         entry.expires = expires
         self.leased[entry.id] = entry
@@ -117,5 +162,5 @@ class MemoryBroker:
     def _offer(self, entry: Entry) -> None:
         key = entry.message.key
         if key is None or next(iter(self._by_key[key])) == entry.id:
-            heapq.heappush(self._ready, entry.id)
+            heapq.heappush(self._ready.setdefault(entry.type_name, []), entry.id)
             self.news.set()

@@ -1,7 +1,7 @@
 """A `MemoryBroker` as a `Transport`."""
 
 import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -11,13 +11,21 @@ from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ...messenger.serializer import Serializer
-from ...messenger.transport import MAX_MESSAGE_SIZE, Transport, TransportStatistics, id_set
+from ...messenger.transport import (
+    MAX_MESSAGE_SIZE,
+    Abilities,
+    Transport,
+    TransportStatistics,
+    id_set,
+)
 from ..dsn import Dsn, parse_seconds, parse_size
 from ..page import Page
 from .broker import Entry, MemoryBroker
 
 
 class MemoryTransport(Transport):
+    abilities = Abilities(stores_waits=True, defers=True, keeps_order=True, skips_types=True)
+
     def __init__(
         self,
         serializer: Serializer,
@@ -37,18 +45,20 @@ class MemoryTransport(Transport):
         for message in batch:
             self.broker.add(message, delay)
 
-    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
         await self._begin()
         self.broker.catch_up()
-        deliveries = self.broker.take(limit, max_bytes, trio.current_time() + self.lease)
+        deliveries = self.broker.take(limit, max_bytes, trio.current_time() + self.lease, skip)
         for delivery in deliveries:
             delivery.receipt = self
         return deliveries
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         # No polling, so that an idle hour of virtual time takes no real time.
         due = self.broker.catch_up()
-        if self.broker.has_ready():
+        if self.broker.has_ready(skip):
             await checkpoint()
             return
         self.broker.news.clear()
@@ -69,15 +79,26 @@ class MemoryTransport(Transport):
                 self.broker.failed[id] = FailedMessage(
                     id, message.body, dict(message.headers), message.key, failure.error,
                     failure.traceback, failure.delivery.attempts, time.time(),
+                    message_id=message.message_id or id, sent_at=message.sent_at,
                 )  # fmt: skip
                 self.broker.remove(entry)
         return lost
 
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._return(deliveries, self.broker.hand_back)
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._return(deliveries, self.broker.defer)
+
+    async def _return(
+        self, deliveries: Sequence[Delivery], how: Callable[[Entry], None]
+    ) -> Sequence[Delivery]:
         ours, lost = await self._sort(deliveries)
         for delivery, entry in ours.items():
-            entry.attempts, entry.suspect = delivery.attempts, delivery.suspect
-            self.broker.hand_back(entry)
+            entry.store(delivery, delivery.attempts)
+            entry.suspect = delivery.suspect
+            entry.type_name = delivery.type_name or entry.type_name
+            how(entry)
         return lost
 
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
@@ -89,15 +110,16 @@ class MemoryTransport(Transport):
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         ours, _ = await self._sort(list(attempts))
         for delivery, entry in ours.items():
-            entry.attempts = attempts[delivery]
+            entry.store(delivery, attempts[delivery])
 
     async def statistics(self) -> TransportStatistics:
         await self._begin()
         broker = self.broker
         broker.catch_up()
-        in_flight = len(broker.leased)
+        in_flight, deferred = len(broker.leased), len(broker.deferred)
+        ready = len(broker.entries) - in_flight - deferred
         return TransportStatistics(
-            len(broker.entries) - in_flight, len(broker.delayed), in_flight, len(broker.failed)
+            ready, len(broker.delayed) + deferred, in_flight, len(broker.failed)
         )
 
     @asynccontextmanager
@@ -148,8 +170,8 @@ class _FailedStore(FailedStore):
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         found = await self._pop(messages)
         self._broker.catch_up()  # what is due by now goes first
-        for message in found:
-            self._broker.add(Outgoing(message.body, message.headers, message.key))
+        for m in found:
+            self._broker.add(Outgoing(m.body, m.headers, m.key, m.message_id, m.sent_at))
         return len(found)
 
     async def remove(self, messages: Sequence[FailedMessage]) -> int:

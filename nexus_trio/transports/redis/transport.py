@@ -35,7 +35,7 @@ class RedisTransport(BridgedTransport):
     async def prepare(self) -> None:
         await self.get(0, 0)
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.lookout.wait, timeout)
 
     @asynccontextmanager

@@ -45,11 +45,13 @@ class SqliteTransport(Transport):
         await self._call(self._queue.insert, batch, delay)
         self._announce()
 
-    async def get(self, limit: int, max_bytes: int) -> Sequence[Delivery]:
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
         self._news.clear()
         return await self._call(self._queue.take, limit, max_bytes)
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         with trio.move_on_after(timeout):
             await self._news.wait()
 

@@ -20,45 +20,18 @@ from nexus_trio import (
     open_actor_system,
 )
 from tests.support.brokers import (
-    BROKERS,
     PLENTY,
     Note,
     assert_counts,
     assert_nothing_comes,
     first_batch,
+    needs,
     notes,
     numbers,
     take,
 )
 
 ODD_TEXT = "'; DROP TABLE x; -- \"\\ \r\n\0\x1b[31m %s {} é 🦉"
-
-
-@pytest.fixture(params=BROKERS, ids=lambda kind: kind.__name__.lower())
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def clock(kind):
-    return trio.testing.MockClock(autojump_threshold=0) if kind.virtual_time else None
-
-
-@pytest.fixture
-def broker(kind, request):
-    return kind(request.getfixturevalue(kind.fixture))
-
-
-@pytest.fixture
-async def transport(broker):
-    async with broker.open() as transport:
-        yield transport
-
-
-def needs(broker, *abilities):
-    for ability in abilities:
-        if not getattr(broker, ability):
-            pytest.skip(f"{ability} is false for this broker")
 
 
 async def park(transport, messages, **options):

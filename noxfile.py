@@ -33,7 +33,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def layers(session: nox.Session) -> None:
-    """Check that imports point down."""
+    """Check that imports point down, and go round in no circle."""
     session.install("import-linter")
     session.run("lint-imports", env={"PYTHONPATH": "."})
 

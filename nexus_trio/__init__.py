@@ -2,7 +2,6 @@
 
 from ._util.backoff import Backoff
 from ._util.errors import ConfigurationError, NexusError
-from .actors.context import ActorContext, Behavior
 from .actors.dead_letters import DeadLetters
 from .actors.errors import AbandonedError, AskError, DeadlockError
 from .actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
@@ -10,7 +9,7 @@ from .actors.mailbox import EnqueueResult, Mailbox, Overflow
 from .actors.ref import ActorRef
 from .actors.snapshots import ActorStatistics, ActorTree
 from .actors.supervision import Directive, Supervision
-from .actors.system import ActorSystem, open_actor_system
+from .actors.system import ActorContext, ActorSystem, Behavior, open_actor_system
 from .lifecycle.thresholds import LifecycleThresholds
 from .lifecycle.watchdog import LifecycleWatchdog, MessagesProcessed, WorkerRecyclingTriggered
 from .messenger.envelope import Delivery, Envelope, Outgoing, Tombstone, UnknownMessage

@@ -19,7 +19,7 @@ BORROWED = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md
 MODULES = ["nexus_trio", "nexus_trio.testing", "nexus_trio.kafka"]
 # The other members of these classes are there for the rest of the package, not for users.
 MEMBERS = {
-    "ActorRef": "path tell offer ask stop wait_stopped statistics flush nudge",
+    "ActorRef": "path tell offer ask stop wait_stopped statistics accepting",
     "ActorSystem": "spawn shutdown wait_stopped shutdown_reason deadline dead_letters tree",
     "HandlerContext": "envelope envelopes attempt state send",
     "MemoryBroker": "",

@@ -1,21 +1,17 @@
 """The outside of an actor: how to send to it and how to stop it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .cell import Cell
 from .errors import DeadlockError
-from .loops import current_loop
+from .hands import current_hand
+from .inbox import Inbox, Tracked
 from .mailbox import EnqueueResult, Overflow
-from .parcel import Mark, Parcel, Question
+from .question import Question
 from .snapshots import ActorStatistics
-
-if TYPE_CHECKING:
-    from .cell import Cell
 
 M = TypeVar("M", contravariant=True)
 
@@ -26,11 +22,12 @@ _ACCEPTED, _DROPPED = EnqueueResult.ACCEPTED, EnqueueResult.DROPPED
 class ActorRef(Generic[M]):
     """The address of an actor. It stays the same when the actor restarts."""
 
-    __slots__ = ("_cell", "path")
+    __slots__ = ("_cell", "_inbox", "path")
 
-    def __init__(self, cell: Cell, path: str) -> None:
+    def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self.path = path
+        self._inbox = cell.inbox
+        self.path = cell.inbox.path
 
     def __repr__(self) -> str:
         return f"<ActorRef {self.path}>"
@@ -41,24 +38,24 @@ class ActorRef(Generic[M]):
         If this is cancelled, the message was not sent. It always notices cancellation, but
         while there is room it lets other tasks run only about once a millisecond.
         """
-        cell = self._cell
-        pacer = cell.pacer
+        inbox = self._inbox
+        pacer = inbox.pacer
         if pacer.now() >= pacer.ends:
             await pacer.pause()
         else:
             await checkpoint_if_cancelled()
-        if not cell.stopping or cell.accepts_late_message():
+        if inbox.accepting or inbox.admits():
             try:
-                return cell.sender.send_nowait(message)
+                return inbox.sender.send_nowait(message)
             except trio.WouldBlock:
                 pass
         return await self._send_when_there_is_room(message)
 
     def offer(self, message: M) -> EnqueueResult:
         """Send `message` if there is room now. A dropped message goes to dead letters."""
-        result = self.deliver(message)
+        result = self._inbox.deliver(message)
         if result is _DROPPED:
-            self._cell.bury(message)
+            self._inbox.discard(message)
         return result
 
     async def ask(self, message: M) -> Any:
@@ -72,10 +69,11 @@ class ActorRef(Generic[M]):
                 f"{self.path} asked itself, and cannot answer while it waits; "
                 "call a function, or use `await ctx.self.tell(message)`"
             )
-        loop = current_loop.get()
-        question = Question(message, self.path, retried=loop is not None and loop.holds_retried())
+        hand = current_hand.get()
+        limited = hand is not None and hand.failures_limited
+        question = Question(message, self.path, failures_limited=limited)
         await checkpoint_if_cancelled()
-        if self.deliver(question) is not _ACCEPTED:
+        if self._inbox.deliver(question) is not _ACCEPTED:
             await self._send_when_there_is_room(question)
         return await question.wait_answered()
 
@@ -92,74 +90,34 @@ class ActorRef(Generic[M]):
     def statistics(self) -> ActorStatistics:
         return self._cell.statistics()
 
-    # The rest is for senders that keep their messages, such as a ReceiverActor.
-
-    def deliver(self, item: M | Parcel) -> EnqueueResult:
-        """Like `offer`, but it takes parcels too, and whatever it refuses stays with the caller."""
-        cell = self._cell
-        if cell.stopping and not cell.accepts_late_message():
-            return EnqueueResult.DROPPED
-        try:
-            cell.sender.send_nowait(item)
-        except trio.WouldBlock:
-            drops = cell.mailbox.overflow is Overflow.DROP
-            return EnqueueResult.DROPPED if drops else EnqueueResult.BACKPRESSURED
-        return _ACCEPTED
-
-    def call_when_room(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once, when the actor next takes a message or stops."""
-        if callback not in self._cell.room_callbacks:
-            self._cell.room_callbacks.append(callback)
-
-    def call_when_slots_grow(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once, when the actor next opens a loop."""
-        if callback not in self._cell.slot_watchers:
-            self._cell.slot_watchers += (callback,)
-
-    def flush(self) -> None:
-        """Say that no more is coming for now, so that a batch does not wait to fill up."""
-        if self._cell.gathering is not None:
-            self.deliver(Mark(True))
-
-    def nudge(self) -> None:
-        """Say that the parcels in the batch being gathered may have new `followers`."""
-        if self._cell.gathering is not None:
-            self.deliver(Mark(False))
-
     @property
     def accepting(self) -> bool:
         """False from the moment that the actor begins to stop."""
-        return not self._cell.stopping
-
-    @property
-    def slots(self) -> int:
-        """How many messages the actor's loops can have in hand at once."""
-        return self._cell.slots
-
-    @property
-    def behavior(self) -> object:
-        """The callable that the actor runs."""
-        return self._cell.behavior
+        return self._inbox.accepting
 
     async def _send_when_there_is_room(self, item: object) -> None:
         """The slow half of sending, for an item that has just been refused."""
-        cell = self._cell
-        if cell.stopping and not cell.accepts_late_message():
-            cell.strand(item)
-        elif cell.mailbox.overflow is Overflow.DROP and not (
-            isinstance(item, Parcel) and item.kept
-        ):
+        inbox = self._inbox
+        kept = isinstance(item, Tracked) and item.kept
+        if not inbox.admits():
+            inbox.turn_away(item)
+        elif inbox.settings.overflow is Overflow.DROP and not kept:
             if isinstance(item, Question):
-                item.dropped()
-            cell.bury(item)
-        elif cell.needs_current_task():
+                item.refuse("has a full mailbox, and dropped the message")
+            inbox.discard(item)
+        elif self._cell.needs_current_task():
             raise DeadlockError(
                 f"{self.path} waited for room in its own full mailbox; "
                 "use ctx.self.offer(message), or a larger Mailbox(capacity=...)"
             )
         else:
             try:
-                await cell.sender.send(item)
+                await inbox.sender.send(item)
             except trio.ClosedResourceError:
-                cell.strand(item)
-            cell.pacer.begin_slice()
+                inbox.turn_away(item)
+            inbox.pacer.begin_slice()
+
+
+def inbox_of(ref: ActorRef[Any]) -> Inbox:
+    """For a message source, which needs more than `tell` and `offer`."""
+    return ref._inbox

@@ -1,111 +1,80 @@
 """An actor's task: run its function in a nursery, and decide what a failure means."""
 
-from __future__ import annotations
-
 import inspect
 import logging
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
 
+import attrs
 import trio
 
 from .._util.errors import ConfigurationError, bare, describe
-from .context import ActorContext
+from .cell import Cell, current_cell
 from .events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
-from .loops import current_loop
-from .supervision import Directive, RestartBudget
+from .hands import current_hand
+from .supervision import Directive, RestartBudget, Supervision
 
-if TYPE_CHECKING:
-    from .cell import Cell
+#: Calls the actor's function, with a context for this run's nursery.
+Begin = Callable[[trio.Nursery], Awaitable[object]]
+
+_DEFAULT_SUPERVISION = Supervision()
 
 
-async def supervise(cell: Cell) -> None:
-    """Run the actor until it stops, or raise the failure that it escalates.
+@attrs.frozen
+class ActorCancelled:
+    """For an observer."""
 
-    A behavior that keeps something across restarts has a method `lifetime(ref, system)`: an
-    async context manager that is entered once, around all of its runs.
-    """
-    system, path = cell.system, cell.ref.path
-    current_loop.set(None)
-    lifetime = getattr(cell.behavior, "lifetime", None)
-    announce = cell.parent is not None
-    if announce:
-        system.emit(ActorStarted(path))
+    path: str
+
+
+async def supervise(cell: Cell, begin: Begin) -> None:
+    """Run the actor until it stops, or raise the failure that it escalates."""
+    reporter, path, parent = cell.reporter, cell.inbox.path, cell.parent
+    cell.task = trio.lowlevel.current_task()
+    current_cell.set(cell)
+    current_hand.set(None)
+    if parent is not None:
+        reporter.emit(ActorStarted(path))
     try:
-        async with lifetime(cell.ref, system) if lifetime else nullcontext():
-            await _run_with_restarts(cell)
+        await _run_with_restarts(cell, begin)
     except BaseException as error:
-        if cell.parent is not None and _failure_in(error) is not None:
-            cell.parent.child_escalated = True
-        if announce and _is_cancelled():
-            system.count_cut_off(actors=1, waiting=cell.depth)
-            if system.observer is not None:
-                system.observer.cancelled(path)
+        if parent is not None and _failure_in(error) is not None:
+            parent.child_escalated = True
+        if parent is not None and _is_cancelled():
+            reporter.cut_off.update(actors=1, waiting=cell.inbox.depth)
+            reporter.observe(ActorCancelled(path))
         raise
     finally:
         cell.halt()
-        if announce:
-            system.emit(ActorStopped(path))
+        cell.stopped.set()
+        if parent is not None:
+            reporter.emit(ActorStopped(path))
+            del parent.children[cell.name]
+            parent.continue_stopping()
 
 
-async def _run_with_restarts(cell: Cell) -> None:
-    system, path = cell.system, cell.ref.path
-    budget: RestartBudget | None = None
+async def _run_with_restarts(cell: Cell, begin: Begin) -> None:
+    restarts: _Restarts | None = None  # most actors never need one
     while True:
         try:
-            await _run_once(cell)
+            await _run_once(cell, begin)
             _settle_hands(cell, None)
             return
         except BaseException as raised:
-            retried = _settle_hands(cell, raised)
-            error = _failure_in(raised)
-            if error is None or cell.parent is None:
-                raise
-            system.emit(ActorFailed(path, error))
-            # A cancelled actor cannot restart, so its failure goes up. One that no budget counts,
-            # such as a broker's outage, does not turn fatal by coinciding with the cancellation.
-            cancelled, routine = _is_cancelled(), retried or cell.supervision.max_restarts is None
-            if not isinstance(error, Exception) or (cancelled and not routine):
-                raise
-
-            directive = Directive(cell.supervision.decide(error))
-            wait: float | None = 0
-            if directive is Directive.RESTART and not retried:
-                budget = budget or RestartBudget(cell.supervision)
-                wait = budget.spend(trio.current_time())
-            if directive is Directive.ESCALATE or wait is None:
-                spent = " and has used up its restarts" if wait is None else ""
-                error.add_note(f"The actor {path} failed{spent}.")
-                raise
-            over = cancelled or directive is Directive.STOP or (cell.stopping and not cell.depth)
-            if over or not retried:  # whoever retries the message logs the failure
-                sequel = "it stops" if over else f"it restarts in {wait:.2g} s"
-                system.failure_log.log(
-                    logging.ERROR, "%s failed, and %s: %s", path, sequel, describe(error),
-                    error=error,
-                )  # fmt: skip
-            if over:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                return
-
-        with trio.CancelScope() as cell.backoff:
-            await trio.sleep(wait)
-        cell.backoff = None
-        if cell.stopping and not cell.depth:
+            limited = _settle_hands(cell, raised)
+            restarts = restarts or _Restarts(cell, _DEFAULT_SUPERVISION)
+            wait = restarts.decide(raised, failures_limited=limited)
+        if not await restarts.back_off(wait):
             return
-        cell.restarts += 1
-        system.count_restart(path)
-        system.emit(ActorRestarted(path, cell.restarts))
 
 
-async def _run_once(cell: Cell) -> None:
+async def _run_once(cell: Cell, begin: Begin) -> None:
     """Call the actor's function. Its children and background tasks share its nursery."""
     cell.child_escalated = cell.failed_itself = False
     async with trio.open_nursery() as nursery:
-        cell.nursery = nursery
-        run = cell.behavior(ActorContext[Any](cell, nursery), *cell.args)
+        cell.hands.nursery = nursery
+        run = begin(nursery)
         if not inspect.isawaitable(run):
-            raise ConfigurationError(f"the behavior of {cell.ref.path} must be an `async def`")
+            raise ConfigurationError(f"the behavior of {cell.inbox.path} must be an `async def`")
         try:
             await run
         except Exception:
@@ -113,8 +82,8 @@ async def _run_once(cell: Cell) -> None:
             raise
         del run
 
-        if (loop := current_loop.get()) is not None:
-            loop.abandon()
+        if (hand := current_hand.get()) is not None:
+            hand.abandon()
         cell.returned = True
         cell.halt()
         while cell.children:
@@ -122,21 +91,96 @@ async def _run_once(cell: Cell) -> None:
         nursery.cancel_scope.cancel()
 
 
+async def restart_in_place(part: Callable[[], Awaitable[object]], default: Supervision) -> None:
+    """Supervise `part` as if it were the whole actor, so that all around it outlives a restart.
+
+    `default` applies if the actor was spawned with no supervision of its own.
+    """
+    cell = current_cell.get()
+    assert cell is not None
+    restarts = _Restarts(cell, default)
+    while True:
+        try:
+            await part()
+            return
+        except BaseException as raised:
+            wait = restarts.decide(raised, failures_limited=False)
+        if not await restarts.back_off(wait):
+            cell.halt()
+            return
+
+
+class _Restarts:
+    def __init__(self, cell: Cell, default: Supervision) -> None:
+        self._cell = cell
+        self._rules = cell.supervision or default
+        self._budget = RestartBudget(self._rules)
+
+    def decide(self, raised: BaseException, *, failures_limited: bool) -> float | None:
+        """The wait before a restart, or `None` to stop. To escalate, it raises `raised` again."""
+        cell, path, error = self._cell, self._cell.inbox.path, _failure_in(raised)
+        if error is None or cell.parent is None or error is cell.escalating:
+            raise raised
+        cell.reporter.emit(ActorFailed(path, error))
+        cell.escalating = error
+        # A cancelled actor cannot restart, so its failure goes up. One that no budget counts is
+        # routine, and does not turn fatal by coinciding with the cancellation.
+        cancelled, routine = _is_cancelled(), failures_limited or self._rules.max_restarts is None
+        if not isinstance(error, Exception) or (cancelled and not routine):
+            raise raised
+
+        directive = Directive(self._rules.decide(error))
+        wait: float | None = 0
+        if directive is Directive.RESTART and not failures_limited:
+            wait = self._budget.spend(trio.current_time())
+        if directive is Directive.ESCALATE or wait is None:
+            spent = " and has used up its restarts" if wait is None else ""
+            error.add_note(f"The actor {path} failed{spent}.")
+            raise raised
+
+        cell.escalating = None
+        over = cancelled or directive is Directive.STOP or cell.has_nothing_left
+        if over or not failures_limited:  # a source that limits failures logs them itself
+            sequel = "it stops" if over else f"it restarts in {wait:.2g} s"
+            cell.reporter.failure_log.log(
+                logging.ERROR, "%s failed, and %s: %s", path, sequel, describe(error), error=error
+            )
+        return None if over else wait
+
+    async def back_off(self, wait: float | None) -> bool:
+        """Returns whether to run again."""
+        cell = self._cell
+        if wait is None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return False
+        try:
+            with trio.CancelScope() as cell.backoff:
+                await trio.sleep(wait)
+        finally:
+            cell.backoff = None
+        if cell.has_nothing_left:
+            return False
+        cell.restarts += 1
+        cell.reporter.count_restart(cell.inbox.path)
+        cell.reporter.emit(ActorRestarted(cell.inbox.path, cell.restarts))
+        return True
+
+
 def _settle_hands(cell: Cell, raised: BaseException | None) -> bool:
-    """Give each message still in hand its outcome. True if a retry policy covers the failure."""
+    """Give each message still in hand its outcome. True if its source limits such failures."""
     innocent = cell.child_escalated and not cell.failed_itself
     error = None if raised is None or innocent else _failure_in(raised)
     if isinstance(error, KeyboardInterrupt):
         error = None
-    retried = error is not None and any(loop.holds_retried() for loop in cell.loops)
+    limited = error is not None and any(hand.failures_limited for hand in cell.hands)
     if raised is not None and cell.parent is not None and _is_cancelled():
-        cell.system.count_cut_off(in_hand=sum(len(loop.hand) for loop in cell.loops))
-    for loop in list(cell.loops):
+        cell.reporter.cut_off.update(in_hand=cell.hands.message_count)
+    for hand in cell.hands:
         if raised is None:
-            loop.abandon()
+            hand.abandon()
         else:
-            loop.close(error)
-    return retried
+            hand.close(error)
+    return limited
 
 
 def _failure_in(raised: BaseException) -> BaseException | None:

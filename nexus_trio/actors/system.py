@@ -1,67 +1,167 @@
-"""The root of the actor tree, and its shutdown."""
+"""The two places from which actors are spawned: the system, and the context of another actor."""
 
-import logging
+from __future__ import annotations
+
+import inspect
 import math
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any, Concatenate, Generic, TypeAlias, TypeVar
 
+import attrs
 import trio
 from opentelemetry import metrics, trace
 
-from .._util.checks import require
-from .._util.errors import describe
+from .._util.checks import require, require_instance
 from .._util.nurseries import open_plain_nursery
-from .._util.otel import get_meter, get_tracer
-from .._util.throttle import ThrottledLog
 from .cell import Cell
-from .context import ActorContext, Behavior
 from .dead_letters import DeadLetters
 from .events import EventListener
+from .hands import Hand, current_hand
+from .inbox import Inbox, Tracked
+from .loops import BatchLoop, MessageLoop
 from .mailbox import Mailbox
-from .observer import current_observer
-from .ref import ActorRef
+from .pacer import Pacer
+from .question import Question
+from .ref import ActorRef, inbox_of
+from .reporting import Reporter
+from .shutdown import Shutdown
 from .snapshots import ActorTree
 from .supervision import Supervision
-
-logger = logging.getLogger("nexus_trio.actors")
+from .supervisor import Begin, supervise
 
 M = TypeVar("M")
+N = TypeVar("N")
+
+_DEFAULT_MAILBOX = Mailbox()
+
+
+class ActorContext(Generic[M]):
+    """What an actor's function is given. `async for message in ctx` reads its mailbox.
+
+    A message is handled when the loop comes round for the next one. It has failed if the
+    function raises, or if the loop is left or cancelled with the message in hand. Several tasks
+    may each run a loop, to handle messages side by side.
+    """
+
+    __slots__ = ("_cell", "nursery", "self", "system")
+
+    def __init__(
+        self, cell: Cell, ref: ActorRef[M], system: ActorSystem, nursery: trio.Nursery
+    ) -> None:
+        self._cell = cell
+        self.self = ref
+        self.system = system
+        #: For background tasks. They are cancelled when this run of the actor ends.
+        self.nursery = nursery
+
+    def __aiter__(self) -> AsyncIterator[M]:
+        return MessageLoop(self._cell.hands, 1)
+
+    def batches(self, max_size: int, max_wait: float) -> AsyncIterator[list[M]]:
+        """Read lists of up to `max_size` messages, waiting `max_wait` seconds after the first.
+
+        A list is handled or fails as a whole. Once the actor or the system is stopping, it does
+        not wait. If the wait is cancelled, the messages gathered so far are not lost.
+        """
+        require("max_size", max_size, at_least=1, whole=True)
+        require("max_wait", max_wait)
+        return BatchLoop(self._cell.hands, max_size, max_wait, self.system._shutdown)
+
+    def spawn(
+        self,
+        behavior: Behavior[N],
+        *args: Any,
+        name: str | None = None,
+        mailbox: Mailbox | None = None,
+        supervision: Supervision | None = None,
+    ) -> ActorRef[N]:
+        """Start `behavior(ctx, *args)` as a child, which ends with this run of the actor."""
+        if not callable(behavior):
+            hint = ", not the result of calling it" if inspect.iscoroutine(behavior) else ""
+            raise TypeError(f"spawn takes an async function{hint}: spawn(behavior, *args)")
+        require_instance("mailbox", mailbox := mailbox or _DEFAULT_MAILBOX, Mailbox)
+        if supervision is not None:
+            require_instance("supervision", supervision, Supervision)
+        parent, system = self._cell, self.system
+        name = parent.name_child(name, getattr(behavior, "__name__", type(behavior).__name__))
+        path = f"{parent.inbox.path}/{name}"
+        inbox = Inbox(path, mailbox, system.dead_letters, parent.inbox.pacer, behavior)
+        child = Cell(parent, name, inbox, system.reporter, supervision)
+        ref: ActorRef[N] = ActorRef(child)
+        self.nursery.start_soon(supervise, child, system._caller(ref, behavior, args), name=path)
+        parent.children[name] = child
+        return ref
+
+    def reply(self, value: object) -> None:
+        """Answer the `ask` in hand. If nobody asked, the value goes to dead letters."""
+        for item in self._hand("reply()").items:
+            if isinstance(item, Question):
+                item.reply(value)
+            else:
+                self.system.dead_letters.offer(value)
+
+    async def forward(self, ref: ActorRef[M]) -> None:
+        """Pass the message in hand on, with its ack and its reply address.
+
+        If this is cancelled, the message is still in hand.
+        """
+        hand = self._hand("forward()")
+        if not isinstance(ref, ActorRef):
+            raise TypeError(
+                f"only an actor can take over a message's outcome, and {ref!r} is none; "
+                "use `await target.tell(message)`"
+            )
+        while hand.items:
+            # Let go first: the other actor may be done with it before this task runs again.
+            item: Any = hand.items.pop(0)
+            try:
+                if not isinstance(item, Tracked) or item.source.forwarded(item, inbox_of(ref)):
+                    await ref.tell(item)
+            except BaseException:
+                hand.items.insert(0, item)
+                raise
+
+    def fail(self, error: BaseException) -> None:
+        """Fail the message in hand, and carry on without a restart."""
+        self._hand("fail()").give_up(error)
+
+    def release(self) -> None:
+        """Give the message in hand up as unfinished: a queued one comes again, no attempt used."""
+        self._hand("release()").give_up(None)
+
+    def stop(self) -> None:
+        """End the loop after this message. What is left in the mailbox is not handled."""
+        self._cell.halt()
+
+    def _hand(self, what: str) -> Hand:
+        hand, hands = current_hand.get(), self._cell.hands
+        if hand not in hands and len(hands) == 1:  # called from a task older than the loop
+            (hand,) = hands
+        if hand is None or hand not in hands or not hand.items:
+            raise RuntimeError(
+                f"ctx.{what} needs a message in hand: use it inside `async for message in ctx`, "
+                "before the message is forwarded or failed"
+            )
+        return hand
+
+
+#: An actor's function: `async def behavior(ctx: ActorContext[M], *args) -> None`.
+Behavior: TypeAlias = Callable[Concatenate[ActorContext[M], ...], Awaitable[object]]
 
 
 class ActorSystem:
     """A tree of actors. Get one from `open_actor_system`."""
 
-    def __init__(
-        self,
-        events: EventListener | None,
-        tracer_provider: trace.TracerProvider | None,
-        meter_provider: metrics.MeterProvider | None,
-    ) -> None:
-        self.events = events
-        self.observer = current_observer.get()
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
         self.dead_letters = DeadLetters()
-        #: Why the shutdown began, or `None` before it has.
-        self.shutdown_reason: str | None = None
-        self.meter = get_meter(meter_provider)
-        self.failure_log = ThrottledLog(logger, "actor failures")
-        self._listener_log = ThrottledLog(logger, "errors in event listeners")
-        self._tracer_provider = tracer_provider
-        self._tracer: trace.Tracer | None = None
-        self._restarts = self.meter.create_counter(
-            "nexus.actor.restarts", "{restart}", "Times that an actor was restarted"
-        )
-        #: By top-level actor.
-        self.restarts = Counter[str]()
-        self._root = Cell(self, None, "user", self._guard)
+        self._shutdown = Shutdown()
+        inbox = Inbox("/user", _DEFAULT_MAILBOX, self.dead_letters, Pacer(), self)
+        self._root = Cell(None, "user", inbox, reporter)
         self._guardian: ActorContext[Any] | None = None
-        self._scope = trio.CancelScope()
-        self._shutdown_callbacks: dict[object, Callable[[], object]] = {}
-        self._cut_off = Counter[str]()
         self._stopped = trio.Event()
-        if self.observer is not None:
-            self.observer.system_opened(self)
+        reporter.observe(SystemOpened(self))
 
     def spawn(
         self,
@@ -85,99 +185,59 @@ class ActorSystem:
         """
         require("timeout", timeout)
         first, deadline = self.shutdown_reason is None, trio.current_time() + timeout
-        if self.has_stopped or not (first or deadline < self._scope.deadline):
+        if self.has_stopped or not (first or deadline < self.deadline):
             return
-        self._scope.deadline = deadline
-        self.shutdown_reason = reason if first else self.shutdown_reason
-        if self.observer is not None:
-            self.observer.shutdown(self)
+        self._shutdown.scope.deadline = deadline
         if first:
-            for callback in list(self._shutdown_callbacks.values()):
-                callback()  # receivers stop fetching, and hand back what has not started
+            self._shutdown.reason = reason
+        self.reporter.observe(DeadlineSet(self))
+        if first:
+            self._shutdown.announce()  # sources stop, and take back what has not started
             self._root.stop()  # actors drain, from the last spawned to the first
 
     async def wait_stopped(self) -> None:
         """Wait until a shutdown has run to its end."""
         await self._stopped.wait()
 
-    def tree(self) -> ActorTree:
-        """A snapshot of all live actors. Print it to see their mailboxes and restarts."""
-        return self._root.tree()
+    def on_shutdown(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within the block, call `callback` as a shutdown begins, or now if one has."""
+        return self._shutdown.watch(callback)
 
-    # The rest is for behaviors that are part of the plumbing, such as a ReceiverActor.
+    @property
+    def shutdown_reason(self) -> str | None:
+        """Why the shutdown began, or `None` before it has."""
+        return self._shutdown.reason
 
-    def mailbox_depths(self) -> Iterator[tuple[str, int]]:
-        cells = list(self._root.children.values())
-        for cell in cells:
-            cells += cell.children.values()
-            yield cell.ref.path, cell.depth
+    @property
+    def deadline(self) -> float:
+        """When a shutdown cancels what still runs, on Trio's clock."""
+        return self._shutdown.scope.deadline
 
     @property
     def has_stopped(self) -> bool:
         return self._stopped.is_set()
 
-    @property
-    def deadline(self) -> float:
-        """When a shutdown cancels what still runs, on Trio's clock."""
-        return self._scope.deadline
+    def tree(self) -> ActorTree:
+        """A snapshot of all live actors. Print it to see their mailboxes and restarts."""
+        return self._root.tree()
 
-    @contextmanager
-    def on_shutdown(self, callback: Callable[[], object]) -> Iterator[None]:
-        """Within the block, call `callback` as a shutdown begins, or now if one has."""
-        key = object()
-        self._shutdown_callbacks[key] = callback
-        try:
-            if self.shutdown_reason is not None:
-                callback()
-            yield
-        finally:
-            del self._shutdown_callbacks[key]
+    def mailbox_depths(self) -> Iterator[tuple[str, int]]:
+        cells = list(self._root.children.values())
+        for cell in cells:
+            cells += cell.children.values()
+            yield cell.inbox.path, cell.inbox.depth
 
-    @property
-    def tracer(self) -> trace.Tracer | None:
-        """The tracer, or `None` while no provider is set: even no-op spans cost too much."""
-        self._tracer = self._tracer or get_tracer(self._tracer_provider)
-        return self._tracer
-
-    def emit(self, event: object, also: EventListener | None = None) -> None:
-        """Give `event` to the system's listener, and to `also`. Their errors change nothing."""
-        if self.observer is not None:
-            self.observer.event(event)
-        for listener in (self.events, None if also == self.events else also):
-            if listener is not None:
-                try:
-                    listener(event)
-                except Exception as error:
-                    self._listener_log.log(
-                        logging.ERROR, "The listener for %s failed: %s",
-                        type(event).__name__, describe(error), error=error,
-                    )  # fmt: skip
-
-    def count_restart(self, path: str) -> None:
-        # Only the top of the path: actors below it may be one for each customer.
-        top = "/".join(path.split("/")[:3])
-        self.restarts[top] += 1
-        self._restarts.add(1, {"nexus.actor.path": top})
-
-    def count_cut_off(self, *, actors: int = 0, in_hand: int = 0, waiting: int = 0) -> None:
-        if self._scope.cancel_called:
-            self._cut_off.update(actors=actors, in_hand=in_hand, waiting=waiting)
+    def _caller(self, ref: ActorRef[M], behavior: Behavior[M], args: tuple[Any, ...]) -> Begin:
+        return lambda nursery: behavior(ActorContext(ref._cell, ref, self, nursery), *args)
 
     async def _run(self, task_status: trio.TaskStatus[None]) -> None:
-        self._root.args = (task_status,)
+        shutdown, root = self._shutdown, ActorRef[Any](self._root)
         try:
-            with self._scope:
-                await self._root.run()
+            with shutdown.scope:
+                await supervise(self._root, self._caller(root, self._guard, (task_status,)))
         finally:
-            self.shutdown_reason = self.shutdown_reason or "an error or a cancellation"
-            if self._cut_off:
-                logger.warning(
-                    "The shutdown deadline cut off %d actor(s) and %d message(s) in hand, "
-                    "with %d more in mailboxes",
-                    self._cut_off["actors"], self._cut_off["in_hand"], self._cut_off["waiting"],
-                )  # fmt: skip
-            self.failure_log.flush()
-            self._listener_log.flush()
+            shutdown.reason = shutdown.reason or "an error or a cancellation"
+            self.reporter.finish(past_deadline=shutdown.scope.cancel_called)
             self._stopped.set()
 
     async def _guard(self, ctx: ActorContext[Any], task_status: trio.TaskStatus[None]) -> None:
@@ -186,6 +246,20 @@ class ActorSystem:
         task_status.started()
         async for _ in ctx:
             pass
+
+
+@attrs.frozen
+class SystemOpened:
+    """For an observer."""
+
+    system: ActorSystem
+
+
+@attrs.frozen
+class DeadlineSet:
+    """For an observer: a shutdown began, or its deadline came closer."""
+
+    system: ActorSystem
 
 
 @asynccontextmanager
@@ -200,7 +274,7 @@ async def open_actor_system(
     one. An error in the block, or cancelling it, cancels them. A failure that an actor escalates
     to the top is raised here: bare if it is the only one, else in an `ExceptionGroup`.
     """
-    system = ActorSystem(events, tracer_provider, meter_provider)
+    system = ActorSystem(Reporter(events, tracer_provider, meter_provider))
     async with open_plain_nursery() as nursery:
         await nursery.start(system._run)
         yield system

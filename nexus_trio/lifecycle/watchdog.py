@@ -10,9 +10,9 @@ import trio
 from .._util.checks import require, require_instance, require_positive
 from .._util.errors import describe
 from .._util.throttle import ThrottledLog
-from ..actors.context import ActorContext
-from ..actors.observer import measures_every
-from ..actors.system import ActorSystem
+from ..actors.ref import inbox_of
+from ..actors.reporting import measures_every
+from ..actors.system import ActorContext, ActorSystem
 from .memory import resident_memory
 from .thresholds import LifecycleThresholds
 
@@ -64,6 +64,7 @@ class LifecycleWatchdog:
         self.memory_probe = memory_probe or resident_memory
 
     async def __call__(self, ctx: ActorContext[MessagesProcessed | AttemptsFailed]) -> None:
+        inbox_of(ctx.self).read_by = self  # also if a function wraps it
         watch = _Watch(self, ctx)
         ctx.nursery.start_soon(watch.keep_time)
         async for report in ctx:
@@ -127,8 +128,8 @@ def recycle(system: ActorSystem, reason: str, timeout: float) -> None:
     """Announce a recycle and begin the shutdown, unless one has begun."""
     if system.shutdown_reason is None:
         logger.info("Recycling the worker: %s", reason)
-        system.emit(WorkerRecyclingTriggered(reason))
-        system.meter.create_counter(
+        system.reporter.emit(WorkerRecyclingTriggered(reason))
+        system.reporter.meter.create_counter(
             "nexus.messenger.worker.recycles", "{recycle}", "Shutdowns begun by a limit"
         ).add(1)
         system.shutdown(timeout, reason=reason)

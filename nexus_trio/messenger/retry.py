@@ -2,10 +2,13 @@
 
 import attrs
 
-from .._util.backoff import Backoff
+from .._util.backoff import Backoff, require_waits
 from .._util.checks import at_least, require
-from .._util.errors import bare
+from .._util.errors import ConfigurationError, bare
 from ..actors.errors import AskError
+
+#: A century. A due time must be one that every broker can store.
+LONGEST_WAIT = 100 * 365 * 86_400
 
 
 class UnrecoverableError(Exception):
@@ -17,6 +20,8 @@ class RetryAfter(Exception):
 
     def __init__(self, seconds: float) -> None:
         require("seconds", seconds)
+        if seconds > LONGEST_WAIT:
+            raise ConfigurationError(f"seconds must be {LONGEST_WAIT:.0f} or less, not {seconds!r}")
         super().__init__(seconds)
         self.seconds = seconds
 
@@ -39,8 +44,12 @@ class RetryPolicy:
     max_delay: float = attrs.field(default=60, validator=at_least(0))
     jitter: float = attrs.field(default=0.1, validator=[at_least(0), attrs.validators.le(1)])
 
+    def __attrs_post_init__(self) -> None:
+        require_waits("RetryPolicy", self.delay, self.max_delay)
+
     def wait_after(self, attempts: int) -> float | None:
         """The seconds to wait after so many failed attempts, or `None` if that was the last."""
         if attempts > self.max_retries:
             return None
-        return Backoff(self.delay, self.multiplier, self.max_delay, self.jitter).after(attempts)
+        backoff = Backoff(self.delay, self.multiplier, self.max_delay, self.jitter)
+        return min(backoff.after(attempts), LONGEST_WAIT)

@@ -71,12 +71,17 @@ class MapMessageRouter:
             if self._by_type.setdefault(route.message_type, route) is not route:
                 raise ConfigurationError(f"there are two routes for {route.message_type.__name__}")
 
+    @property
+    def routes_by_class(self) -> bool:
+        """False for a subclass with a `route` of its own, which may look at anything."""
+        return type(self).route is MapMessageRouter.route
+
     def route(self, envelope: Envelope) -> Target | None:
-        route = self._by_type.get(type(envelope.message)) or self.find(envelope.message)
+        route = self.find(type(envelope.message))
         return None if route is None else route.target
 
-    def find(self, message: object) -> Route | None:
-        for cls in type(message).__mro__:
+    def find(self, message_type: type) -> Route | None:
+        for cls in message_type.__mro__:
             if cls in self._by_type:
                 return self._by_type[cls]
         return None

@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import Task
 
 from ..actors.errors import DeadlockError
-from ..actors.observer import measures_every
+from ..actors.reporting import measures_every
 from ..worker.stacks import task_tree
 from .recorder import Recorder
 

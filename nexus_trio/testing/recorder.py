@@ -11,10 +11,10 @@ import trio
 
 from .._util.errors import describe
 from ..actors.events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
-from ..actors.loops import Loop
-from ..actors.observer import current_observer
-from ..actors.parcel import Parcel
-from ..actors.system import ActorSystem
+from ..actors.hands import Hand, LetGo, Took
+from ..actors.reporting import current_observer
+from ..actors.supervisor import ActorCancelled
+from ..actors.system import ActorSystem, DeadlineSet, SystemOpened
 from ..lifecycle.watchdog import LifecycleWatchdog
 from ..messenger.events import MessageParked, MessageRejected, MessageRetried
 from .timeline import Moment, Timeline, Work
@@ -38,7 +38,7 @@ class Recorder(trio.abc.Instrument):
         self.systems: list[ActorSystem] = []
         self._clock = trio.lowlevel.current_clock().current_time
         self._began = self._seen = self._clock()
-        self._open: dict[Loop, tuple[float, int, str]] = {}
+        self._open: dict[Hand, tuple[float, int, str]] = {}
         self._deadlines: dict[ActorSystem, float] = {}
         self.ended = False
 
@@ -47,13 +47,21 @@ class Recorder(trio.abc.Instrument):
 
     # As an observer
 
-    def system_opened(self, system: ActorSystem) -> None:
-        if not self.ended:  # only now, since an instrument slows every round of the loop
-            trio.lowlevel.add_instrument(self)
-        self.systems.append(system)
-
-    def event(self, event: object) -> None:
+    def __call__(self, event: object) -> None:
         match event:
+            case Took(hand):
+                self._took(hand)
+            case LetGo(hand, outcome, error):
+                self._let_go(hand, outcome, error)
+            case SystemOpened(system):
+                if not self.ended:  # only now, since an instrument slows every round of the loop
+                    trio.lowlevel.add_instrument(self)
+                self.systems.append(system)
+            case DeadlineSet(system):
+                self._deadline_set(system)
+            case ActorCancelled(path):
+                self._notice_deadlines()
+                self.note(path, "cancelled")
             case ActorStarted(path):
                 self.note(path, "started")
             case ActorFailed(path, error):
@@ -68,32 +76,28 @@ class Recorder(trio.abc.Instrument):
             case MessageParked(message) | MessageRejected(message):
                 self.note("", "parked", _label(message))
 
-    def took(self, loop: Loop) -> None:
-        if isinstance(loop.cell.behavior, LifecycleWatchdog):
+    def _took(self, hand: Hand) -> None:
+        inbox = hand.actor.inbox
+        if isinstance(inbox.read_by, LifecycleWatchdog):
             return  # its reports would be half of the picture
-        messages = [item.message if isinstance(item, Parcel) else item for item in loop.hand]
-        label = _label(messages[0] if loop.size == 1 else messages)
-        taken = {row for other, (_, row, _) in self._open.items() if other.cell is loop.cell}
+        label = _label(hand.messages[0] if hand.size == 1 else hand.messages)
+        taken = {row for other, (_, row, _) in self._open.items() if other.actor is hand.actor}
         row = next(row for row in itertools.count() if row not in taken)
-        self._open[loop] = (self._clock() - self._began, row, label)
-        self.note(loop.cell.ref.path, "took", label, loop.cell.depth)
+        self._open[hand] = (self._clock() - self._began, row, label)
+        self.note(inbox.path, "took", label, inbox.depth)
 
-    def let_go(self, loop: Loop, outcome: str, error: BaseException | None = None) -> None:
-        if loop in self._open:
-            start, row, label = self._open.pop(loop)
-            path, now = loop.cell.ref.path, self._clock() - self._began
+    def _let_go(self, hand: Hand, outcome: str, error: BaseException | None) -> None:
+        if hand in self._open:
+            start, row, label = self._open.pop(hand)
+            path, now = hand.actor.inbox.path, self._clock() - self._began
             self.timeline.work.append(Work(path, row, start, now, outcome, label))
             self.note(path, outcome, label if error is None else f"{label}: {describe(error, 80)}")
 
-    def shutdown(self, system: ActorSystem) -> None:
+    def _deadline_set(self, system: ActorSystem) -> None:
         left = system.deadline - self._clock()
         limit = f"deadline in {left:g} s" if left < math.inf else "no deadline"
         self._deadlines[system] = system.deadline
         self.note("", "shutdown", f"({system.shutdown_reason}), {limit}")
-
-    def cancelled(self, path: str) -> None:
-        self._notice_deadlines()
-        self.note(path, "cancelled")
 
     # As an instrument
 
@@ -101,7 +105,7 @@ class Recorder(trio.abc.Instrument):
         if (now := self._clock()) != self._seen:
             self.systems = [system for system in self.systems if not system.has_stopped]
             for system in self.systems:
-                if system.observer is self:
+                if system.reporter.observer is self:
                     for path, depth in system.mailbox_depths():
                         self._set_depth(path, self._seen, depth)
             self._seen = now

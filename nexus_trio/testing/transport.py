@@ -80,11 +80,12 @@ class FaultyTransport(SeededTransport):
         return [holder for holder in holders if holder is not None and holder.receipt is self]
 
     def lose(self, deliveries: Iterable[Delivery], *, suspect: bool) -> None:
-        """The broker takes these back. An attempt that was counted ahead is forgiven."""
+        """The broker takes these back. No message is to blame, so none comes near to parking."""
         for delivery in deliveries:
             entry = self.broker.leased.get(int(delivery.id))
             if entry is not None and entry.holder is delivery:
                 entry.attempts = min(entry.attempts, delivery.attempts)
+                entry.crashes = min(entry.crashes, 2)
                 entry.suspect |= suspect
                 self.broker.hand_back(entry)
 

@@ -15,9 +15,9 @@ import trio
 from .._bridge.gil import share_the_gil
 from .._bridge.turns import thread_turn
 from .._util.errors import ConfigurationError
-from ..actors.context import ActorContext
+from ..actors.system import ActorContext
 from ..lifecycle.watchdog import recycle
-from ..messenger.receiver.held import Held
+from ..messenger.receiver.group import ReceiverGroup
 from .context import HandlerContext
 from .metrics import Measurements
 from .options import HandlerOptions
@@ -30,11 +30,12 @@ DEFAULT_BATCH_SIZE = 100
 
 
 @attrs.frozen
-class Surroundings:
+class RunResources:
     """What one run of the worker gives its handlers."""
 
     state: Any
     sender: Sender
+    group: ReceiverGroup
     recycle_timeout: float
     progress: Progress
     measurements: Measurements
@@ -55,8 +56,8 @@ class Handler:
                 f"such as list[{self.signature.types[0].__name__}]"
             )
 
-    async def __call__(self, ctx: ActorContext[Any], surroundings: Surroundings) -> None:
-        run = _Run(self, ctx, surroundings)
+    async def __call__(self, ctx: ActorContext[Any], resources: RunResources) -> None:
+        run = _Run(self, ctx, resources)
         ctx.nursery.start_soon(run.timekeeper.run, ctx.nursery, name=f"{ctx.self.path} timeouts")
         with nullcontext() if self.signature.is_async else share_the_gil():
             async with trio.open_nursery() as slots:
@@ -65,20 +66,20 @@ class Handler:
 
 
 class _Run:
-    def __init__(self, handler: Handler, ctx: ActorContext[Any], outside: Surroundings) -> None:
+    def __init__(self, handler: Handler, ctx: ActorContext[Any], resources: RunResources) -> None:
         self._handler = handler
         self._options = handler.options
         self._ctx = ctx
-        self._outside = outside
+        self._resources = resources
         self._threads = trio.CapacityLimiter(handler.options.concurrency)
         self._next_turn = -math.inf
-        self._durations = outside.measurements.durations_for(ctx.self.path.rpartition("/")[2])
+        self._durations = resources.measurements.durations_for(ctx.self.path.rpartition("/")[2])
         self.timekeeper = Timekeeper(self._overdue, self._stuck)
 
     async def work(self) -> None:
         ctx, options, slot = self._ctx, self._options, Slot()
         self.timekeeper.slots.append(slot)
-        self._outside.progress.slots.append(slot)
+        self._resources.progress.slots.append(slot)
         messages = (
             ctx.batches(options.batch_size or DEFAULT_BATCH_SIZE, options.batch_wait)
             if self._handler.signature.takes_batch
@@ -130,8 +131,8 @@ class _Run:
             return call
 
         async def call_with_context(message: Any) -> None:
-            envelopes = [each.envelope for each in self._ctx.parcels if isinstance(each, Held)]
-            context = HandlerContext(envelopes, self._outside.state, self._outside.sender)
+            resources = self._resources
+            context = HandlerContext(resources.group.in_hand(), resources.state, resources.sender)
             await call(message, context)
             if context.unconfirmed:
                 raise RuntimeError(
@@ -166,8 +167,7 @@ class _Run:
         with trio.CancelScope() as wait, self._ctx.system.on_shutdown(wait.cancel):
             await trio.sleep_until(turn)
         slot.waits_its_turn = False
-        recalled = any(isinstance(p, Held) and p.delivery.recalled for p in self._ctx.parcels)
-        return not wait.cancelled_caught and not recalled
+        return not wait.cancelled_caught and self._resources.group.may_start()
 
     def _overdue(self, slot: Slot) -> None:
         if slot.in_thread:
@@ -178,12 +178,10 @@ class _Run:
             self._recycle(slot, "and ignores cancellation")
 
     def _recycle(self, slot: Slot, how: str) -> None:
-        # Of a batch, nobody knows which message is to blame. They come back as suspects.
-        if len(messages := slot.in_hand()) == 1:
-            messages[0].dispatcher.trials.accuse(messages[0])
+        self._resources.group.report_stuck(slot.task)
         name, timeout = name_of(self._handler.function), self._options.timeout
         reason = f"{name} is over its timeout of {timeout:g} s, {how}"
-        recycle(self._ctx.system, reason, self._outside.recycle_timeout)
+        recycle(self._ctx.system, reason, self._resources.recycle_timeout)
 
 
 def _where_it_waited(cancelled: BaseException) -> TracebackType | None:

@@ -10,11 +10,9 @@ from opentelemetry import metrics
 
 from .._util.errors import NexusError
 from .._util.otel import is_set_up
-from ..actors.context import ActorContext
-from ..actors.observer import measures_every
-from ..actors.system import ActorSystem
+from ..actors.reporting import measures_every
+from ..actors.system import ActorContext, ActorSystem
 from ..messenger.receiver.group import ReceiverGroup
-from ..messenger.receiver.telemetry import COUNTERS
 from ..messenger.transport import Transport
 
 #: The upper bounds of the duration histogram's buckets, in seconds.
@@ -49,7 +47,7 @@ class Durations:
         self._attributes = attributes
         self._buckets = [0] * (len(BUCKETS) + 1)
         self._total = 0.0
-        self._histogram = system.meter.create_histogram(
+        self._histogram = system.reporter.meter.create_histogram(
             DURATION, "s", "Calls of a handler", explicit_bucket_boundaries_advisory=BUCKETS
         )
         self._credit_until = trio.current_time() - 1
@@ -116,7 +114,7 @@ class Measurements:
 
     async def _set_gauges(self) -> None:
         measures_every.set(1)
-        meter = self._system.meter
+        meter = self._system.reporter.meter
         gauges = {name: meter.create_gauge(name, "{message}", _GAUGES[name]) for name in _GAUGES}
         while True:
             for metric in self._gauges():
@@ -133,11 +131,10 @@ class Measurements:
             await trio.sleep(_LAG_SECONDS)
 
     def _counters(self) -> Iterator[Metric]:
-        for telemetry in self._group.telemetries:
-            for name, description in COUNTERS.items():
-                value, attributes = telemetry.totals[name], telemetry.attributes
-                yield Metric(f"nexus.messenger.{name}", "counter", description, attributes, value)
-        for path, count in self._system.restarts.items():
+        for receiver in self._group.status():
+            for name, description, total in receiver.counters:
+                yield Metric(name, "counter", description, receiver.attributes, total)
+        for path, count in self._system.reporter.restarts.items():
             attributes = {"nexus.actor.path": path}
             yield Metric("nexus.actor.restarts", "counter", "Restarts", attributes, count)
 
@@ -148,8 +145,7 @@ class Measurements:
         for child in self._system.tree().children:
             depth = sum(actor.mailbox_depth for actor in child)
             yield gauge("nexus.actor.mailbox.depth", {"nexus.actor.path": child.actor.path}, depth)
-        for member in self._group.members:
-            attributes = member.telemetry.attributes
-            yield gauge("nexus.messenger.messages.in_flight", attributes, len(member.held))
+        for each in self._group.status():
+            yield gauge("nexus.messenger.messages.in_flight", each.attributes, each.in_flight)
         for name, lag in self._lags.items():
             yield gauge("nexus.messenger.lag", self._consumed[name].attributes, lag)

@@ -9,8 +9,8 @@ import trio
 
 from .._util.errors import printable
 from ..actors.system import ActorSystem
+from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
-from ..messenger.receiver.held import RUNNING, Held
 from ..messenger.transport import Transport
 from .health import Health, HealthState
 from .stacks import task_stack, thread_stack
@@ -32,39 +32,39 @@ class Progress:
         #: The longest that anything may rightly take over one message.
         self.longest_timeout = longest_timeout
         self.slots: list[Slot] = []
+        #: Whether it is stopping because its queues are empty.
+        self.ran_empty = False
 
     def health(self) -> Health:
-        group, reason = self._group, self._system.shutdown_reason
-        troubles = {
-            self._names[id(member.receiver)]: trouble
-            for member in group.members
-            if (trouble := member.contact.trouble())
-        }
+        receivers = {self._names[id(each.receiver)]: each for each in self._group.status()}
+        troubles = {name: each.trouble for name, each in receivers.items() if each.trouble}
+        blocked = {name: each.blocked for name, each in receivers.items() if each.blocked}
         if stall := self._stall():
             return Health(HealthState.STALLED, stall, troubles)
-        if reason is not None:
+        if (reason := self._system.shutdown_reason) is not None:
             return Health(HealthState.STOPPING, reason, troubles)
-        if troubles:
-            reason = "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
-            return Health(HealthState.BROKER_AWAY, reason, troubles)
-        working = any(member.held for member in group.members)
+        if reasons := troubles or blocked:
+            reason = "; ".join(f"{name}: {text}" for name, text in reasons.items())
+            state = HealthState.BROKER_AWAY if troubles else HealthState.BLOCKED
+            return Health(state, reason, troubles)
+        working = any(each.in_flight for each in receivers.values())
         return Health(HealthState.WORKING if working else HealthState.IDLE)
 
     def _stall(self) -> str | None:
         for slot in self.slots:
             if slot.is_stuck:
                 return f"{slot.task.name} is past its timeout, and does not end"
-        if (suspect := self._group.on_trial) is not None and not suspect.charged:
-            return None  # it waits for the broker to count its attempt
         # Handlers have their timeouts. This is for actors, and for whatever else could hang.
-        seconds = self._now() - self._group.progressed_at
+        seconds = self._group.seconds_without_progress()
         # A slot may also wait with messages in hand: for its turn, or for its batch to fill.
-        accounted_for = any(
-            s.deadline < math.inf or s.waits_its_turn or s.in_hand() for s in self.slots
-        )
-        if self._group.out and not accounted_for and seconds > self.longest_timeout:
+        if seconds > self.longest_timeout and not any(
+            s.deadline < math.inf or s.waits_its_turn or self._in_hand(s) for s in self.slots
+        ):
             return f"no message has finished for {seconds:.0f} s"
         return None
+
+    def _in_hand(self, slot: Slot) -> list[Envelope]:
+        return self._group.in_hand(slot.task)
 
     def on_stopping(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
         """Within the block, call `callback` at the very moment that the worker begins to stop."""
@@ -79,11 +79,20 @@ class Progress:
         return self._now() - min((slot.deadline for slot in self.slots), default=math.inf)
 
     def only_stuck_calls_left(self) -> bool:
-        stuck = sum(len(slot.in_hand()) for slot in self.slots if slot.is_stuck)
+        stuck = sum(len(self._in_hand(slot)) for slot in self.slots if slot.is_stuck)
         return 0 < stuck >= self._group.statistics().in_flight
 
+    def call_deadlines(self) -> list[float]:
+        """They change whenever a call begins or ends."""
+        return [slot.deadline for slot in self.slots]
+
+    def describe_actors(self) -> str:
+        """The messages that actors have in hand."""
+        running = self._group.running()
+        return f"In hand: {_list(running)}\n" if running else ""
+
     def describe_calls(self, loop_thread: int | None) -> str:
-        """The messages in hand, and the stack of whatever has them."""
+        """The messages that handlers have in hand, and the stack of each call."""
         running = [slot for slot in self.slots if slot.deadline < math.inf]
         blocking = [slot for slot in running if getattr(slot.task.coro, "cr_running", False)]
         overdue = [slot for slot in running if slot.deadline <= self._now()]
@@ -93,15 +102,12 @@ class Progress:
                 stack = thread_stack(slot.thread if slot.in_thread else loop_thread)
             else:
                 stack = task_stack(slot.task)
-            parts.append(f"{slot.task.name} has {_list(slot.in_hand())} in hand, at:\n{stack}")
-        if not parts:
-            held = [h for m in self._group.members for h in list(m.held) if h.stage is RUNNING]
-            parts += [f"In hand: {_list(held)}\n"] if held else []
+            parts.append(f"{slot.task.name} has {_list(self._in_hand(slot))} in hand, at:\n{stack}")
         return "".join(parts)
 
 
-def _list(messages: list[Held]) -> str:
+def _list(messages: list[Envelope]) -> str:
     short = reprlib.Repr()
     short.maxother = 200
-    shown = ", ".join(f"{h.delivery.id} {short.repr(h.message)}" for h in messages[:3])
+    shown = ", ".join(f"{each.id} {short.repr(each.message)}" for each in messages[:3])
     return printable(shown) + (f" and {len(messages) - 3} more" if len(messages) > 3 else "")

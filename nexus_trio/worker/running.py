@@ -1,19 +1,17 @@
 """One run of a worker: transports, the lifespan, and the actors between them."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
 
 import attrs
 import trio
 
 from .._util.checks import require
 from .._util.errors import ConfigurationError, NexusError
-from ..actors.context import Behavior
+from ..actors.events import EventListener
 from ..actors.mailbox import Mailbox
-from ..actors.system import ActorSystem, open_actor_system
+from ..actors.system import ActorSystem, Behavior, open_actor_system
 from ..lifecycle.memory import resident_memory
 from ..lifecycle.thresholds import LifecycleThresholds, format_bytes
 from ..lifecycle.watchdog import LifecycleWatchdog
@@ -21,22 +19,21 @@ from ..messenger.errors import TransportError
 from ..messenger.receiver.actor import ReceiverActor
 from ..messenger.receiver.config import ReceiverActorConfig
 from ..messenger.receiver.group import ReceiverGroup
+from ..messenger.retry import RetryPolicy
 from ..messenger.routing import MapMessageRouter, Route
 from ..messenger.transport import Transport
-from .endpoint import choose_endpoint
+from .endpoint import Endpoint, choose_endpoint
 from .handle import WorkerHandle
-from .handlers import Handler, Surroundings
-from .lifespan import open_lifespan
+from .handlers import Handler, RunResources
+from .lifespan import Lifespan, open_lifespan
 from .metrics import Measurements
 from .progress import Progress
-
-if TYPE_CHECKING:
-    from .worker import Worker
 
 QUEUE_IS_EMPTY = "the queue is empty"
 STOP_SECONDS = 10
 ACTOR_RECYCLE_SECONDS = 600  # an actor has no timeout of its own
 MEMORY_CHECK_SECONDS = 0.2
+LONGEST_RECOUNT_SECONDS = 30
 
 
 class MemoryLimitError(NexusError):
@@ -59,28 +56,41 @@ class Registration:
         return behavior.options.timeout if isinstance(behavior, Handler) else ACTOR_RECYCLE_SECONDS
 
 
+@attrs.frozen
+class Plan:
+    """What a `Worker` has been told, as it stands when a run begins."""
+
+    endpoints: Mapping[str, Endpoint]
+    connect: Callable[[str], AbstractAsyncContextManager[Transport]]
+    registrations: Sequence[Registration]
+    lifespan: Lifespan | None
+    retry: RetryPolicy
+    events: EventListener | None
+
+
 class Run:
     def __init__(
         self,
-        worker: Worker,
+        plan: Plan,
         names: Sequence[str] | None,
         limits: LifecycleThresholds,
         until_empty: bool,
         poll_interval: float,
         shutdown_timeout: float | None,
     ) -> None:
-        if not worker.registrations:
+        if not plan.registrations:
             raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
-        self._worker = worker
-        self._names = _names_to_consume(worker, names)
+        self._plan = plan
+        self._names = _names_to_consume(plan, names)
         self._in_priority_order = names is not None and len(self._names) > 1
         self._limits = limits
         self._until_empty = until_empty
-        self._config = ReceiverActorConfig(poll_interval, retry=worker.retry)
-        self._group = ReceiverGroup(limits.message_limit, limits.failure_limit)
-        self._group.flush_when_dry = until_empty
+        self._config = ReceiverActorConfig(poll_interval, retry=plan.retry)
+        self._group = ReceiverGroup(
+            limits.message_limit, limits.failure_limit, flush_when_dry=until_empty
+        )
         self._stop_timeout: float = STOP_SECONDS
-        self._longest_timeout = max(each.timeout for each in worker.registrations)
+        self._longest_timeout = max(each.timeout for each in plan.registrations)
         # A moment longer, so that a handler's own timeout comes first and uses an attempt.
         self._recycle_timeout = self._longest_timeout + 0.1
         if shutdown_timeout is not None:
@@ -93,19 +103,19 @@ class Run:
         before_fetch: Callable[[], Awaitable[object]] | None,
         measure: bool,
     ) -> str:
-        worker = self._worker
+        plan = self._plan
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            transports = {name: await enter(worker.connect(name)) for name in worker.endpoints}
+            transports = {name: await enter(plan.connect(name)) for name in plan.endpoints}
             consumed = {name: transports[name] for name in self._names}
             for transport in consumed.values():
                 await transport.prepare()
-            state = await enter(open_lifespan(worker.lifespan))
+            state = await enter(open_lifespan(plan.lifespan))
             _require_memory_to_spare(self._limits)
             if before_fetch is not None:
                 await before_fetch()
 
-            system = await enter(open_actor_system(worker.events))
+            system = await enter(open_actor_system(plan.events))
             progress = Progress(system, self._group, consumed, self._longest_timeout)
             measurements = Measurements(system, self._group, consumed, measure)
             handle = WorkerHandle(
@@ -114,21 +124,22 @@ class Run:
             )  # fmt: skip
             if measurements.wanted:
                 system.spawn(measurements.keep_gauges, name="gauges")
-            surroundings = Surroundings(
-                state, handle, self._recycle_timeout, progress, measurements
+            resources = RunResources(
+                state, handle, self._group, self._recycle_timeout, progress, measurements
             )
-            self._spawn(system, surroundings, consumed)
+            self._spawn(system, resources, consumed)
             task_status.started(handle)
 
             if self._until_empty:
                 with trio.CancelScope() as scope, system.on_shutdown(scope.cancel):
                     await self._wait_empty(consumed.values())
+                    progress.ran_empty = system.shutdown_reason is None
                     system.shutdown(self._recycle_timeout, reason=QUEUE_IS_EMPTY)
             await system.wait_stopped()
         return str(system.shutdown_reason)
 
     def _spawn(
-        self, system: ActorSystem, surroundings: Surroundings, consumed: dict[str, Transport]
+        self, system: ActorSystem, resources: RunResources, consumed: dict[str, Transport]
     ) -> None:
         """They stop in the reverse of this order: the receivers first, the watchdog last."""
         watchdog = system.spawn(
@@ -139,7 +150,7 @@ class Run:
             ),
             name="watchdog",
         )
-        router = MapMessageRouter(*self._spawn_handlers(system, surroundings))
+        router = MapMessageRouter(*self._spawn_handlers(system, resources))
         # Reports wake two tasks for each batch of acks, and only these limits need them.
         counts = self._limits.message_limit is not None or self._limits.failure_limit is not None
         listener = watchdog if counts else None
@@ -150,22 +161,23 @@ class Run:
             )  # fmt: skip
             system.spawn(receiver, name=f"{name}-receiver")
 
-    def _spawn_handlers(self, system: ActorSystem, surroundings: Surroundings) -> list[Route]:
+    def _spawn_handlers(self, system: ActorSystem, resources: RunResources) -> list[Route]:
         # The receivers' windows are the real bound.
         mailbox = Mailbox(capacity=self._config.max_in_flight * len(self._names))
         routes, taken = [], {"watchdog", "gauges"}
-        for number, each in enumerate(self._worker.registrations, 1):
+        for number, each in enumerate(self._plan.registrations, 1):
             name = f"{each.name}-{number}" if each.name in taken else each.name
             taken.add(name)
-            args, key, retry = [surroundings.state] if each.takes_state else [], None, None
+            args, key, retry = [resources.state] if each.takes_state else [], None, None
             if isinstance(handler := each.behavior, Handler):
-                args, key, retry = [surroundings], handler.options.key, handler.options.retry
+                args, key, retry = [resources], handler.options.key, handler.options.retry
             ref = system.spawn(each.behavior, *args, name=name, mailbox=mailbox)
             routes += [Route(cls, ref, key=key, retry=retry) for cls in each.types]
         return routes
 
     async def _wait_empty(self, transports: Iterable[Transport]) -> None:
         """Wait until nothing is ready, delayed or in flight, with this worker or any other."""
+        quiet_since = trio.current_time()
         while True:
             await self._group.wait_idle()
             # If anything is handled meanwhile, it may send to a queue that is already counted.
@@ -178,15 +190,20 @@ class Run:
                 left = any(each.ready or each.delayed or each.in_flight for each in counts)
                 if not left and fetched == self._group.fetched:
                     return
-            await trio.sleep(self._config.poll_interval)
+            # A retry may be hours away, so the longer nothing comes, the less often it counts.
+            pause = min((trio.current_time() - quiet_since) / 10, LONGEST_RECOUNT_SECONDS)
+            with trio.move_on_after(max(pause, self._config.poll_interval)):
+                await self._group.wait_fetched(fetched)
+                quiet_since = trio.current_time()
+                await trio.sleep(self._config.poll_interval)
 
 
-def _names_to_consume(worker: Worker, names: Sequence[str] | None) -> list[str]:
-    consumable = [name for name, endpoint in worker.endpoints.items() if endpoint.consume]
+def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> list[str]:
+    consumable = [name for name, endpoint in plan.endpoints.items() if endpoint.consume]
     if isinstance(names, str):
         raise ConfigurationError(f"expected a list of endpoint names, such as [{names!r}]")
     for name in names or ():
-        if choose_endpoint(worker.endpoints, name) not in consumable:
+        if choose_endpoint(plan.endpoints, name) not in consumable:
             raise ConfigurationError(f"the endpoint {name!r} is only sent to: it has consume=False")
     if not (chosen := consumable if names is None else list(dict.fromkeys(names))):
         raise ConfigurationError("there is no endpoint to consume")

@@ -6,8 +6,6 @@ from collections.abc import Callable
 import trio
 
 from .._util.wakeup import Wakeup
-from ..actors.loops import current_loop
-from ..messenger.receiver.held import Held
 
 #: A call that is still running this long after it was cancelled is stuck.
 STUCK_SECONDS = 5
@@ -37,10 +35,6 @@ class Slot:
     @property
     def is_stuck(self) -> bool:
         return self.stuck is self.scope and self.deadline < math.inf
-
-    def in_hand(self) -> list[Held]:
-        loop = self.task.context.get(current_loop)
-        return [] if loop is None else list(loop.hand)
 
 
 class Timekeeper:

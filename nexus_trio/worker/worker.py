@@ -9,8 +9,8 @@ import trio
 
 from .._util.checks import require_instance
 from .._util.errors import ConfigurationError
-from ..actors.context import Behavior
 from ..actors.events import EventListener
+from ..actors.system import Behavior
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.retry import RetryPolicy
 from ..messenger.serializer import JsonSerializer, Serializer, require_message_class
@@ -21,7 +21,7 @@ from .handle import WorkerHandle
 from .handlers import Handler
 from .lifespan import Lifespan
 from .options import HandlerOptions
-from .running import Registration, Run
+from .running import Plan, Registration, Run
 from .signatures import Signature, name_of
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -153,8 +153,13 @@ class Worker:
         adds durations and lag to `handle.metrics()`, as a meter provider does.
         """
         limits = thresholds or LifecycleThresholds.none()
-        run = Run(self, names, limits, until_empty, poll_interval, shutdown_timeout)
+        run = Run(self.plan(), names, limits, until_empty, poll_interval, shutdown_timeout)
         return await run.run(task_status, before_fetch, measure)
+
+    def plan(self) -> Plan:
+        return Plan(
+            self.endpoints, self.connect, self.registrations, self.lifespan, self.retry, self.events
+        )
 
     def _register(self, new: Registration) -> None:
         for old in self.registrations:

@@ -1,32 +1,35 @@
-"""Small actors, and a parcel that records its outcome."""
+"""Small actors, and a tracked message that records its outcome."""
 
 import trio
 
-from nexus_trio.actors.parcel import Parcel
+from nexus_trio.actors.inbox import Source, Tracked
+from nexus_trio.actors.ref import inbox_of
 
 
-class Recorded(Parcel):
+class Recorded(Tracked, Source):
+    """It is its own source."""
+
     def __init__(self, message, *, broker=True):
-        super().__init__(message)
-        self.kept = self.retried = broker
+        super().__init__(message, self)
+        self.kept = self.failures_limited = broker
         self.outcomes = []
 
-    def handled(self):
+    def handled(self, item):
         self.outcomes.append("handled")
 
-    def failed(self, error):
+    def failed(self, item, error, in_hand):
         self.outcomes.append(type(error).__name__)
 
-    def unfinished(self):
+    def unfinished(self, item):
         self.outcomes.append("unfinished")
 
-    def stranded(self, at):
-        self.outcomes.append("stranded")
+    def undelivered(self, item, at):
+        self.outcomes.append("undelivered")
 
 
 def send(ref, message):
-    ref.deliver(parcel := Recorded(message))
-    return parcel
+    inbox_of(ref).deliver(item := Recorded(message))
+    return item
 
 
 async def collect(ctx, seen, seconds=0):

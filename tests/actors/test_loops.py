@@ -2,6 +2,7 @@ import pytest
 import trio
 
 from nexus_trio import AskError, open_actor_system
+from nexus_trio.actors.ref import inbox_of
 from tests.actors.kit import Recorded, collect, send
 
 
@@ -18,8 +19,8 @@ async def test_a_batch_comes_when_full_overdue_flushed_or_stopped(autojump_clock
         for n in range(4):
             ref.offer(n)
         await trio.sleep(20)
-        ref.offer(4)
-        ref.flush()
+        send(ref, 4)
+        inbox_of(ref).flush()
         await trio.sleep(1)
         ref.offer(5)
         await trio.sleep(1)
@@ -49,7 +50,7 @@ async def test_several_loops_fill_their_batches_in_turn(autojump_clock):
         for n in range(4):
             await trio.sleep(1)
             ref.offer(n)
-        assert ref.slots == 6
+        assert inbox_of(ref).slots == 6
     assert seen == [(2, [0, 1]), (4, [2, 3])]
 
 
@@ -60,8 +61,8 @@ async def test_a_batch_fails_as_a_whole(autojump_clock):
 
     async with open_actor_system() as system:
         ref = system.spawn(broken)
-        parcels = [send(ref, n) for n in range(2)]
-    assert [p.outcomes for p in parcels] == [["KeyError"]] * 2
+        items = [send(ref, n) for n in range(2)]
+    assert [p.outcomes for p in items] == [["KeyError"]] * 2
 
 
 @pytest.mark.parametrize("already_waiting", [False, True])
@@ -81,19 +82,19 @@ async def test_a_batch_cancelled_while_gathering_loses_nothing(autojump_clock, a
         async with open_actor_system() as system:
             ref = system.spawn(actor)
             ref.offer(1)
-            parcel = send(ref, 2)
+            item = send(ref, 2)
             ref.offer(3)
             await trio.sleep(4)
-    assert (seen, parcel.outcomes, system.dead_letters.total) == ([1, 3], ["unfinished"], 0)
+    assert (seen, item.outcomes, system.dead_letters.total) == ([1, 3], ["unfinished"], 0)
 
 
 async def test_a_message_is_handled_only_when_the_loop_comes_round(autojump_clock):
     async with open_actor_system() as system:
-        parcel = send(system.spawn(collect, [], 2), 1)
+        item = send(system.spawn(collect, [], 2), 1)
         await trio.sleep(1)
-        assert parcel.outcomes == []
+        assert item.outcomes == []
         await trio.sleep(2)
-        assert parcel.outcomes == ["handled"]
+        assert item.outcomes == ["handled"]
 
 
 async def leave(ctx):
@@ -116,10 +117,10 @@ async def test_leaving_or_cancelling_the_loop_fails_the_message(autojump_clock, 
             await collect(ctx, [])
 
     async with open_actor_system() as system:
-        parcel = send(system.spawn(actor), 1)
+        item = send(system.spawn(actor), 1)
         system.spawn(actor).offer(2)
         await trio.sleep(2)
-        assert (parcel.outcomes, system.dead_letters.recent) == (["AbandonedError"], [2])
+        assert (item.outcomes, system.dead_letters.recent) == (["AbandonedError"], [2])
 
 
 @pytest.mark.parametrize("quit", [leave, time_out])
@@ -148,8 +149,8 @@ async def test_a_loop_that_is_left_does_not_hold_up_the_stop(autojump_clock, qui
 
     with trio.fail_after(2):
         async with open_actor_system() as system:
-            parcel = send(system.spawn(actor), 1)
-    assert parcel.outcomes == ["AbandonedError"]
+            item = send(system.spawn(actor), 1)
+    assert item.outcomes == ["AbandonedError"]
 
 
 async def test_a_loop_that_raises_keeps_its_error_through_a_slow_clean_up(autojump_clock):
@@ -163,18 +164,18 @@ async def test_a_loop_that_raises_keeps_its_error_through_a_slow_clean_up(autoju
                     await trio.sleep(1)
 
     async with open_actor_system() as system:
-        parcel = send(system.spawn(actor), KeyError())
-    assert parcel.outcomes == ["KeyError"]
+        item = send(system.spawn(actor), KeyError())
+    assert item.outcomes == ["KeyError"]
 
 
-async def test_a_parcel_that_was_taken_back_is_skipped(autojump_clock):
-    seen, parcel = [], Recorded(1)
-    parcel.start = lambda: False
+async def test_a_message_that_was_taken_back_is_skipped(autojump_clock):
+    seen, item = [], Recorded(1)
+    item.start = lambda item: False
     async with open_actor_system() as system:
         ref = system.spawn(collect, seen)
-        ref.deliver(parcel)
+        inbox_of(ref).deliver(item)
         ref.offer(2)
-    assert (seen, parcel.outcomes) == ([2], [])
+    assert (seen, item.outcomes) == ([2], [])
 
 
 async def test_loops_cancelled_with_their_nursery_fail_when_the_actor_reads_on(autojump_clock):
@@ -188,7 +189,7 @@ async def test_loops_cancelled_with_their_nursery_fail_when_the_actor_reads_on(a
 
     async with open_actor_system() as system:
         ref = system.spawn(actor)
-        parcels = [send(ref, n) for n in range(2)]
+        items = [send(ref, n) for n in range(2)]
         await trio.sleep(2)
-        assert [p.outcomes for p in parcels] == [["AbandonedError"]] * 2
-        assert ref.slots == 1
+        assert [p.outcomes for p in items] == [["AbandonedError"]] * 2
+        assert inbox_of(ref).slots == 1

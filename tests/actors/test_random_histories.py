@@ -15,6 +15,7 @@ from nexus_trio import (
     open_actor_system,
 )
 from nexus_trio._util.backoff import chance
+from nexus_trio.actors.ref import inbox_of
 from tests.actors.kit import Recorded
 
 
@@ -31,7 +32,7 @@ class History:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.refs, self.parcels = [], []
+        self.refs, self.items = [], []
 
     async def pause(self):
         await trio.sleep(self.random.choice([0, 0, 0.1, 1]))
@@ -81,9 +82,9 @@ class History:
             self.spawn(system, 2)
         for n in range(40):
             ref = self.random.choice(self.refs)
-            parcel = Recorded(n, broker=self.random.random() < 0.3)
-            if ref.deliver(parcel) is EnqueueResult.ACCEPTED:
-                self.parcels.append(parcel)
+            item = Recorded(n, broker=self.random.random() < 0.3)
+            if inbox_of(ref).deliver(item) is EnqueueResult.ACCEPTED:
+                self.items.append(item)
             match self.random.randrange(80):
                 case 0 | 1:
                     ref.stop()
@@ -110,12 +111,12 @@ async def test_every_message_ends_exactly_once_and_nothing_hangs_or_is_left(
             pass
 
     dead = Counter(system.dead_letters.recent)
-    for parcel in history.parcels:
-        if parcel.kept:
-            assert (len(parcel.outcomes), dead[parcel.message]) == (1, 0)
+    for item in history.items:
+        if item.kept:
+            assert (len(item.outcomes), dead[item.message]) == (1, 0)
         else:
-            assert len(parcel.outcomes) <= 1
-            assert parcel.outcomes.count("handled") + dead[parcel.message] == 1
+            assert len(item.outcomes) <= 1
+            assert item.outcomes.count("handled") + dead[item.message] == 1
     kinds = Counter(map(type, events))
     assert kinds[ActorStarted] == kinds[ActorStopped] == len(history.refs)
     assert live_tasks(trio.lowlevel.current_root_task()) == tasks

@@ -10,6 +10,7 @@ from nexus_trio import (
     Supervision,
     open_actor_system,
 )
+from nexus_trio.actors.ref import inbox_of
 from tests.actors.kit import Recorded, collect, send
 
 
@@ -44,7 +45,7 @@ async def test_offer_never_waits(autojump_clock, overflow, result, dead):
     async with open_actor_system() as system:
         ref = system.spawn(collect, [], mailbox=Mailbox(1, overflow))
         assert (ref.offer(1), ref.offer(2)) == (EnqueueResult.ACCEPTED, result)
-        assert ref.deliver(Recorded("stays with its receiver")) is result
+        assert inbox_of(ref).deliver(Recorded("stays with its receiver")) is result
     assert system.dead_letters.recent == dead
 
 
@@ -109,12 +110,12 @@ async def test_forward_passes_on_the_reply_address_and_the_outcome(autojump_cloc
     async with open_actor_system() as system:
         ref = system.spawn(relay, target := system.spawn(double))
         assert await ref.ask(2) == 4
-        parcel = send(ref, 1)
+        item = send(ref, 1)
         await trio.sleep(0.5)
-        assert parcel.outcomes == []
+        assert item.outcomes == []
         target.stop()
         late = send(ref, 2)
-    assert (parcel.outcomes, late.outcomes) == (["handled"], ["stranded"])
+    assert (item.outcomes, late.outcomes) == (["handled"], ["undelivered"])
 
 
 @pytest.mark.parametrize(("verb", "outcome"), [("tell", "handled"), ("ask", "AskError")])
@@ -124,8 +125,8 @@ async def test_ask_extends_the_outcome_downstream_and_tell_does_not(autojump_clo
             await getattr(target, verb)(message)
 
     async with open_actor_system() as system:
-        parcel = send(system.spawn(front, system.spawn(collect, [])), KeyError())
-    assert parcel.outcomes == [outcome]
+        item = send(system.spawn(front, system.spawn(collect, [])), KeyError())
+    assert item.outcomes == [outcome]
 
 
 async def test_fail_fails_the_message_without_a_restart(autojump_clock):
@@ -186,7 +187,7 @@ async def test_ctx_stop_ends_the_loop_after_this_message(autojump_clock):
         await ref.wait_stopped()
     assert (first.outcomes, second.outcomes, system.dead_letters.recent) == (
         ["handled"],
-        ["stranded"],
+        ["undelivered"],
         [3],
     )
 

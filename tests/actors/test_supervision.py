@@ -86,10 +86,10 @@ async def test_an_escalation_restarts_all_and_leaves_their_messages_unfinished(a
     async with open_actor_system() as system:
         ref = system.spawn(parent)
         await trio.sleep(1)
-        parcels = [send(children[0], KeyError()), send(children[1], 1), send(ref, 1)]
+        items = [send(children[0], KeyError()), send(children[1], 1), send(ref, 1)]
         await trio.sleep(2)
         assert [c.statistics().state for c in children] == ["stopped"] * 2 + ["running"] * 2
-    assert [p.outcomes for p in parcels] == [["KeyError"], ["unfinished"], ["unfinished"]]
+    assert [p.outcomes for p in items] == [["KeyError"], ["unfinished"], ["unfinished"]]
 
 
 async def bad_clean_up(ctx):
@@ -105,15 +105,15 @@ async def test_a_childs_bad_clean_up_does_not_excuse_the_parents_failure(autojum
         await collect(ctx, [], 1)
 
     async with open_actor_system() as system:
-        parcel = send(system.spawn(parent), KeyError())
-    assert parcel.outcomes == ["ExceptionGroup"]
+        item = send(system.spawn(parent), KeyError())
+    assert item.outcomes == ["ExceptionGroup"]
 
 
 async def test_failures_on_broker_messages_need_no_budget_or_backoff(autojump_clock):
     async with open_actor_system() as system:
         ref = system.spawn(collect, [])
-        parcels = [send(ref, KeyError()) for _ in range(20)]
-    assert [p.outcomes for p in parcels] == [["KeyError"]] * 20
+        items = [send(ref, KeyError()) for _ in range(20)]
+    assert [p.outcomes for p in items] == [["KeyError"]] * 20
     assert (trio.current_time(), system.dead_letters.total) == (0, 0)
 
 

@@ -110,7 +110,7 @@ async def test_the_nearest_deadline_cuts_off_the_actors_but_not_the_block(autoju
     assert trio.current_time() == 103
     assert (running.outcomes, waiting.outcomes, system.dead_letters.recent) == (
         ["unfinished"],
-        ["stranded"],
+        ["undelivered"],
         [3],
     )
     assert "cut off 1 actor(s) and 1 message(s) in hand, with 2 more" in caplog.text
@@ -151,9 +151,9 @@ async def test_leaving_the_block_sets_no_deadline(autojump_clock):
 async def test_an_error_or_outer_cancellation_skips_the_drain(autojump_clock, error):
     with pytest.raises(error), trio.fail_after(2):
         async with open_actor_system() as system:
-            parcel = send(system.spawn(collect, [], 99), 1)
+            item = send(system.spawn(collect, [], 99), 1)
             await trio.sleep(1)
             if error is KeyError:
                 raise KeyError
-    assert parcel.outcomes == ["unfinished"]
+    assert item.outcomes == ["unfinished"]
     assert trio.current_time() <= 2

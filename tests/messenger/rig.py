@@ -68,8 +68,9 @@ class Sink:
 
 
 class Rig:
-    def __init__(self, queue):
-        self.broker = Flaky(queue)
+    def __init__(self, queue, basic):
+        self.queue = queue
+        self.broker = Flaky(queue, basic=basic)
         self.group = ReceiverGroup()
         self.telemetry = Recording()
         self.watchdog = None
@@ -110,19 +111,28 @@ class Rig:
         return self.system.spawn(behavior)
 
     async def idle(self):
-        await self.group.wait_idle()
+        while True:
+            await self.group.wait_idle()
+            fetched = self.group.fetched
+            if not (await self.queue.statistics()).delayed and fetched == self.group.fetched:
+                return
+            await self.group.wait_fetched(fetched)
 
     @property
     def held(self):
         return self.group.statistics().in_flight
+
+    @property
+    def processed(self):
+        return self.group.statistics().processed
 
     def seen(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
 
 
 @asynccontextmanager
-async def open_rig(queue, *, traced=True):
-    rig = Rig(queue)
+async def open_rig(queue, *, traced=True, basic=False):
+    rig = Rig(queue, basic)
     providers = rig.telemetry.providers if traced else {}
     with trio.fail_after(20_000):
         async with open_actor_system(rig.events.append, **providers) as rig.system:

@@ -38,11 +38,11 @@ async def test_a_message_stays_unacked_until_the_failed_store_has_it(dsn):
         await queue.send(Order(2))
         rig.broker.fail("reject")
         rig.receive(rig.actor(handle), retry=RetryPolicy(0))
-        await until(lambda: len(rig.broker.calls["reject"]) > 1 and rig.group.processed)
+        await until(lambda: len(rig.broker.calls["reject"]) > 1 and rig.processed)
         stats = await queue.statistics()
         assert (rig.handled, stats.ready + stats.in_flight, stats.failed) == ([2], 2, 0)
         rig.broker.heal()
-        await until(lambda: rig.group.processed == 3)
+        await until(lambda: rig.processed == 3)
         assert (rig.handled, await counts(queue)) == ([2, 1], {"failed": 1})
 
 
@@ -158,8 +158,8 @@ async def test_a_time_limit_on_an_empty_queue_stops_on_time(autojump_clock, queu
 async def test_a_long_idle_leaves_nothing_behind(autojump_clock, queue):
     def size():
         trio_state = trio.lowlevel.current_statistics()
-        (dispatcher,) = rig.group.members
-        return trio_state.tasks_living, len(dispatcher.outlets.known), len(rig.events)
+        (intake,) = rig.group.scheduler.intakes.values()
+        return trio_state.tasks_living, len(intake.targets.inboxes()), len(rig.events)
 
     queue.wait = trio.sleep
     async with open_rig(queue) as rig:

@@ -1,8 +1,8 @@
 """Random failures, restarts and stops over several lives of a worker. One seed, one history."""
 
 import json
+import math
 import random
-import sys
 from collections import Counter
 
 import pytest
@@ -21,6 +21,8 @@ from nexus_trio import (
     UnrecoverableError,
 )
 from nexus_trio._util.backoff import chance
+from nexus_trio.messenger.receiver.rules.stages import RETURNING, WAITING
+from tests.messenger.auditor import Auditor
 from tests.messenger.rig import counts, open_queue, open_rig
 from tests.support.messages import Order, Refund
 
@@ -33,6 +35,7 @@ class History:
         self.crashes = seed % 3 == 0
         # A route's key orders one receiver's messages, and a crash shuffles what it fetches.
         self.route_keys = seed % 3 == 1
+        self.basic = seed % 4 == 0
         self.handled = Counter()
         self.last_started = {}
         self.running = set()
@@ -56,7 +59,7 @@ class History:
                 await trio.sleep(self.random.choice([0, 0.01, 0.3, 2]))
             if self.random.random() < 0.25:
                 raise self.random.choice(
-                    [OSError(), OSError(), RetryAfter(1), UnrecoverableError()]
+                    [OSError(), OSError(), RetryAfter(1), RetryAfter(3), UnrecoverableError()]
                 )
         finally:
             self.running.difference_update(keys)
@@ -96,9 +99,10 @@ class History:
         limit = self.random.randint(1, 12) if ending == "limit" else None
         before = await self.finished(queue)
         with trio.CancelScope() as process:
-            async with open_rig(queue, traced=False) as rig:
+            async with open_rig(queue, traced=False, basic=self.basic) as rig:
                 rig.broker.before = self.disturb
                 rig.limit(message_limit=limit)
+                trio.lowlevel.add_instrument(auditor := Auditor(rig.group.scheduler))
                 back = self.spawn(rig)
                 key = (lambda message: message.customer) if self.route_keys else None
                 routes = Route(Order, self.spawn(rig, back), key=key), Route(Refund, back, key=key)
@@ -109,7 +113,7 @@ class History:
                         max_in_flight=pick([2, 10, 10_000]),
                     )
                 await trio.sleep(0.001)
-                dispatchers = list(rig.group.members)
+                intakes = list(rig.group.scheduler.intakes.values())
                 if ending in ("limit", "drain"):
                     while not rig.system.shutdown_reason and set(await counts(queue)) - {"failed"}:
                         await trio.sleep(1)
@@ -122,14 +126,17 @@ class History:
                     process.cancel()
                 rig.system.shutdown(pick([0, 0.1]) if ending == "deadline" else 1000)
 
-        group = rig.group
-        assert (group.out, len(group.lanes), group.on_trial) == (0, 0, None)
+        trio.lowlevel.remove_instrument(auditor)
+        assert auditor.faults == []
+        scheduler = rig.group.scheduler
+        assert (scheduler.intakes, len(scheduler._lanes), len(scheduler._line)) == ({}, 0, 0)
+        assert not scheduler.isolation.active
+        for intake in intakes:
+            assert (intake.jobs, intake.count(WAITING, RETURNING), intake.bytes) == ({}, 0, 0)
         if ending == "crash":
             await trio.sleep(pick([0, 31]))
             return
-        assert group.budget == (limit or sys.maxsize) - group.processed
-        for dispatcher in dispatchers:
-            assert (dispatcher.held, dispatcher.aside, dispatcher.held_bytes) == ({}, 0, 0)
+        assert scheduler.budget == (limit or math.inf) - scheduler.processed
         if not self.crashes:
             assert "in_flight" not in await counts(queue)
             if limit:
@@ -165,7 +172,7 @@ class History:
             assert not queued
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(48))
 def test_every_message_ends_handled_parked_or_queued(seed, monkeypatch):
     monkeypatch.setattr("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
     monkeypatch.setattr("trio._core._run._r", random.Random(seed))

@@ -31,8 +31,10 @@ async def test_a_failing_message_is_retried_with_backoff_and_parked(autojump_clo
     await queue.send(Order(1))
     async with open_rig(queue) as rig:
         rig.receive(rig.actor(always(ValueError("no stock"))))
-        await trio.sleep(2)
-        assert await counts(queue) == {"in_flight": 1}
+        await trio.sleep(0.5)
+        assert await counts(queue) == {"in_flight": 1}  # a short wait stays in memory
+        await trio.sleep(1.5)
+        assert await counts(queue) == {"delayed": 1}
         await rig.idle()
     (parked,) = await queue.list_failed()
     assert rig.times == [0, 1, 3, 7]
@@ -66,6 +68,7 @@ async def test_retry_after_waits_and_uses_no_attempt(autojump_clock, queue):
         rig.receive(rig.actor(always(RetryAfter(100))))
         await trio.sleep(650)
     assert rig.times == list(range(0, 700, 100))
+    await trio.sleep(50)
     assert [delivery.attempts for delivery in await queue.get(1, 1)] == [0]
 
 
@@ -80,11 +83,12 @@ async def test_a_route_has_its_own_retry_policy(autojump_clock, queue):
 
 async def test_the_attempt_count_survives_a_hand_back(autojump_clock, queue):
     await queue.send(Order(1))
-    for _ in range(4):
+    for wait in (1, 2, 4, 0):
         assert await counts(queue) == {"ready": 1}
         async with open_rig(queue) as rig:
             rig.receive(rig.actor(always(ValueError())))
             await trio.sleep(0.5)
+        await trio.sleep(wait)
     assert await counts(queue) == {"failed": 1}
 
 
@@ -221,7 +225,7 @@ async def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are
     assert await counts(queue) == {"failed": 1}
 
 
-async def test_suspects_run_alone_and_only_once_counted(autojump_clock, queue):
+async def test_suspects_run_only_once_counted_and_hold_nobody_up(autojump_clock, queue):
     await queue.send_many(orders(3))
     await queue.get(3, 1000)
     await trio.sleep(31)
@@ -230,10 +234,11 @@ async def test_suspects_run_alone_and_only_once_counted(autojump_clock, queue):
         rig.broker.fail("record_attempts")
         rig.receive(rig.actor(taking(1), concurrency=5))
         await trio.sleep(5)
-        assert rig.started == []
+        assert sorted(rig.started) == [3, 4]
         rig.broker.heal()
         await rig.idle()
-    assert [at - rig.times[0] for at in rig.times] == pytest.approx([0, 1, 2, 3, 3])
+    assert sorted(rig.started[2:]) == [0, 1, 2]
+    assert len(set(rig.times[2:])) == 1
 
 
 async def test_a_message_that_cannot_be_parked_does_not_keep_others_out(autojump_clock, queue):
@@ -250,13 +255,14 @@ async def test_a_message_that_cannot_be_parked_does_not_keep_others_out(autojump
         assert await counts(queue) == {"in_flight": 1, "failed": 9}
 
 
-async def test_a_suspect_that_fails_without_a_crash_lets_the_others_go(autojump_clock, queue):
+async def test_a_suspect_that_fails_without_a_crash_is_a_suspect_no_more(autojump_clock, queue):
     await queue.send_many(orders(2))
     await queue.get(2, 1000)
     await trio.sleep(31)
     async with open_rig(queue) as rig:
         rig.receive(rig.actor(always(RetryAfter(1000))))
         await trio.sleep(5)
+    await trio.sleep(1000)
     again = await queue.get(2, 1000)
     assert rig.started == [0, 1]
-    assert [(each.attempts, each.suspect) for each in again] == [(0, False)] * 2
+    assert [(each.attempts, each.suspect, each.crashes) for each in again] == [(0, False, 0)] * 2

@@ -2,12 +2,9 @@
 
 import pytest
 import trio
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nexus_trio import MapMessageRouter, RetryAfter, Route
-from nexus_trio.messenger.receiver.lanes import Lanes
-from nexus_trio.messenger.receiver.window import MAX_FETCH, MAX_PREFETCH, Window
+from nexus_trio.messenger.receiver.rules.window import MAX_FETCH
 from tests.messenger.rig import always, counts, open_queue, open_rig, taking
 from tests.support.messages import Order, orders
 
@@ -58,7 +55,7 @@ async def test_batches_come_full_and_the_last_does_not_wait_at_a_limit(autojump_
 @pytest.mark.parametrize("key", [None, lambda order: "same"], ids=["retry", "key"])
 async def test_waiting_messages_count_only_against_the_caps(autojump_clock, queue, cap, held, key):
     await queue.send_many(Order(id, note="x" * 1000) for id in range(100))
-    async with open_rig(queue, traced=False) as rig:
+    async with open_rig(queue, traced=False, basic=key is None) as rig:
         target = rig.actor(always(RetryAfter(1000)))
         rig.receive(MapMessageRouter(Route(Order, target, key=key)), **cap)
         await trio.sleep(5)
@@ -93,36 +90,4 @@ async def test_nothing_starts_once_the_failure_limit_is_reached(autojump_clock, 
         rig.limit(failure_limit=3)
         rig.receive(rig.actor(always(ValueError())))
         await rig.system.wait_stopped()
-    assert (len(rig.started), await counts(queue)) == (3, {"ready": 20})
-
-
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.integers(0, 50))))
-def test_lanes_behave_as_one_list_for_each_key(steps):
-    lanes, model = Lanes(), {key: [] for key in range(3)}
-    for joins, key, position in steps:
-        lane = model[key]
-        if joins or not lane:
-            lane.append(object())
-            assert lanes.join(key, lane[-1]) == (len(lane) == 1)
-        else:
-            position %= len(lane)
-            front = lanes.leave(key, lane.pop(position))
-            assert front is (lane[0] if lane and position == 0 else None)
-        assert len(lanes) == sum(map(bool, model.values()))
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 5000), st.floats(0, 5))),
-    st.integers(1, 2000),
-    st.integers(0, 8000),
-)
-def test_the_window_feeds_every_slot_is_bounded_and_fades(history, slots, busy):
-    window, now = Window(), 0
-    for count, pause in history:
-        window.finished(count, now)
-        now += pause
-    room = window.room(slots, busy, now)
-    ahead = min(sum(count for count, _ in history), MAX_PREFETCH)
-    assert min(slots - busy, MAX_FETCH) <= room <= MAX_FETCH
-    assert 0 <= room <= max(slots + ahead - busy, 0)
-    assert window.room(slots, busy, now + 60) == min(max(slots - busy, 0), MAX_FETCH)
+    assert (len(rig.started), await counts(queue)) == (3, {"ready": 17, "delayed": 3})

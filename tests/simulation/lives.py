@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import attrs
 import trio
 
 from nexus_trio import LifecycleThresholds, TransportError
@@ -16,11 +17,18 @@ FLUSH_SECONDS = 2
 STOPS = ("shutdown", "cancel")
 
 
+def capped_run(worker, names, limits, grace, **caps):
+    run = Run(worker.plan(), names, LifecycleThresholds(**limits), True, 0.1, grace)
+    # A worker has no setting for these, and a history would never reach 10,000 messages.
+    run._config = attrs.evolve(run._config, **caps)
+    return run
+
+
 class AuditedTransport(FaultyTransport):
     audit = None
 
-    async def get(self, limit, max_bytes):
-        deliveries = await super().get(limit, max_bytes)
+    async def get(self, limit, max_bytes, skip=()):
+        deliveries = await super().get(limit, max_bytes, skip)
         held, cap = len(self.held()), self.audit.max_in_flight
         self.audit.oracle.expect(held <= cap, f"{held} messages in flight, and the cap is {cap}")
         return deliveries
@@ -43,6 +51,9 @@ class AuditedTransport(FaultyTransport):
 
     async def release(self, deliveries):
         return await self._watch(super().release(deliveries))
+
+    async def defer(self, deliveries):
+        return await self._watch(super().defer(deliveries))
 
     async def _watch(self, settlement):
         try:
@@ -98,10 +109,7 @@ class AuditedLife:
         worker.connect = self._connect
         limits = {self._ending: self._limit} if self._ending.endswith("_limit") else {}
         names = random.choice([None, random.sample(list(self._brokers), len(self._brokers))])
-        run = Run(worker, names, LifecycleThresholds(**limits), True, 0.1, self._grace)
-        # A worker has no setting for this, and a small history would never reach 10,000.
-        run._config = run._config.with_max_in_flight(self.max_in_flight)
-        return run
+        return capped_run(worker, names, limits, self._grace, max_in_flight=self.max_in_flight)
 
     @asynccontextmanager
     async def _connect(self, name):

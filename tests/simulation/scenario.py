@@ -9,6 +9,7 @@ from nexus_trio.testing import Faults, open_worker
 from nexus_trio.transports.memory import MemoryBroker, MemoryTransport
 from tests.simulation.lives import AuditedLife
 from tests.simulation.oracle import Oracle
+from tests.simulation.rush_hour import rush_hour
 from tests.simulation.shop import MAX_RETRIES, Order, Receipt, Shop
 
 CALM = Faults(crashes=0, lost_acks=0, outages=0, revocations=0)
@@ -17,6 +18,11 @@ ENDINGS = ["message_limit", "failure_limit", "time_limit", "shutdown", "shutdown
 
 
 async def scenario():
+    await (rush_hour if random.random() < 0.2 else a_few_messages)()
+
+
+async def a_few_messages():
+    """Every kind of handler and fault, in a history that is small enough to read."""
     oracle = Oracle()
     shop = Shop(oracle)
     faults = random.choice([CALM, CALM, Faults(), STORMY])
@@ -79,7 +85,7 @@ async def over_several_lives(shop, faults):
     while queued():
         life = AuditedLife(shop, brokers, faults, endings.pop() if endings else "empty")
         await life.live()
-        # A suspect's attempt is counted ahead, and only the broker can take that back.
+        # A suspect's crash is counted ahead, and only the broker can take that back.
         attempts_are_exact &= not life.cut_off
         lost = set(shop.messages) - set(oracle.finished) - set(failed()) - queued()
         oracle.expect(not lost, f"{sorted(m.id for m in lost)} are lost")

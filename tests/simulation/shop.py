@@ -73,7 +73,7 @@ class Shop:
         }
         self._receipt_ids = itertools.count(100)
 
-        retry = RetryPolicy(MAX_RETRIES, delay=random.choice([0, 0.5]))
+        retry = RetryPolicy(MAX_RETRIES, delay=random.choice([0, 0.5, 2]))
         # Starting and stopping are most of a seed's cost, so it has only the parts that it uses.
         self.sends_receipts = Order in kinds and random.random() < 0.3
         names = ["orders", "receipts"] if self.sends_receipts else ["orders"]
@@ -105,7 +105,7 @@ class Shop:
                 case "fatal":
                     raise UnrecoverableError(f"{m} is hopeless")
                 case "later":
-                    raise RetryAfter(random.choice([0, 1]))
+                    raise RetryAfter(random.choice([0, 1, 5]))
                 case "hang":
                     await trio.sleep_forever()
 

@@ -48,7 +48,7 @@ async def test_a_message_that_fails_at_the_deadline_does_not_fail_the_worker(aut
         await trio.sleep(1)
         running.shutdown(1)
     assert running.statistics().failed_attempts == 1
-    assert await left(worker) == {"ready": 1}
+    assert await left(worker) == {"delayed": 1}
 
 
 async def test_a_recalled_message_does_not_overtake_the_one_that_failed_before_it(autojump_clock):

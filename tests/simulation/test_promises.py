@@ -4,7 +4,9 @@ import logging
 
 import pytest
 
+from nexus_trio.messenger.receiver.rules.suspects import Verdict
 from nexus_trio.testing import simulate
+from tests.simulation.rush_hour import rush_hour
 from tests.simulation.scenario import scenario
 
 
@@ -12,3 +14,24 @@ from tests.simulation.scenario import scenario
 def test_every_promise_holds_whatever_the_seed(first, caplog):
     caplog.set_level(logging.CRITICAL, "nexus_trio")
     simulate(scenario, seeds=range(first, first + 50))
+
+
+def forget_waits(job):
+    job.delivery.delay = 0
+    return job.delivery
+
+
+@pytest.mark.parametrize(
+    ("part", "bug", "finding"),
+    [
+        ("broker._to_hand_back", forget_waits, "ran before its retry was due"),
+        ("intake.can_wait_in_broker", lambda *_, **__: False, "could run, and does not"),
+        ("intake.judge", lambda *_, **__: Verdict.ALONE, "could run, and does not"),
+    ],
+    ids=["a hand-back forgets waits", "retries fill the caps", "every suspect runs alone"],
+)
+def test_the_simulation_finds_a_planted_bug(monkeypatch, caplog, part, bug, finding):
+    caplog.set_level(logging.CRITICAL, "nexus_trio")
+    monkeypatch.setattr(f"nexus_trio.messenger.receiver.{part}", bug)
+    with pytest.raises(AssertionError, match=finding):
+        simulate(rush_hour, seeds=range(50))

@@ -7,11 +7,14 @@ import trio
 
 from nexus_trio import TransportError
 
-CALLS = ("get", "wait", "ack", "reject", "release", "renew", "record_attempts")
+CALLS = ("get", "wait", "ack", "reject", "release", "defer", "renew", "record_attempts")
 
 
 class Flaky:
-    def __init__(self, inner):
+    def __init__(self, inner, *, basic=False):
+        """A `basic` one has none of the optional abilities."""
+        if not basic:
+            self.abilities = inner.abilities
         self.serializer = inner.serializer
         self.max_message_size = inner.max_message_size
         self.lease = inner.lease

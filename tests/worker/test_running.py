@@ -95,7 +95,8 @@ async def test_the_failure_limit_is_exact(autojump_clock):
     await send(worker, *map(Order, range(500)))
     assert "failures" in await worker.run(thresholds=LifecycleThresholds(failure_limit=70))
     assert len(attempts) == 70
-    assert (await counts(worker)).ready == 500
+    left = await counts(worker)
+    assert (left.ready, left.delayed) == (430, 70)
 
 
 async def test_an_idle_hour_ends_at_its_exact_moment(autojump_clock):

@@ -108,7 +108,7 @@ class HardDeadline:
     def _notice_calls(self) -> None:
         """Many short blocking calls in a row keep the beat waiting, but the loop is at work."""
         if (progress := self._progress) is not None:
-            calls = [slot.deadline for slot in progress.slots]
+            calls = progress.call_deadlines()
             if calls != self._calls:
                 self._calls = calls
                 self.beat()
@@ -144,7 +144,7 @@ class HardDeadline:
     def _evidence(self) -> str:
         main = threading.main_thread().ident
         calls = self._progress.describe_calls(main) if self._progress else ""
-        if " in hand, at:" in calls and self.blocked_seconds < _BLOCKED_SECONDS:
+        if calls and self.blocked_seconds < _BLOCKED_SECONDS:
             return calls
         stack = thread_stack(main)
         if stack and stack in calls:
@@ -152,6 +152,7 @@ class HardDeadline:
         # No handler is to blame, so look at the lifespan, the actors and the user's threads.
         tasks = busy_tasks(self.main_task) if self.main_task else ()
         others = "\n".join(list(dict.fromkeys([*busy_threads(), *tasks]))[:10])
+        calls = calls or (self._progress.describe_actors() if self._progress else "")
         return calls + (others or f"The main thread is at:\n{stack}")
 
 

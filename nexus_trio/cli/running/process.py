@@ -19,7 +19,6 @@ from ...lifecycle.memory import resident_memory
 from ...messenger.errors import TransportError
 from ...worker.handle import WorkerHandle, progress_of
 from ...worker.health import Health, HealthState
-from ...worker.running import QUEUE_IS_EMPTY
 from ...worker.stacks import busy_threads, task_tree
 from ...worker.worker import Worker
 from ..app import load_worker
@@ -184,7 +183,7 @@ class WorkerProcess:
         self._deadline.end_in(seconds, "the last handler ended: the lifespan does not end")
 
     def _leaving(self) -> Phase:
-        empty = self._handle is not None and self._handle.stop_reason == QUEUE_IS_EMPTY
+        empty = self._handle is not None and progress_of(self._handle).ran_empty
         return Phase.FINISHED if empty else Phase.LEAVING
 
     def _log_end(self, reason: str) -> None:

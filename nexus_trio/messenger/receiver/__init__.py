@@ -1,4 +1,1 @@
-"""`ReceiverActor`, one file for each stage that a message passes:
-
-intake -> admission -> order -> group -> outlets -> (the actor) -> dispatcher -> settler
-"""
+"""`ReceiverActor`. Start at `actor.py` for its tasks, or at `scheduler.py` for a message's life."""

@@ -1,29 +1,38 @@
-"""The behavior that ties the stages together."""
+"""The behavior, and its task tree."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any
+
+import trio
 
 from ..._util.backoff import Backoff
 from ..._util.errors import ConfigurationError
 from ..._util.nurseries import open_plain_nursery
-from ...actors.context import ActorContext
 from ...actors.events import EventListener
-from ...actors.ref import ActorRef
 from ...actors.supervision import Directive, Supervision
-from ...actors.system import ActorSystem
+from ...actors.supervisor import restart_in_place
+from ...actors.system import ActorContext
 from ..errors import TargetStoppedError
 from ..routing import MessageRouter, Target, Tellable
 from ..transport import Receiver
 from .config import ReceiverActorConfig
-from .dispatcher import Dispatcher
+from .fetcher import Fetcher
 from .group import ReceiverGroup
-from .intake import take_in
+from .intake import Intake, Wiring
+from .rules.stages import RUNNING
+from .scheduler import Scheduler
+
+#: How long the last settlements may take, even under cancellation.
+FLUSH_SECONDS = 2
 
 
 def _decide(error: Exception) -> Directive:
     hopeless = isinstance(error, TargetStoppedError | ConfigurationError)
     return Directive.ESCALATE if hopeless else Directive.RESTART
+
+
+#: A broker that has gone away is waited for.
+_SUPERVISION = Supervision(max_restarts=None, backoff=Backoff(0.1, max_delay=5), decide=_decide)
 
 
 class ReceiverActor:
@@ -34,11 +43,6 @@ class ReceiverActor:
     `events` is given this receiver's events, as the system's listener is. Receivers that share a
     `group` share its limits; among those with a `rank`, one works only while no lower number does.
     """
-
-    #: A broker that has gone away is waited for.
-    supervision = Supervision(
-        max_restarts=None, backoff=Backoff(delay=0.1, max_delay=5), decide=_decide
-    )
 
     def __init__(
         self,
@@ -52,48 +56,95 @@ class ReceiverActor:
         group: ReceiverGroup | None = None,
         rank: int | None = None,
     ) -> None:
-        self.receiver = receiver
-        self.router = router
-        self.config = config or ReceiverActorConfig.default()
-        self.dead_letters = dead_letters
-        self.processed_listener = processed_listener
-        self.events = events
-        self.group = group
-        self.rank = rank
-        self._dispatchers: dict[ActorRef[Any], Dispatcher] = {}
+        config = config or ReceiverActorConfig.default()
+        self._wiring = Wiring(
+            receiver, router, config, dead_letters, processed_listener, events, rank
+        )
+        self._group = group
 
     async def __call__(self, ctx: ActorContext[Any]) -> None:
-        ctx.nursery.start_soon(take_in, self._dispatchers[ctx.self])
+        group = self._group or ReceiverGroup()
+        scheduler = group.scheduler
+        async with open_plain_nursery() as nursery:
+            intake = scheduler.join(ctx.self.path, self._wiring, ctx.system.reporter, nursery)
+            group.fetchers.append(fetcher := Fetcher(scheduler, intake))
+            settling = _Settling(scheduler, intake)
+            nursery.start_soon(settling.run)
+            nursery.start_soon(_keep_time, scheduler, intake)
+            if intake.rank is not None:
+                nursery.start_soon(fetcher.watch_broker)
+            try:
+                with ctx.system.on_shutdown(lambda: scheduler.close(intake)):
+                    await _fetch_until_stopped(ctx, fetcher.run)
+                scheduler.close(intake)
+                while intake.count(RUNNING):
+                    await intake.changed.wait()
+            finally:
+                scheduler.close(intake)
+                settling.finish()
+                nursery.cancel_scope.cancel()
+
+
+async def _fetch_until_stopped(ctx: ActorContext[Any], fetch: Callable[[], Any]) -> None:
+    """Only the fetching is restarted, so leases, pending acks and key order outlive a restart."""
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(restart_in_place, fetch, _SUPERVISION, name="fetcher")
         async for message in ctx:  # it takes no messages; the loop ends when it is told to stop
             ctx.system.dead_letters.offer(message)
+        nursery.cancel_scope.cancel()
 
-    @asynccontextmanager
-    async def lifetime(self, ref: ActorRef[Any], system: ActorSystem) -> AsyncIterator[None]:
-        """Hold leases, pending acks and key order around all of the actor's runs."""
-        group = self.group or ReceiverGroup()
-        dispatcher = self._dispatchers[ref] = Dispatcher(
-            ref.path, system, self.receiver, self.router, self.config, group,
-            self.dead_letters, self.processed_listener, self.events, self.rank,
-        )  # fmt: skip
-        group.members.append(dispatcher)
-        group.telemetries.append(dispatcher.telemetry)
+
+async def _keep_time(scheduler: Scheduler, intake: Intake) -> None:
+    """The one task that keeps time for a receiver, however many of its messages wait."""
+    while True:
+        with trio.move_on_at(scheduler.catch_up(intake)) as intake.timer_sleep:
+            await intake.timer.wait()
+
+
+class _Settling:
+    """The tasks that talk to the broker about held messages. A cancellation does not end them."""
+
+    def __init__(self, scheduler: Scheduler, intake: Intake) -> None:
+        self._scheduler = scheduler
+        self._intake = intake
+        self._outboxes = [*intake.broker.outboxes.values(), intake.reports.outbox]
+        self._shield = trio.CancelScope(shield=True)
+        self._finishing = False
+
+    async def run(self) -> None:
+        intake = self._intake
         try:
-            async with open_plain_nursery() as nursery:
-                dispatcher.nursery = nursery
-                nursery.start_soon(dispatcher.settler.run)  # shielded
-                nursery.start_soon(dispatcher.timer.run)
-                if dispatcher.priority is not None:
-                    dispatcher.priority.review()
-                    nursery.start_soon(dispatcher.priority.watch_broker)
-                try:
-                    with system.on_shutdown(dispatcher.close):
-                        yield
-                    dispatcher.close()
-                    await dispatcher.wait_none_running()
-                finally:
-                    dispatcher.close()
-                    dispatcher.settler.finish()
-                    nursery.cancel_scope.cancel()
+            with self._shield:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(intake.leases.keep)
+                    nursery.start_soon(intake.leases.watch)
+                    nursery.start_soon(self._answer_recalls)
+                    for outbox in self._outboxes:
+                        nursery.start_soon(outbox.run, self._end_if_done)
         finally:
-            group.leave(dispatcher)
-            del self._dispatchers[ref]
+            intake.telemetry.finish(intake.path, unsettled=len(intake.jobs))
+            self._scheduler.leave(intake)
+
+    def finish(self) -> None:
+        """Have `run` return once all is settled, or when the time for that is up."""
+        self._finishing = True
+        self._shield.deadline = trio.current_time() + FLUSH_SECONDS
+        for outbox in self._outboxes:
+            outbox.hurry()
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
+        if self._finishing and not self._intake.jobs and not self._intake.reports.outbox.items:
+            self._shield.cancel()
+
+    async def _answer_recalls(self) -> None:
+        failures = 0
+        while True:
+            try:
+                await self._intake.broker.receiver.wait_recalled()
+            except Exception as error:
+                self._intake.fail(error)
+                await trio.sleep(_SUPERVISION.backoff.after(failures := failures + 1))
+            else:
+                failures = 0
+            self._scheduler.answer_recall(self._intake)

@@ -1,72 +1,165 @@
-"""The fetch loop: the part of a receiver that fails when the broker does, and is restarted."""
+"""One receiver as the scheduler sees it: its parts, and the messages that it holds."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import attrs
 import trio
 
-from .admission import admit
-from .dispatcher import Dispatcher
+from ..._util.wakeup import Wakeup
+from ...actors.events import EventListener
+from ...actors.reporting import Reporter
+from ..envelope import Delivery
+from ..routing import MessageRouter, Target, Tellable
+from ..transport import Receiver
+from .broker import Broker, Request
+from .config import ReceiverActorConfig
+from .job import Job
+from .leases import Leases
+from .reports import Reports
+from .rules.lanes import Lanes
+from .rules.retries import Timetable, can_wait_in_broker
+from .rules.suspects import Verdict, judge
+from .rules.window import Window
+from .targets import Adapter, Targets
+from .telemetry import Telemetry
 
 
-async def take_in(dispatcher: Dispatcher) -> None:
-    """Fetch whenever there is room, until the dispatcher closes."""
-    try:
-        await _fetch(dispatcher)
-    finally:
-        if dispatcher.priority is not None:  # a broker that is away must not starve the others
-            dispatcher.priority.expect_more(False)
+@attrs.frozen
+class Wiring:
+    """The arguments of a `ReceiverActor`."""
+
+    receiver: Receiver
+    router: MessageRouter
+    config: ReceiverActorConfig
+    dead_letters: Target | None
+    processed_listener: Tellable | None
+    events: EventListener | None
+    rank: int | None
 
 
-async def _fetch(dispatcher: Dispatcher) -> None:
-    receiver, config, leases = dispatcher.receiver, dispatcher.config, dispatcher.settler.leases
-    priority = dispatcher.priority
-    # Actors spawned along with this one open their loops first, so the first fetch fills them.
-    await trio.lowlevel.checkpoint()
-    while not dispatcher.closed:
-        if dispatcher.fatal is not None:
-            error, dispatcher.fatal = dispatcher.fatal, None
-            raise error
-        # After a stall, our own leases may have run out, and we would fetch those messages again.
-        await leases.renew_if_due()
-        if (room := _room(dispatcher)) <= 0:
-            if priority is not None and priority.outranked:
-                priority.expect_more(True)  # it must have its look before a lower one goes on
-            elif priority is not None and len(dispatcher.held) == dispatcher.aside:
-                priority.expect_more(False)  # it is full of messages that wait
-            await dispatcher.room_wakeup.wait()
-            continue
+class Intake:
+    def __init__(
+        self,
+        number: int,
+        path: str,
+        wiring: Wiring,
+        reporter: Reporter,
+        nursery: trio.Nursery,
+        on_answer: Callable[["Intake", Request, list[Job], Sequence[Delivery]], None],
+        on_leases_checked: Callable[["Intake", list[Job]], None],
+    ) -> None:
+        self.number = number
+        self.path = path
+        self.config = config = wiring.config
+        self.rank = wiring.rank
 
-        asked_at = trio.current_time()
-        dispatcher.freed_a_key = False
-        deliveries = await dispatcher.contact.get(
-            room, config.max_bytes_in_flight - dispatcher.held_bytes
+        # What the scheduler keeps here
+        self.jobs: dict[Job, None] = {}  # in the order in which they were fetched
+        self.bytes = 0
+        self.lanes = Lanes[Job]()  # by the broker's key
+        self.timetable = Timetable[Job]()
+        self.paused: dict[Job, None] = {}
+        self.refusing: dict[Adapter, None] = {}
+        self.closed = False
+        #: Whether its broker may have more, so that receivers of a lower rank must wait.
+        self.expects_more = True
+        #: Whether the last fetch found nothing, and no key has been let go since it began.
+        self.ran_dry = False
+        self.freed_a_key = False
+        #: The error that the fetcher has yet to raise.
+        self.fatal: Exception | None = None
+
+        # How the scheduler wakes the receiver's tasks
+        self.changed = Wakeup()  # there may be room to fetch
+        self.timer = Wakeup()  # there is something for `Scheduler.catch_up`
+        self.timer_sleep = trio.CancelScope()  # so that its alarm moves without waking it
+        self.idle_wait = trio.CancelScope()  # around the fetcher's wait for news from the broker
+        self.awaits_room = False  # room for a backlogged pool should end that wait too
+
+        self.telemetry = Telemetry(reporter, wiring.receiver.attributes, wiring.events)
+        log = self.telemetry.broker_log
+        self.broker = Broker(wiring.receiver, partial(on_answer, self), log)
+        self.leases = Leases(self.broker, self.jobs, partial(on_leases_checked, self), log)
+        self.reports = Reports(wiring.processed_listener, log)
+        self.targets = Targets(
+            wiring.router, config, wiring.dead_letters, nursery, self.changed.set
         )
-        dispatcher.ran_dry = not deliveries and not dispatcher.freed_a_key
-        if priority is not None:
-            priority.fetched(may_have_more=not dispatcher.ran_dry)
-        if deliveries:
-            dispatcher.group.fetched += len(deliveries)
-            leases.taken(asked_at)
-            admit(dispatcher, deliveries)
-            await trio.lowlevel.checkpoint()
-        elif dispatcher.ran_dry:
-            dispatcher.group.notice_idle()
-            if dispatcher.group.flush_when_dry:
-                dispatcher.outlets.flush()
-            if not dispatcher.closed and dispatcher.fatal is None:
-                with trio.CancelScope() as dispatcher.idle_wait:
-                    await receiver.wait(config.poll_interval)
+        self.window = Window(self.targets.pools, self.broker.abilities)
 
+    def count(self, first: int, last: int | None = None) -> int:
+        """How many messages are in the stage `first`, or in those from `first` to `last`."""
+        end = (first if last is None else last) + 1
+        return sum([sum(pool.counts[first:end]) for pool in self.targets.pools])
 
-def _room(dispatcher: Dispatcher) -> int:
-    config, group, held = dispatcher.config, dispatcher.group, len(dispatcher.held)
-    priority = dispatcher.priority
-    if dispatcher.closed or dispatcher.outlets.blocked or (priority and priority.outranked):
-        return 0
-    if held >= config.max_in_flight or dispatcher.held_bytes >= config.max_bytes_in_flight:
-        dispatcher.outlets.flush()
-        return 0
-    busy = held - dispatcher.aside
-    return min(
-        dispatcher.window.room(dispatcher.outlets.slots(), busy, trio.current_time()),
-        config.max_in_flight - held,
-        group.budget - len(group.line) + (priority.unstarted_below() if priority else 0),
-    )
+    @property
+    def fullness(self) -> float:
+        """How near it is to a cap, which is at 1."""
+        config = self.config
+        return max(len(self.jobs) / config.max_in_flight, self.bytes / config.max_bytes_in_flight)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether even a short wait should be left to the broker."""
+        config = self.config
+        too_many = 4 * len(self.timetable) >= config.max_in_flight - 3
+        return too_many or 2 * self.bytes > config.max_bytes_in_flight
+
+    def can_defer(self, job: Job) -> bool:
+        return can_wait_in_broker(
+            self.broker.abilities,
+            broker_key=job.delivery.key is not None,
+            route_key=job.route_key is not None,
+        )
+
+    def judge(self, job: Job) -> Verdict:
+        return judge(
+            job.remember().crashes,
+            job.delivery.attempts,
+            job.destination.retry.max_retries,
+            crashes_stored=self.broker.abilities.stores_waits,
+        )
+
+    def settled(
+        self, request: Request, jobs: list[Job], lost: Sequence[Delivery], now: float
+    ) -> tuple[int, int]:
+        """Account for the broker's answer. Returns how many were processed, and how many parked."""
+        telemetry, unrouted, taken = self.telemetry, self.targets.unrouted, jobs
+        if lost:
+            telemetry.settled_too_late(len(gone := set(lost)))
+            taken = [job for job in jobs if job.delivery not in gone]
+        if request is Request.RELEASE or request is Request.DEFER:
+            telemetry.count("messages.released", len(taken) if request is Request.RELEASE else 0)
+            return 0, 0
+
+        before = unrouted.finished
+        for job in jobs:
+            job.pool.finished += 1
+        self.window.measure(now)
+        routed, others = taken, []
+        if (processed := len(jobs) - (unrouted.finished - before)) < len(jobs):
+            routed = [job for job in taken if job.pool is not unrouted]
+            others = [job for job in taken if job.pool is unrouted]
+        self.reports.processed(processed)
+        if request is Request.ACK:
+            telemetry.consumed(routed)
+            telemetry.dead_lettered(others)
+            return processed, 0
+        telemetry.parked(routed)
+        telemetry.rejected(others)
+        return processed, len(taken)
+
+    def forget_past_refusals(self) -> None:
+        self.refusing = {adapter: None for adapter in self.refusing if adapter.backlog}
+        pools = {adapter.backlog[0].pool for adapter in self.refusing}
+        for pool in self.targets.pools:
+            pool.refusing = pool in pools
+
+    def wake_timer_in(self, seconds: float) -> None:
+        self.timer_sleep.deadline = min(self.timer_sleep.deadline, trio.current_time() + seconds)
+
+    def fail(self, error: Exception) -> None:
+        """Have the fetcher raise `error`, for the actor's supervision to decide on."""
+        self.fatal = error
+        self.changed.set()
+        self.idle_wait.cancel()

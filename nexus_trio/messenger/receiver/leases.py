@@ -1,50 +1,63 @@
 """Keeping every held message ours, however long it waits or runs."""
 
-from __future__ import annotations
-
 import logging
 import math
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Collection
 
 import trio
 
 from ..._util.errors import describe
 from ..._util.throttle import ThrottledLog
 from ..._util.wakeup import Wakeup
-from .held import SETTLING, Held
-
-if TYPE_CHECKING:
-    from .dispatcher import Dispatcher
+from .broker import Broker
+from .job import Job
 
 
 class Leases:
-    """Renews after a third of the lease, so that one renewal may fail without harm."""
+    """Renews after a third of the lease, so that one renewal may fail without harm.
 
-    def __init__(self, dispatcher: Dispatcher, log: ThrottledLog) -> None:
-        self._dispatcher = dispatcher
+    Trio's clock stands still while the machine sleeps, and the wall clock can be set. So a lease
+    is in doubt as soon as either says that it has run out, and then it is renewed at once.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        held: Collection[Job],
+        on_checked: Callable[[list[Job]], None],
+        log: ThrottledLog,
+    ) -> None:
+        """`on_checked` is given the messages that may be another worker's now; often none."""
+        self._broker = broker
+        self._held = held
+        self._on_checked = on_checked
         self._log = log
-        self._interval = dispatcher.receiver.lease / 3
-        self._due = math.inf  # no timer runs while nothing is held
+        self._seconds = broker.receiver.lease
+        #: When the oldest lease ends, by each clock. No timer runs while nothing is held.
+        self.ends = self.ends_by_wall = math.inf
+        self._since_renewal = (math.inf, math.inf)  # the same, of those fetched since one began
+        self._due = math.inf
         self._wakeup = Wakeup()
         self._watch_wakeup = Wakeup()
         self._renewing = trio.Lock()
 
-    def taken(self, at: float) -> None:
-        """Messages were leased, no earlier than `at`."""
-        if self._due == math.inf and self._interval < math.inf:
-            self._due = at + self._interval
-            self._wakeup.set()
-            self._watch_wakeup.set()
+    @property
+    def in_doubt(self) -> bool:
+        return trio.current_time() >= self.ends or time.time() >= self.ends_by_wall
 
-    async def watch(self) -> None:
-        """If no renewal gets through in time, the messages may be with another worker by now."""
-        while True:
-            due = self._due
-            with trio.move_on_at(due + 2 * self._interval) as lease:
-                await self._watch_wakeup.wait()
-            if lease.cancelled_caught and self._due == due:
-                self._recall(list(self._dispatcher.held))
-                await trio.sleep(self._interval)
+    def from_now(self) -> tuple[float, float]:
+        """When a lease that is asked for now will end at the earliest."""
+        return trio.current_time() + self._seconds, time.time() + self._seconds
+
+    def taken(self, ends: tuple[float, float]) -> None:
+        self._since_renewal = min(self._since_renewal, ends)
+        if ends[0] < self.ends:
+            self._end_at(ends)
+
+    def renew_now(self) -> None:
+        self._due = -math.inf
+        self._wakeup.set()
 
     async def keep(self) -> None:
         while True:
@@ -56,34 +69,33 @@ class Leases:
                 self._log.log(
                     logging.ERROR, "Could not renew leases: %s", describe(error), error=error
                 )
-                await trio.sleep(min(self._interval / 2, 1))
+                await trio.sleep(min(self._seconds / 6, 1))
 
-    async def answer_recalls(self) -> None:
-        dispatcher = self._dispatcher
+    async def watch(self) -> None:
+        """If no renewal gets through in time, the messages may be with another worker by now."""
         while True:
-            await dispatcher.receiver.wait_recalled()
-            dispatcher.hand_back_unstarted([h for h in dispatcher.held if h.delivery.recalled])
-            dispatcher.outlets.flush()
+            with trio.move_on_at(self.ends):
+                await self._watch_wakeup.wait()
+            if trio.current_time() >= self.ends:
+                # What is running cannot be called off, so it is still renewed.
+                self.ends = self.ends_by_wall = math.inf
+                self._since_renewal = (math.inf, math.inf)
+                self._on_checked(list(self._held))
 
     async def renew_if_due(self) -> None:
         if trio.current_time() < self._due:
             return
         async with self._renewing:
-            if (now := trio.current_time()) >= self._due:
-                await self._renew()
-                self._due = now + self._interval if self._dispatcher.held else math.inf
+            if trio.current_time() < self._due:
+                return
+            ends, self._since_renewal = self.from_now(), (math.inf, math.inf)
+            jobs = list(self._held)
+            lost = set(await self._broker.renew([job.delivery for job in jobs]) if jobs else ())
+            self._end_at(min(ends, self._since_renewal) if self._held else (math.inf, math.inf))
+            self._on_checked([job for job in jobs if job.delivery in lost])
 
-    async def _renew(self) -> None:
-        dispatcher = self._dispatcher
-        if not (holdings := list(dispatcher.held)):
-            return
-        lost = set(await dispatcher.contact.renew([held.delivery for held in holdings]))
-        self._recall([held for held in holdings if held.delivery in lost])
-
-    def _recall(self, holdings: list[Held]) -> None:
-        gone = [h for h in holdings if h.stage is not SETTLING and not h.delivery.recalled]
-        for held in gone:
-            held.delivery.recalled = True
-        if gone:
-            self._log.log(logging.WARNING, "The lease on %d message(s) was lost", len(gone))
-            self._dispatcher.hand_back_unstarted(gone)
+    def _end_at(self, ends: tuple[float, float]) -> None:
+        self.ends, self.ends_by_wall = ends
+        self._due = self.ends - self._seconds * 2 / 3 if self.ends < math.inf else math.inf
+        self._wakeup.set()
+        self._watch_wakeup.set()

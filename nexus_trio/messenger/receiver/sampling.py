@@ -13,9 +13,8 @@ from typing import Any, Self
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from ...actors.loops import current_loop
 from ..tracing import NEXUS_HEADER, read_trace_context
-from .held import Held
+from .job import jobs_in_hand
 
 _STANDARD = re.compile(
     r"ParentBased\{root:TraceIdRatioBased\{([\d.e-]+)\},"
@@ -84,13 +83,11 @@ class _UnsampledRoot(_Unsampled):
     """One serves all messages that came with no trace. Each keeps its own ids, once it has any."""
 
     def get_span_context(self) -> trace.SpanContext:
-        loop = current_loop.get()
-        held = loop.hand[0] if loop is not None and loop.hand else None
-        if not isinstance(held, Held):
-            return _make_ids({})
-        if not hasattr(held, "unsampled_ids"):
-            held.unsampled_ids = _make_ids({})
-        return held.unsampled_ids
+        for job in jobs_in_hand()[:1]:
+            if not hasattr(job, "unsampled_ids"):
+                job.unsampled_ids = _make_ids({})
+            return job.unsampled_ids
+        return _make_ids({})
 
 
 def _make_ids(headers: Mapping[str, Any]) -> trace.SpanContext:

@@ -1,5 +1,6 @@
 """Key order: one lane for each key that is in use, so that a slow key delays only itself."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
@@ -39,3 +40,11 @@ class Lanes(Generic[T]):
         was_first = next(iter(lane)) is item
         del lane[item]
         return next(iter(lane)) if was_first else None
+
+    def first(self, key: Hashable) -> T:
+        return next(iter(self._lanes[key]))
+
+    def behind(self, key: Hashable, item: T) -> list[T]:
+        """What follows `item` in its lane, in order."""
+        from_back = itertools.takewhile(lambda each: each is not item, reversed(self._lanes[key]))
+        return list(from_back)[::-1]

@@ -1,0 +1,143 @@
+"""The calls to the broker: settlements by the batch, and what they show of the broker's health."""
+
+import enum
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+
+from ..._util.errors import describe
+from ..._util.throttle import ThrottledLog
+from ..envelope import Delivery, UnknownMessage
+from ..serializer import type_name
+from ..transport import Abilities, Receiver
+from .job import Job
+from .outbox import Outbox
+from .rules.stages import RUNNING
+
+T = TypeVar("T")
+
+#: A call that has had no answer for this long counts as failing.
+SILENCE_SECONDS = 15
+
+
+class Request(enum.Enum):
+    """What the broker is asked to do with a message, in the words of a log line."""
+
+    ACK = "ack"
+    PARK = "park"
+    RELEASE = "hand back"
+    DEFER = "defer a retry"
+    COUNT = "count a suspect's attempt"
+    RECORD = "store a wait"
+
+
+#: Given the messages that the broker has answered for, and those among them that it had taken back.
+OnAnswer = Callable[[Request, list[Job], Sequence[Delivery]], None]
+
+_FETCH, _RENEW = "fetch", "renew leases"
+# The others are tried until they go through, but these may never be needed again.
+_PASSING = (_RENEW, Request.COUNT.value, Request.RECORD.value)
+
+
+class Broker:
+    """One outbox for each kind of request, so that a broken failed store stops no acks."""
+
+    def __init__(self, receiver: Receiver, on_answer: OnAnswer, log: ThrottledLog) -> None:
+        self.receiver = receiver
+        # `Receiver` is a protocol, so an object that follows it need not inherit its defaults.
+        self.abilities: Abilities = getattr(receiver, "abilities", Abilities())
+        self._on_answer = on_answer
+        self._errors: dict[str, str] = {}
+        self._under_way: dict[object, tuple[str, float]] = {}
+        self.outboxes = {
+            request: Outbox(
+                request.value,
+                partial(self._send, request),
+                log,
+                ordered=request is not Request.PARK,
+            )
+            for request in Request
+        }
+        self.acks = self.outboxes[Request.ACK]
+
+    def ask(self, request: Request, job: Job) -> None:
+        self.outboxes[request].put(job)
+
+    async def get(self, limit: int, max_bytes: int, skip: Collection[str]) -> Sequence[Delivery]:
+        return await self._call(_FETCH, self.receiver.get, limit, max_bytes, *_if_any(skip))
+
+    async def wait(self, timeout: float, skip: Collection[str]) -> None:
+        await self.receiver.wait(timeout, *_if_any(skip))
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(_RENEW, self.receiver.renew, deliveries)
+
+    def blocked_by(self) -> str | None:
+        return self.receiver.blocked_by() if hasattr(self.receiver, "blocked_by") else None
+
+    def trouble(self) -> str | None:
+        """What is wrong now, in words."""
+        for what, error in self._errors.items():
+            return f"cannot {what}: {error}"
+        for what, since in self._under_way.values():
+            if (seconds := trio.current_time() - since) >= SILENCE_SECONDS:
+                return f"cannot {what}: no answer for {seconds:.0f} s"
+        return None
+
+    async def _send(self, request: Request, jobs: list[Job]) -> None:
+        receiver, call = self.receiver, partial(self._call, request.value)
+        lost: Sequence[Delivery] = ()
+        if request is Request.ACK:
+            lost = await call(receiver.ack, [job.delivery for job in jobs])
+        elif request is Request.PARK:
+            lost = await call(receiver.reject, [job.remember().failure for job in jobs])
+        elif request is Request.RELEASE:
+            lost = await call(receiver.release, [_to_hand_back(job) for job in jobs])
+        elif request is Request.DEFER:
+            lost = await call(receiver.defer, [_to_hand_back(job) for job in jobs])
+        elif attempts := dict(self._to_record(job) for job in jobs if job.stage <= RUNNING):
+            await call(receiver.record_attempts, attempts)
+        self._on_answer(request, jobs, lost)
+
+    def _to_record(self, job: Job) -> tuple[Delivery, int]:
+        """What the message is to come back with if the process dies."""
+        delivery, history = job.delivery, job.remember()
+        delivery.delay = max(history.due - trio.current_time(), 0)
+        if history.stuck:  # that death is no mystery, so it is an attempt and not a crash
+            delivery.crashes = 0
+            return delivery, delivery.attempts + 1
+        delivery.crashes = history.crashes + history.counted_ahead
+        in_attempts = history.counted_ahead and not self.abilities.stores_waits
+        return delivery, delivery.attempts + in_attempts
+
+    async def _call(self, what: str, call: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """Leaves a note of a failure, until the same kind of call next goes through."""
+        self._under_way[token := object()] = (what, trio.current_time())
+        try:
+            result = await call(*args)
+        except Exception as error:
+            self._errors[what] = describe(error)
+            raise
+        finally:
+            del self._under_way[token]
+        if self._errors:
+            for settled in (what, *_PASSING):
+                self._errors.pop(settled, None)
+        return result
+
+
+def _to_hand_back(job: Job) -> Delivery:
+    delivery = job.delivery
+    if job.history is not None:
+        delivery.delay = max(job.history.due - trio.current_time(), 0)
+        delivery.crashes = job.history.crashes
+    if not isinstance(job.message, UnknownMessage):
+        delivery.type_name = type_name(type(job.message))
+    return delivery
+
+
+def _if_any(skip: Collection[str]) -> tuple[Collection[str], ...]:
+    """A broker that cannot skip types need not take the argument."""
+    return (skip,) if skip else ()

@@ -1,0 +1,105 @@
+"""One message, from its fetch to its settlement."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import trio
+from opentelemetry.trace import Span, SpanContext
+
+from ...actors.hands import current_hand
+from ...actors.inbox import Source, Tracked
+from ..envelope import Delivery, Envelope
+from ..failed import Failure
+from .rules.retries import pause_before
+from .rules.stages import DONE, WAITING
+from .rules.window import Pool
+from .targets import Destination
+
+_NOT_DECODED: Any = object()
+
+
+class Job(Tracked):
+    """A record. Only the scheduler changes its stage."""
+
+    __slots__ = (
+        "blockers", "delivery", "destination", "history", "in_lanes", "intake", "max_batch",
+        "pool", "route_key", "span", "stage", "unsampled_ids",
+    )  # fmt: skip
+
+    kept = True
+    failures_limited = True
+
+    destination: Destination
+    pool: Pool
+    unsampled_ids: SpanContext
+
+    def __init__(self, source: Source[Any], intake: int, delivery: Delivery) -> None:
+        self.message = _NOT_DECODED
+        self.source = source
+        self.context = None
+        self.max_batch = None
+        #: The number of the receiver that fetched it.
+        self.intake = intake
+        self.delivery = delivery
+        self.stage: int = DONE  # until it is admitted
+        #: What it waits for: each lane in which it is not first, its retry, its turn as a suspect.
+        self.blockers = 0
+        self.in_lanes = False
+        self.route_key: Hashable = None
+        self.span: Span | None = None
+        self.history: History | None = None
+
+    @property
+    def is_decoded(self) -> bool:
+        return self.message is not _NOT_DECODED
+
+    @property
+    def envelope(self) -> Envelope:
+        return Envelope(self.message, self.delivery)
+
+    def can_follow(self, head: "Job") -> bool:
+        """Whether it may share a batch with `head`, which is first on the same keys."""
+        history, delivery = self.history, self.delivery
+        return (
+            self.stage == WAITING
+            and (delivery.key, self.route_key) == (head.delivery.key, head.route_key)
+            and self.intake == head.intake
+            and self.destination.adapter is head.destination.adapter
+            and self.max_batch == head.max_batch
+            and not delivery.recalled
+            and not (history is not None and history.crashes and not history.counted_ahead)
+        )
+
+    def remember(self) -> "History":
+        self.history = self.history or History()
+        return self.history
+
+
+class History:
+    """What has gone wrong with a message. Most messages never get one."""
+
+    def __init__(self) -> None:
+        #: When its next attempt is due, on Trio's clock.
+        self.due = -math.inf
+        #: How often it has come straight back.
+        self.repeats = 0
+        #: How many crashes it has been in since an attempt last came to an end.
+        self.crashes = 0
+        #: It is about to run as a suspect, so the broker's count of its crashes is one higher.
+        self.counted_ahead = False
+        #: Its handler is stuck, so the broker's count of its attempts is one higher.
+        self.stuck = False
+        #: The inbox of the actor that stopped without taking it.
+        self.turned_away_by: object = None
+        self.failure: Failure | None = None
+
+    def next_pause(self) -> float:
+        self.repeats += 1
+        return pause_before(self.repeats - 1)
+
+
+def jobs_in_hand(task: trio.lowlevel.Task | None = None) -> list[Job]:
+    """What the loop of `task`, or of the calling task, has in hand. Any thread may ask."""
+    hand = current_hand.get() if task is None else task.context.get(current_hand)
+    return [] if hand is None else [item for item in list(hand.items) if isinstance(item, Job)]

@@ -1,0 +1,702 @@
+"""A message's whole life, from top to bottom. Only this changes a stage, and nothing here waits.
+
+    admit -> WAITING -> READY -> OFFERED -> RUNNING -> ACKING, PARKING or RETURNING -> DONE
+
+A retry leads back to WAITING, or through RETURNING to the broker. `rules/stages.py` has the rest.
+"""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+
+import trio
+
+from ..._util.errors import NexusError, bare, describe
+from ..._util.wakeup import Wakeup
+from ...actors.inbox import Inbox, Source
+from ...actors.mailbox import EnqueueResult
+from ...actors.reporting import Reporter
+from ..envelope import Delivery, Tombstone, UnknownMessage, size_of, text_or_bytes
+from ..errors import TargetStoppedError, UnknownTypeError
+from ..failed import Failure
+from ..transport import too_large
+from .broker import Request
+from .intake import Intake, Wiring
+from .job import Job
+from .rules.lanes import Lanes
+from .rules.priority import Priority
+from .rules.retries import SHORT_WAIT, Park, Split, after_failure
+from .rules.stages import (
+    ACKING,
+    COUNTING,
+    DONE,
+    OFFERED,
+    PARKING,
+    PAUSED,
+    READY,
+    RETURNING,
+    RUNNING,
+    WAITING,
+)
+from .rules.suspects import Isolation, Verdict
+from .rules.window import Pool
+
+_ACCEPTED = EnqueueResult.ACCEPTED
+
+
+class Scheduler(Source[Job]):
+    """One for each group of receivers. It outlives their restarts."""
+
+    def __init__(
+        self, message_limit: int | None, failure_limit: int | None, *, flush_when_dry: bool
+    ) -> None:
+        self.intakes: dict[int, Intake] = {}
+        self.isolation = Isolation[Job]()
+        self.priority = Priority()
+        self.processed = self.failed_attempts = self.parked = 0
+        #: When a message last came to an end, or the wait for one began.
+        self.progressed_at = 0.0
+        self.changed = Wakeup()
+        #: Whether a batch stops waiting to fill as soon as the broker has no more.
+        self.flush_when_dry = flush_when_dry
+        self._line: deque[Job] = deque()  # what is READY, in order
+        self._lanes = Lanes[Job]()  # by the route's key
+        self._message_limit = message_limit
+        self._failure_limit = failure_limit
+        self._spent = 0  # of the message limit, confirmed by the broker or not
+        self._numbers = itertools.count()
+        self._ranked = self._traced = self._advancing = False
+        self._now = trio.current_time
+
+    def _move(self, job: Job, stage: int) -> None:
+        """Every count of messages follows from this."""
+        counts = job.pool.counts
+        counts[job.stage] -= 1
+        counts[stage] += 1
+        job.stage = stage
+        if self._ranked:
+            self.review_rank(self.intakes[job.intake])
+
+    def count(self, first: int, last: int | None = None) -> int:
+        return sum([intake.count(first, last) for intake in self.intakes.values()])
+
+    @property
+    def budget(self) -> float:
+        """How many more messages may start. One that must try again gives its share back."""
+        if self._message_limit is None:
+            return math.inf
+        return self._message_limit - self._spent - self.count(OFFERED, RUNNING)
+
+    # Receivers come and go
+
+    def join(self, path: str, wiring: Wiring, reporter: Reporter, nursery: trio.Nursery) -> Intake:
+        number = next(self._numbers)
+        intake = self.intakes[number] = Intake(
+            number, path, wiring, reporter, nursery, self._answered, self._leases_checked
+        )
+        self._now = trio.lowlevel.current_clock().current_time  # quicker than Trio's function
+        self._ranked |= intake.rank is not None
+        self.review_rank(intake)
+        return intake
+
+    def close(self, intake: Intake) -> None:
+        """Stop the intake, and hand back whatever no actor has started."""
+        intake.closed = True
+        self.hand_back(intake, intake.jobs)
+        intake.targets.flush()
+        intake.changed.set()
+        intake.idle_wait.cancel()
+
+    def leave(self, intake: Intake) -> None:
+        """What the receiver could not settle must not hold the others up."""
+        intake.expects_more = False
+        self._forget(intake, list(intake.jobs))
+        self.review_rank(intake)
+        del self.intakes[intake.number]
+        self._moved_on()
+
+    # 1. A fetched message is decoded and routed, and joins the lanes of its keys.
+
+    def admit(
+        self, intake: Intake, deliveries: Sequence[Delivery], passed: Collection[Pool]
+    ) -> None:
+        """Messages for the `passed` pools came only because the broker did not know their type."""
+        intake.telemetry.refresh()
+        self._traced |= intake.telemetry.tracer is not None
+        self._note_idle_time()
+        receiver, targets, number = intake.broker.receiver, intake.targets, intake.number
+        decode, size_limit = receiver.serializer.decode, receiver.max_message_size
+        jobs, known, line = intake.jobs, targets.by_class, self._line
+        unwanted, waiting, size = [], intake.count(WAITING), 0
+        for delivery in deliveries:
+            job = Job(self, number, delivery)
+            jobs[job] = None
+            body = delivery.body
+            if not delivery.size:
+                delivery.size = size_of(body, delivery.headers, delivery.key)
+            size += delivery.size
+            try:
+                if body is None:
+                    message = job.message = Tombstone(text_or_bytes(delivery.key))
+                elif len(body) > size_limit:
+                    raise too_large(body, size_limit)
+                else:
+                    message = job.message = decode(body, delivery.headers)
+                job.destination = to = known.get(type(message)) or targets.route(message, delivery)
+                if to.key is not None:
+                    hash(key := to.key(message))  # fail here, where it parks only this message
+                    job.route_key = key
+            except Exception as error:
+                self._reject(intake, job, error)
+                continue
+            job.pool = to.pool
+            if delivery.key is not None or job.route_key is not None:
+                self._join_lanes(intake, job)
+            if delivery.suspect or delivery.attempts or delivery.delay or delivery.crashes:
+                if not self._take_up_history(intake, job):
+                    unwanted.append(job)
+            elif job.blockers:
+                self._move(job, WAITING)
+            else:
+                self._move(job, READY)
+                line.append(job)
+            if passed and to.pool in passed:
+                unwanted.append(job)
+        intake.bytes += size
+        self.hand_back(intake, jobs if intake.closed or intake.fatal else unwanted)
+        self._advance()
+        if intake.count(WAITING) > waiting:
+            for inbox in targets.inboxes():
+                inbox.wake_batch()  # they may be companions for it
+
+    def _reject(self, intake: Intake, job: Job, error: Exception) -> None:
+        """The message is unroutable or undecodable."""
+        delivery, dead_letters = job.delivery, intake.targets.dead_letters
+        job.pool = intake.targets.unrouted
+        if not job.is_decoded:
+            job.message = UnknownMessage(delivery.headers.get("type"), delivery.body)
+        if isinstance(error, UnknownTypeError) and dead_letters is not None:
+            job.destination = dead_letters
+            self._line_up(job)
+            return
+        intake.telemetry.unreadable(job, error)
+        ours = isinstance(error, NexusError)
+        failure = (
+            Failure(delivery, describe(error)) if ours else Failure.from_error(delivery, error)
+        )
+        self._park(intake, job, failure)
+
+    def _join_lanes(self, intake: Intake, job: Job) -> None:
+        """A message joins both of its lanes at once, so no two can ever wait for each other."""
+        job.in_lanes = True
+        if (key := job.delivery.key) is not None and not intake.lanes.join(key, job):
+            job.blockers += 1
+        if job.route_key is not None and not self._lanes.join(job.route_key, job):
+            job.blockers += 1
+            # Key order comes before rank, so a lower message at the front of the lane must run.
+            if self._ranked and (first := self._lanes.first(job.route_key)).stage == PAUSED:
+                del self.intakes[first.intake].paused[first]
+                self._line_up(first)
+
+    def _take_up_history(self, intake: Intake, job: Job) -> bool:
+        """Go on where an earlier holder left off. False if it should wait in the broker."""
+        delivery, history = job.delivery, job.remember()
+        if delivery.attempts:  # it is not batched, so that it cannot drag others down again
+            job.max_batch = 1
+        if delivery.delay > 0:
+            delivery.suspect = False  # it was waiting when its holder died, not running
+            return self._wait(intake, job, delivery.delay)
+        history.crashes = max(delivery.crashes, delivery.suspect)
+        if history.crashes and intake.judge(job) is Verdict.RUN:
+            self._count_ahead(intake, job)
+        else:
+            self._line_up(job)
+        return True
+
+    # 2. When nothing is left to wait for, it lines up, and is offered to its target.
+
+    def _line_up(self, job: Job) -> None:
+        self._move(job, WAITING if job.blockers else READY)
+        if not job.blockers:
+            first = self.isolation.active and self.isolation.has_turn(job)
+            (self._line.appendleft if first else self._line.append)(job)
+
+    def _unblock(self, job: Job) -> None:
+        job.blockers -= 1
+        if not job.blockers and job.stage == WAITING:
+            self._line_up(job)
+
+    def _advance(self) -> None:
+        """Offer messages from the front of the line for as long as they may start."""
+        if self._advancing:  # an offer led back here; the loop below will see what it added
+            return
+        self._advancing = True
+        try:
+            line, isolation, budget = self._line, self.isolation, self.budget
+            held_back = isolation.active and self._give_turns()
+            while line and (budget > 0 or (budget := self.budget) > 0):
+                if held_back and not isolation.has_turn(line[0]):
+                    break
+                job = line.popleft()
+                if self._ranked and self._is_outranked(job):
+                    self._pause(job)
+                elif job.history is not None and self._isolate(job):
+                    held_back, budget = self._give_turns(), self.budget
+                else:
+                    budget -= 1
+                    self._move(job, OFFERED)
+                    adapter = job.destination.adapter
+                    if adapter.backlog:
+                        adapter.backlog.append(job)
+                    elif self._traced:
+                        self._offer(job)
+                    elif (result := adapter.offer(job)) is not _ACCEPTED:
+                        self._refused(job, result)
+            if budget <= 0 or held_back:
+                for intake in self.intakes.values():
+                    intake.targets.flush()
+        finally:
+            self._advancing = False
+
+    def _offer(self, job: Job) -> bool:
+        """False if the target has refused it for now."""
+        self.intakes[job.intake].telemetry.open_span(job)
+        result = job.destination.adapter.offer(job)
+        return result is _ACCEPTED or self._refused(job, result)
+
+    def _refused(self, job: Job, result: EnqueueResult) -> bool:
+        """Keep it at the front of the target's backlog, unless the target is gone."""
+        intake, adapter = self.intakes[job.intake], job.destination.adapter
+        self._move(job, OFFERED)
+        if adapter.inbox is not None:
+            if not adapter.inbox.accepting:
+                self._reroute(intake, job, adapter.inbox)
+                return True
+            adapter.inbox.call_when_room(intake.timer.set)
+        intake.telemetry.refused(job, result)
+        adapter.backlog.appendleft(job)
+        job.pool.refusing = True
+        if adapter not in intake.refusing:
+            intake.refusing[adapter] = None
+            intake.wake_timer_in(intake.config.poll_interval)
+        return False
+
+    def catch_up(self, intake: Intake) -> float:
+        """Act on what time, a target or another receiver has changed. Returns when to come back."""
+        self._note_idle_time()
+        for adapter in list(intake.refusing):
+            backlog = adapter.backlog
+            while backlog and ((job := backlog.popleft()).stage != OFFERED or self._offer(job)):
+                pass
+        intake.forget_past_refusals()
+        for job in intake.timetable.pop_due(self._now()):
+            self._unblock(job)
+        if intake.paused and not (self.priority.outranks(intake.rank) or intake.leases.in_doubt):
+            paused, intake.paused = intake.paused, {}
+            for job in paused:
+                self._line_up(job)
+            intake.idle_wait.cancel()  # only an empty fetch flushes the batch that they begin
+        self._advance()
+        intake.changed.set()
+        # A target that has refused a message may never say that it has room again.
+        poll = self._now() + intake.config.poll_interval if intake.refusing else math.inf
+        return min(intake.timetable.next_due, self.isolation.changes_at, poll)
+
+    # A suspect takes a detour: it waits for its turn, and the broker counts its next crash.
+
+    def _isolate(self, job: Job) -> bool:
+        """False if it may start as it is."""
+        history, intake = job.remember(), self.intakes[job.intake]
+        if not history.crashes or history.counted_ahead:
+            return False
+        verdict = intake.judge(job)
+        if verdict is Verdict.PARK:
+            reason = "the process died again and again while handling this message"
+            job.delivery.attempts = max(
+                job.delivery.attempts, job.destination.retry.max_retries + 1
+            )
+            intake.telemetry.killed_the_process(job, reason)
+            self._park(intake, job, Failure(job.delivery, reason))
+        elif verdict is Verdict.RUN:
+            self._count_ahead(intake, job)
+        else:
+            if not self.isolation.active:
+                intake.telemetry.isolating(job)
+            self.isolation.add(job, verdict)
+            job.max_batch = 1
+            job.blockers += 1
+            self._move(job, WAITING)
+            intake.changed.set()
+        return True
+
+    def _give_turns(self) -> bool:
+        """Returns whether other messages must wait."""
+        isolation, changes_at = self.isolation, self.isolation.changes_at
+        others_running = self.count(OFFERED, RUNNING) > 0
+        for job in isolation.next_turns(self._now(), others_running=others_running):
+            job.blockers -= 1
+            if job is isolation.alone:
+                self.intakes[job.intake].telemetry.runs_alone(job)
+            self._count_ahead(self.intakes[job.intake], job)
+        if isolation.changes_at != changes_at:
+            for intake in self.intakes.values():
+                intake.timer.set()
+        return isolation.holds_others_back
+
+    def _count_ahead(self, intake: Intake, job: Job) -> None:
+        job.remember().counted_ahead = True
+        self._move(job, COUNTING)
+        intake.broker.ask(Request.COUNT, job)
+
+    # A message gives way to a receiver of a higher rank, even from a mailbox.
+
+    def review_rank(self, intake: Intake) -> None:
+        if intake.rank is not None:
+            has_work = intake.expects_more or intake.count(PAUSED, OFFERED) > 0
+            if self.priority.update(intake, intake.rank, has_work=has_work):
+                for each in self.intakes.values():
+                    each.timer.set()
+                    each.changed.set()
+
+    def _is_outranked(self, job: Job) -> bool:
+        rank = self.intakes[job.intake].rank
+        if rank is None or not self.priority.outranks(rank) or job is self.isolation.alone:
+            return False
+        lane = () if job.route_key is None else self._lanes.from_back(job.route_key)
+        ranks = (self.intakes[each.intake].rank for each in lane)
+        return not any(other is not None and other < rank for other in ranks)
+
+    def _pause(self, job: Job) -> None:
+        intake = self.intakes[job.intake]
+        intake.telemetry.close_span(job, "released")
+        self._move(job, PAUSED)
+        intake.paused[job] = None
+        intake.changed.set()
+
+    # 3. An actor takes it, if it is still ours.
+
+    def start(self, item: Job) -> bool:
+        if item.stage > RUNNING:  # it was handed back
+            return False
+        intake = self.intakes[item.intake]
+        leases = intake.leases
+        if item.delivery.recalled:
+            self._move(item, WAITING)
+            self.answer_recall(intake)
+        elif self._now() >= leases.ends or time.time() >= leases.ends_by_wall:
+            self._pause(item)
+            leases.renew_now()
+        elif self._ranked and item.stage == OFFERED and self._is_outranked(item):
+            self._pause(item)
+        else:
+            self._move(item, RUNNING)
+            return True
+        self._advance()  # its share of the message limit is free again
+        return False
+
+    def may_start(self, job: Job) -> bool:
+        """For a handler that has waited with the message in hand."""
+        ours = job.stage == RUNNING and not job.delivery.recalled
+        return ours and not self.intakes[job.intake].leases.in_doubt
+
+    def companions(self, item: Job, room: int) -> list[Job]:
+        """The messages right behind `item` on its keys may share its batch."""
+        if not item.in_lanes or item.blockers or self.isolation.holds_others_back:
+            return []
+        intake, found = self.intakes[item.intake], []
+        keys = [(intake.lanes, item.delivery.key), (self._lanes, item.route_key)]
+        lanes = [each.lane(key) for each, key in keys if key is not None]
+        behind = itertools.dropwhile(lambda row: row[0].stage == RUNNING, zip(*lanes, strict=False))
+        for row in itertools.islice(behind, int(min(room, self.budget))):
+            job = row[0]
+            # The rows differ if another message comes between them in one of the lanes.
+            if row[-1] is not job or job.blockers != len(lanes) or not job.can_follow(item):
+                break
+            found.append(job)
+        for job in found:
+            self._move(job, RUNNING)
+            intake.telemetry.open_span(job)
+        if found and self.budget <= 0:
+            self._advance()  # which flushes
+        return found
+
+    def forwarded(self, item: Job, to: Inbox) -> bool:
+        if item.stage > RUNNING:
+            return False
+        if item.blockers:  # only sharing a batch kept it behind the one before it
+            self._try_again(item, "released")
+            return False
+        self.intakes[item.intake].targets.follow(item.pool, to)
+        return True
+
+    # 4. The attempt ends.
+
+    def handled(self, item: Job) -> None:
+        if item.stage > RUNNING:  # its receiver has ended
+            return
+        intake = self.intakes[item.intake]
+        self._move(item, ACKING)
+        if item.pool is intake.targets.unrouted:
+            intake.telemetry.close_span(item, "dead_lettered")
+        else:
+            self._spent += 1
+            if item.span is not None:
+                intake.telemetry.close_span(item, "acked")
+        intake.broker.acks.put(item)
+        if item.in_lanes:
+            self._leave_lanes(intake, item)
+        if self._line or self.isolation.active:
+            self._advance()
+        if intake.closed:
+            intake.changed.set()
+
+    def failed(self, item: Job, error: BaseException, in_hand: int) -> None:
+        if item.stage > RUNNING:
+            return
+        intake, delivery, history = self.intakes[item.intake], item.delivery, item.remember()
+        outcome = after_failure(
+            error := bare(error), delivery.attempts, in_hand, item.destination.retry
+        )
+        if isinstance(outcome, Split):
+            item.max_batch = outcome.size
+            self._try_again(item, "retried")
+            return
+        # It came to an end, so it did not kill the process.
+        history.crashes, history.counted_ahead, history.stuck = 0, False, False
+        delivery.suspect = False
+        uses_attempt = isinstance(outcome, Park) or outcome.uses_attempt
+        if uses_attempt:
+            delivery.attempts += 1
+            item.max_batch = 1
+            intake.telemetry.attempt_failed(item, error, getattr(outcome, "seconds", None))
+        if isinstance(outcome, Park):
+            self._park(intake, item, Failure.from_error(delivery, error))
+        else:
+            intake.telemetry.retried(item, error, outcome.seconds)
+            wait = outcome.seconds if uses_attempt else outcome.seconds or history.next_pause()
+            item.pool.finished += 1
+            intake.window.measure(self._now())
+            if self._wait(intake, item, wait):
+                intake.broker.ask(Request.RECORD, item)
+            else:
+                self.hand_back(intake, [item])
+        if uses_attempt:
+            intake.reports.attempt_failed()
+            self.failed_attempts += 1
+            if self.failed_attempts == self._failure_limit:
+                for each in self.intakes.values():
+                    self.close(each)
+        self._moved_on()
+
+    def unfinished(self, item: Job) -> None:
+        if item.stage <= RUNNING:
+            closed = self.intakes[item.intake].closed
+            self._try_again(item, "released", 0 if closed else item.remember().next_pause())
+
+    def undelivered(self, item: Job, at: Inbox) -> None:
+        if item.stage > RUNNING:
+            return
+        if item.remember().turned_away_by is at:
+            self._give_up(self.intakes[item.intake], item, at)
+        else:  # the second try may be routed or forwarded elsewhere
+            item.remember().turned_away_by = at
+            self._try_again(item, "released")
+
+    def is_stuck(self, job: Job) -> None:
+        """The process will be ended for its handler, so count the attempt while we can."""
+        if job.stage == RUNNING:
+            job.remember().stuck = True
+            self.intakes[job.intake].broker.ask(Request.RECORD, job)
+
+    def _try_again(self, job: Job, outcome: str, pause: float = 0) -> None:
+        """Offer it again with no attempt used."""
+        intake = self.intakes[job.intake]
+        intake.telemetry.close_span(job, outcome)
+        if not self._wait(intake, job, pause, may_defer=False):
+            self.hand_back(intake, [job])
+        elif self.isolation.has_turn(job):  # the process lived, so put its true count back
+            job.remember().counted_ahead = False
+            intake.broker.ask(Request.RECORD, job)
+        self.progressed_at = self._now()
+        intake.changed.set()
+
+    def _wait(self, intake: Intake, job: Job, seconds: float, *, may_defer: bool = True) -> bool:
+        """Have it wait for `seconds`. False if that should be in the broker."""
+        due = job.remember().due = self._now() + seconds
+        self._move(job, WAITING)
+        if intake.closed or job.delivery.recalled:
+            return False
+        is_long = seconds > SHORT_WAIT or (seconds > 0 and intake.is_crowded)
+        if is_long and may_defer and intake.can_defer(job):
+            return False
+        job.blockers += 1
+        intake.timetable.add(job, due)
+        intake.wake_timer_in(seconds)
+        return True
+
+    def _reroute(self, intake: Intake, job: Job, stopped: Inbox) -> None:
+        """Its actor has stopped for good. The router may have another by now."""
+        try:
+            destination = intake.targets.route(job.message, job.delivery)
+        except UnknownTypeError:
+            destination = job.destination
+        except Exception as error:
+            self.failed(job, error, 1)
+            return
+        inbox = destination.adapter.inbox
+        if inbox is None or inbox.accepting:
+            job.destination = destination
+            self._try_again(job, "released")
+        else:
+            self._give_up(intake, job, stopped)
+
+    def _give_up(self, intake: Intake, job: Job, stopped: Inbox) -> None:
+        intake.telemetry.refused(job, EnqueueResult.DROPPED)
+        self._move(job, WAITING)
+        self.hand_back(intake, intake.jobs)
+        if intake.path.startswith(stopped.path + "/"):
+            self.close(intake)  # the target is our own ancestor, so we are about to be stopped too
+        elif not intake.closed:
+            intake.fail(
+                TargetStoppedError(
+                    f"{intake.path} has messages for {stopped.path}, which has stopped for good; "
+                    "they were handed back to the broker"
+                )
+            )
+
+    # 5. It goes to the failed store, or back to the broker, unless it is acked.
+
+    def _park(self, intake: Intake, job: Job, failure: Failure) -> None:
+        """Its lanes stay blocked until the copy is safe."""
+        job.remember().failure = failure
+        self._spent += job.pool is not intake.targets.unrouted
+        self._move(job, PARKING)
+        intake.broker.ask(Request.PARK, job)
+
+    def answer_recall(self, intake: Intake) -> None:
+        self.hand_back(intake, [job for job in intake.jobs if job.delivery.recalled])
+        intake.targets.flush()
+
+    def _leases_checked(self, intake: Intake, lost: list[Job]) -> None:
+        lost = [job for job in lost if job.stage <= RUNNING and not job.delivery.recalled]
+        for job in lost:
+            job.delivery.recalled = True
+        if lost:
+            intake.telemetry.leases_lost(len(lost))
+            self.hand_back(intake, lost)
+        if intake.paused:
+            intake.timer.set()
+
+    def hand_back(self, intake: Intake, jobs: Iterable[Job]) -> None:
+        """Return those that have not started, and all that would else overtake them on a key."""
+        stack, stages = [job for job in jobs if job.stage < RUNNING], set()
+        if not stack:
+            return
+        returned: list[Job] = []
+        while stack:  # from the back of each lane, so that none is unblocked on the way
+            job = stack[-1]
+            if job.stage < RUNNING and (followers := self._followers(intake, job)):
+                stack += followers
+            elif stack.pop().stage < RUNNING:
+                stages.add(job.stage)
+                self._move(job, RETURNING)
+                self._leave_lanes(intake, job)
+                returned.append(job)
+        now = self._now()
+        for job in reversed(returned):
+            intake.telemetry.close_span(job, "released")
+            intake.paused.pop(job, None)
+            waits = job.history is not None and job.history.due > now
+            if job.history is not None:
+                intake.timetable.discard(job)
+                self.isolation.remove(job)
+            intake.broker.ask(
+                Request.DEFER if waits and intake.can_defer(job) else Request.RELEASE, job
+            )
+        if READY in stages:
+            still_ready = [job for job in self._line if job.stage == READY]
+            self._line.clear()
+            self._line.extend(still_ready)
+        if OFFERED in stages:
+            for inbox in intake.targets.inboxes():
+                inbox.withdraw(lambda item: isinstance(item, Job) and item.stage > RUNNING)
+        if stages - {WAITING} or self._line:
+            intake.timer.set()  # this may be the middle of another message's step
+        intake.changed.set()
+
+    def _followers(self, intake: Intake, job: Job) -> list[Job]:
+        """Those behind it that have not started. One in its batch goes back later, if it fails."""
+        if not job.in_lanes:
+            return []
+        keys = [(intake.lanes, job.delivery.key), (self._lanes, job.route_key)]
+        behind = [each for lanes, key in keys if key is not None for each in lanes.behind(key, job)]
+        own = [each for each in behind if each.intake == job.intake]
+        for each in own:
+            each.delivery.recalled |= each.stage == RUNNING
+        return [each for each in own if each.stage < RUNNING]
+
+    def _leave_lanes(self, intake: Intake, job: Job) -> None:
+        if not job.in_lanes:
+            return
+        job.in_lanes = False
+        key, route_key = job.delivery.key, job.route_key
+        if key is not None and (successor := intake.lanes.leave(key, job)):
+            self._unblock(successor)
+        if route_key is not None and (successor := self._lanes.leave(route_key, job)):
+            self._unblock(successor)
+
+    # 6. The broker answers.
+
+    def _answered(
+        self, intake: Intake, request: Request, jobs: list[Job], lost: Sequence[Delivery]
+    ) -> None:
+        if request is Request.COUNT:
+            for job in jobs:
+                if job.stage == COUNTING:
+                    self._line_up(job)
+        elif request is Request.RECORD:
+            for job in jobs:
+                if self.isolation.has_turn(job) and not job.remember().counted_ahead:
+                    self.isolation.end_turn(job)
+        else:
+            self._forget(intake, jobs)
+            processed, parked = intake.settled(request, jobs, lost, self._now())
+            self.processed += processed
+            self.parked += parked
+        # A successor may now begin a batch, which only another empty fetch would flush.
+        if self.flush_when_dry or (intake.freed_a_key and not intake.jobs):
+            intake.idle_wait.cancel()
+        self._moved_on()
+
+    def _forget(self, intake: Intake, jobs: list[Job]) -> None:
+        held, size, keyed = intake.jobs, 0, False
+        for job in jobs:
+            self._move(job, DONE)
+            del held[job]
+            size += job.delivery.size
+            if job.delivery.key is not None:  # the broker may have kept its successor from us
+                keyed = True
+            if job.in_lanes:
+                self._leave_lanes(intake, job)
+        intake.bytes -= size
+        if keyed:
+            intake.freed_a_key, intake.ran_dry = True, False
+        if self.isolation.active:
+            for job in jobs:
+                self.isolation.end_turn(job)
+
+    def _moved_on(self) -> None:
+        """A message has come to an end, so others may start, and there may be room to fetch."""
+        self._advance()
+        self.progressed_at = self._now()
+        for intake in self.intakes.values():
+            intake.changed.set()
+            if intake.awaits_room:
+                intake.idle_wait.cancel()
+        self.changed.set()
+
+    def _note_idle_time(self) -> None:
+        if not self.count(OFFERED, RUNNING):
+            self.progressed_at = self._now()

@@ -1,0 +1,52 @@
+"""Recomputing all that the scheduler counts from the stages of its messages."""
+
+from collections import Counter
+
+import trio
+
+from nexus_trio.messenger.receiver.rules.stages import DONE, OFFERED, PAUSED, READY, WAITING
+
+
+class Auditor(trio.abc.Instrument):
+    """Checks after every step of every task. It notes faults, since Trio would only log them."""
+
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+        self.faults = []
+
+    def after_task_step(self, task):
+        self.faults = self.faults or [f"after {task.name}: {f}" for f in audit(self._scheduler)]
+
+
+def audit(scheduler):
+    everything = [job for intake in scheduler.intakes.values() for job in intake.jobs]
+    if Counter(scheduler._line) != Counter(job for job in everything if job.stage == READY):
+        yield "the line is not what is ready"
+    if scheduler.budget < 0:
+        yield "more have started than the message limit allows"
+    for intake in scheduler.intakes.values():
+        stages = Counter((job.pool, job.stage) for job in intake.jobs)
+        for pool in intake.targets.pools:
+            if pool.counts[:DONE] != [stages[pool, stage] for stage in range(DONE)]:
+                yield f"the counts {pool.counts} are not those of the stages"
+        if intake.bytes != sum(job.delivery.size for job in intake.jobs):
+            yield "the bytes do not add up"
+        if set(intake.paused) != {job for job in intake.jobs if job.stage == PAUSED}:
+            yield "the paused messages are not those in that stage"
+        if len(intake.timetable) != sum(job in intake.timetable for job in intake.jobs):
+            yield "the timetable has a message that is no longer held"
+        for job in intake.jobs:
+            if job.stage <= OFFERED and job.blockers != _blockers(scheduler, intake, job):
+                yield f"{job.message} counts {job.blockers} blockers"
+            if job.stage == WAITING and not job.blockers:
+                yield f"{job.message} waits for nothing"
+            if PAUSED <= job.stage <= OFFERED and job.blockers:
+                yield f"{job.message} does not wait for its blockers"
+
+
+def _blockers(scheduler, intake, job):
+    lanes = [(intake.lanes, job.delivery.key), (scheduler._lanes, job.route_key)]
+    behind = sum(
+        key is not None and job.in_lanes and each.first(key) is not job for each, key in lanes
+    )
+    return behind + (job in intake.timetable) + scheduler.isolation.is_waiting(job)

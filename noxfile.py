@@ -82,6 +82,13 @@ def course(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Kill and recycle real workers on each broker, or on those named after `--`."""
+    """Kill, freeze and recycle real workers on each broker, or on those named after `--`."""
     install(session, "test")
     session.run("python", "-m", "tests.soak", *session.posargs, env=COMPILED)
+
+
+@nox.session
+def scale(session: nox.Session) -> None:
+    """Measure a million waiting retries, and recovery from a crash, on each broker."""
+    install(session, "test")
+    session.run("python", "-m", "tests.scale", *session.posargs, env=COMPILED)

@@ -2,9 +2,10 @@
 
 from .app import ParkedMessage, WorkerUnderTest, open_worker
 from .faults import Faults
+from .moments import Moment, Work
 from .recorder import record_timeline
 from .simulation import run, simulate
-from .timeline import Moment, Timeline, Work
+from .timeline import Timeline
 
 __all__ = [
     "Faults",

@@ -17,7 +17,8 @@ from ..actors.supervisor import ActorCancelled
 from ..actors.system import ActorSystem, DeadlineSet, SystemOpened
 from ..lifecycle.watchdog import LifecycleWatchdog
 from ..messenger.events import MessageParked, MessageRejected, MessageRetried
-from .timeline import Moment, Timeline, Work
+from .moments import Moment, Work
+from .timeline import Timeline
 
 _short = reprlib.Repr()
 _short.maxother = _short.maxstring = 80

@@ -7,7 +7,7 @@ from html import escape
 from itertools import chain, count, pairwise
 
 from .._util.errors import printable
-from .timeline import Moment, Timeline, Work
+from .moments import Moment, Work
 
 WIDTH, LEFT, RIGHT = 1280, 290, 1190
 ROW, STRIP, DEPTH, BREAK, THIN, TYPE = 40, 28, 48, 56, 8, 20
@@ -39,8 +39,11 @@ _STEPS = [m * 10.0**e for e in range(-6, 1) for m in (1, 2, 5)]
 _STEPS += [10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 21600, 43200]
 
 
-def draw(timeline: Timeline, title: str) -> str:
-    return _Picture(timeline, title).svg()
+Depths = dict[str, list[tuple[float, int]]]
+
+
+def draw(title: str, moments: list[Moment], work: list[Work], depths: Depths) -> str:
+    return _Picture(title, moments, work, depths).svg()
 
 
 class _Axis:
@@ -140,12 +143,12 @@ def _mark(kind: str, x: float, y: float) -> str:
 
 
 class _Picture:
-    def __init__(self, timeline: Timeline, title: str) -> None:
-        self.timeline, self.title = timeline, title
+    def __init__(self, title: str, moments: list[Moment], work: list[Work], depths: Depths) -> None:
+        self.title, self.moments, self.work, self.depths = title, moments, work, depths
         self.axis = _Axis(
-            [moment.time for moment in timeline.moments]
-            + [time for work in timeline.work for time in (work.start, work.end)]
-            + [time for steps in timeline.depths.values() for time, _ in steps]
+            [moment.time for moment in moments]
+            + [time for each in work for time in (each.start, each.end)]
+            + [time for steps in depths.values() for time, _ in steps]
         )
         self.ground: list[str] = []
         self.shapes: list[str] = []
@@ -157,7 +160,7 @@ class _Picture:
     def svg(self) -> str:
         self._text(20, 44, _fit(self.title, WIDTH - 40, 30), size=30)
         moments: dict[str, list[Moment]] = defaultdict(list)
-        for moment in self.timeline.moments:
+        for moment in self.moments:
             moments[moment.actor].append(moment)
         system = moments.pop("", [])
         lines = self._name_lines(system)
@@ -168,7 +171,7 @@ class _Picture:
             self.y += ROW
             self._name_faults([moment for moment in system if moment.kind == "fault"])
         # Task order is shuffled, so names decide among actors that start together.
-        starts = {work.actor: 0.0 for work in self.timeline.work}
+        starts = {work.actor: 0.0 for work in self.work}
         starts |= {actor: own[0].time for actor, own in moments.items()}
         actors = sorted(starts, key=lambda actor: (starts[actor], actor))
         for number, (actor, name, level) in enumerate(_as_tree(actors)):
@@ -220,7 +223,7 @@ class _Picture:
 
     def _lane(self, actor: str, moments: list[Moment]) -> None:
         rows: dict[int, list[Work]] = defaultdict(list)
-        for work in self.timeline.work:
+        for work in self.work:
             if work.actor == actor:
                 rows[work.row].append(work)
         self.y += 8
@@ -229,7 +232,7 @@ class _Picture:
         self._life(moments, self.y + STRIP // 2)
         self._marks(moments, self.y + STRIP // 2)
         self.y += STRIP if rows else ROW
-        self._mailbox(self.timeline.depths.get(actor, []))
+        self._mailbox(self.depths.get(actor, []))
 
     def _row(self, works: list[Work]) -> None:
         """Work too short to see apart shares one thin bar, with a count and every outcome."""

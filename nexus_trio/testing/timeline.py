@@ -6,37 +6,8 @@ from pathlib import Path
 import attrs
 
 from .._util.errors import printable
-
-
-@attrs.frozen
-class Moment:
-    """Something that happened to `actor`, or with an empty `actor` to the system as a whole.
-
-    `kind` is started, took, handled, failed, unfinished, crashed, restarted, cancelled, stopped,
-    retried, parked, shutdown, deadline or fault. `depth` is that of the actor's mailbox.
-    """
-
-    time: float
-    actor: str
-    kind: str
-    text: str = ""
-    depth: int | None = None
-
-    def __str__(self) -> str:
-        mailbox = f"  [mailbox {self.depth}]" if self.depth else ""
-        return f"{self.kind} {self.text}".rstrip() + mailbox
-
-
-@attrs.frozen
-class Work:
-    """One message or batch in hand. `row` tells the loops of one actor apart, from 0."""
-
-    actor: str
-    row: int
-    start: float
-    end: float
-    outcome: str
-    label: str
+from .moments import Moment, Work
+from .svg import draw
 
 
 @attrs.define
@@ -72,9 +43,7 @@ class Timeline:
         return "\n".join(map(printable, lines))
 
     def svg(self, title: str = "") -> str:
-        from .svg import draw
-
-        return draw(self, title)
+        return draw(title, self.moments, self.work, self.depths)
 
     def save(self, path: str | PathLike[str], title: str = "") -> None:
         """Write it as an SVG picture."""

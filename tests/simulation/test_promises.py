@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from nexus_trio.messenger.receiver.rules.suspects import Verdict
+from nexus_trio.messenger.receiver.rules.suspects import Verdict, judge
 from nexus_trio.testing import simulate
 from tests.simulation.rush_hour import rush_hour
 from tests.simulation.scenario import scenario
@@ -21,12 +21,17 @@ def forget_waits(job):
     return job.delivery
 
 
+def judge_harshly(*arguments, **options):
+    verdict = judge(*arguments, **options)
+    return verdict if verdict is Verdict.PARK else Verdict.ALONE
+
+
 @pytest.mark.parametrize(
     ("part", "bug", "finding"),
     [
         ("broker._to_hand_back", forget_waits, "ran before its retry was due"),
         ("intake.can_wait_in_broker", lambda *_, **__: False, "could run, and does not"),
-        ("intake.judge", lambda *_, **__: Verdict.ALONE, "could run, and does not"),
+        ("intake.judge", judge_harshly, "could run, and does not"),
     ],
     ids=["a hand-back forgets waits", "retries fill the caps", "every suspect runs alone"],
 )

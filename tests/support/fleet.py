@@ -14,14 +14,20 @@ from .processes import wait_until
 APP = """
     import os, time
     import attrs, trio
-    from nexus_trio import HandlerContext, RetryPolicy, Worker
+    from nexus_trio import HandlerContext, RetryAfter, RetryPolicy, Worker
 
     @attrs.frozen
     class Job:
         number: int
+        note: str = ""
 
     worker = Worker({dsn!r})
     record = os.open("handled", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    failures = os.open("failed", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def fail(error):
+        os.write(failures, b".")
+        raise error
 
     @worker.handler({options})
     async def work(job: Job, ctx: HandlerContext) -> None:

@@ -12,6 +12,7 @@ import textwrap
 import threading
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 COMMAND = (sys.executable, "-P", "-m", "nexus_trio")  # -P: the command must find APP by itself
 PATIENCE = 60
@@ -22,6 +23,12 @@ def wait_until(condition, what="the condition"):
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
+
+
+def peak_mib(process):
+    """The most memory that a running process has had."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 class Project:
@@ -39,6 +46,10 @@ class Project:
 
     def __exit__(self, *exc_info):
         self._stack.close()
+
+    def subproject(self, name):
+        (self.folder / name).mkdir()
+        return self._stack.enter_context(Project(self.folder / name))
 
     def write(self, name, *parts):
         (self.folder / name).write_text("\n".join(map(textwrap.dedent, parts)))

@@ -144,3 +144,12 @@ async def test_a_batch_does_not_reach_past_another_handlers_message(autojump_clo
     await send(worker, [Order(0), Order(1), Refund(2), Order(3)], key="one")
     await drain(worker)
     assert [each for _, each in batches] == [[0, 1], Refund(2), [3]]
+
+
+async def test_a_busy_batch_handler_has_nothing_but_messages_in_its_mailbox(autojump_clock):
+    worker, _ = make(seconds=10)
+    await send(worker, orders(1))
+    async with started(worker, until_empty=True) as handle:
+        await trio.sleep(5)
+        [actor] = [each for each in handle.tree() if each.path == "/user/save"]
+        assert (actor.mailbox_depth, actor.in_hand) == (0, 1)

@@ -1,10 +1,13 @@
 """Worker processes on every durable broker."""
 
 import json
+import signal
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
+from nexus_trio import TransportStatistics
 from tests.support.brokers import BROKERS
 from tests.support.fleet import Fleet, Tally
 from tests.support.processes import Project, wait_until
@@ -34,7 +37,7 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_handl
     while 0 not in exits and len(exits) < 10:
         exits.append(fleet.add("--until-empty").wait(60))
 
-    assert exits == [-9, -9, -9, 0]  # the crash that raised the suspicion, and two attempts
+    assert exits == [-9, -9, -9, -9, 0]  # with less company each time, and at last alone
     [parked] = fleet.call(lambda transport: transport.list_failed())
     assert (json.loads(parked.body), parked.attempts) == ({"number": 13}, 2)
     assert "the process died" in parked.error
@@ -53,11 +56,17 @@ def test_a_retry_holds_up_its_own_key_and_no_other(fleet):
     assert [number for number, _ in fleet.handled] == [1, 0, 2]
 
 
-def test_attempts_survive_recycles(fleet):
-    fleet = fleet(work="raise ValueError(ctx.attempt)", options="retry=RetryPolicy(2, delay=30)")
+def test_attempts_and_waits_survive_recycles(fleet):
+    fleet = fleet(
+        work="print(time.time(), file=open('times', 'a'), flush=True); "
+        "raise ValueError(ctx.attempt)",
+        options="retry=RetryPolicy(2, delay=3, multiplier=1, jitter=0)",
+    )
     fleet.send(1)
     for _ in range(3):
         assert fleet.add("--failure-limit", "1").wait(60) == 0
+    times = map(float, fleet.project.read("times").split())
+    assert [later - earlier >= 3 for earlier, later in pairwise(times)] == [True, True]
     [parked] = fleet.call(lambda transport: transport.list_failed())
     assert (parked.error, parked.attempts) == ("ValueError: 3", 3)
 
@@ -88,3 +97,36 @@ def test_keys_stay_in_order_across_concurrent_processes_and_crashes(broker, flee
     fleet.wait_for(2000)
     tally = fleet.tally()
     assert (tally.lost, tally.out_of_order) == (0, 0)
+
+
+def test_a_worker_that_was_frozen_past_its_lease_starts_nothing_that_it_held(fleet):
+    fleet = fleet(work="await trio.sleep(0.01)", keys=None)
+    fleet.send(400)
+    frozen = fleet.add()
+    fleet.wait_for(150)  # by now it holds about a second of work
+    frozen.send_signal(signal.SIGSTOP)
+    fleet.add()
+    fleet.wait_for(400)
+    wait_until(lambda: fleet.statistics() == TransportStatistics(0, 0, 0, 0), "the last acks")
+    fleet.stop(fleet.workers[-1])
+    fleet.progress()
+    before = len(fleet.handled)
+
+    frozen.send_signal(signal.SIGCONT)
+    fleet.send(5)
+    fleet.wait_for(405)
+    old = [number for number, _ in fleet.handled[before:] if number < 400]
+    assert len(old) <= 1  # the call that it was in the middle of
+
+
+def test_the_messages_of_a_killed_worker_run_at_full_concurrency(fleet):
+    fleet = fleet(
+        work="print(file=open('began', 'a'), flush=True); await trio.sleep(1000)",
+        options="concurrency=100",
+        keys=None,
+    )
+    fleet.send(100)
+    for life in (1, 2):
+        worker = fleet.add()
+        wait_until(lambda: len(fleet.project.read("began")) == 100 * life, "100 calls at once")  # noqa: B023
+        fleet.kill(worker)

@@ -121,7 +121,8 @@ async def test_other_messages_keep_running_beside_isolated_suspects(autojump_clo
     await send(mortal.worker, orders(1090))
     mortal.make_suspects(100, crashes=3)
     await mortal.run_until_empty()
-    assert sum(at <= 10 for at in mortal.times) == 1000
+    assert sum(at <= 9 for at in mortal.times) == 900
+    assert len(mortal.done) == 1090
 
 
 @pytest.mark.parametrize("crashes", [1, 2, 3, 4])

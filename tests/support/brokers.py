@@ -90,7 +90,7 @@ class Sqlite(Broker):
             return db.execute(statement, values).fetchall()
 
     async def lose_leases(self, transport):
-        self.sql("UPDATE nexus_messages SET expires = 1 WHERE expires > 0")
+        self.sql("UPDATE nexus_messages SET deadline = 0 WHERE state = 4")
 
 
 class Kafka(Broker):

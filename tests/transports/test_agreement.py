@@ -1,13 +1,13 @@
 """memory:// stands in for SQLite in users' tests, so both must tell the same story."""
 
 import random
-import types
+import time
 
 import pytest
 import trio
 
 from nexus_trio import Failure
-from nexus_trio.transports.sqlite import queue
+from nexus_trio.transports.sqlite import clock
 from tests.support.brokers import PLENTY, Memory, Note, Sqlite, numbers
 
 ACTIONS = ["send", "get"] * 3 + ["ack", "reject", "release", "renew", "record", "requeue", "sleep"]
@@ -37,7 +37,7 @@ async def story(broker, seed, now):
                 if action == "sleep":  # the fetch that follows makes both act on the time
                     await trio.sleep(16)
                     now[0] += 16
-                got = await transport.get(rng.randint(1, 9), rng.choice([60, PLENTY]))
+                got = await transport.get(rng.randint(1, 9), rng.choice([50, PLENTY]))
                 told.append([(d.body, d.key, d.attempts, d.suspect) for d in got])
                 mine[:] = [*mine[-6:], *got]
             told.append(await transport.statistics())
@@ -46,6 +46,7 @@ async def story(broker, seed, now):
 
 @pytest.mark.parametrize("seed", range(10))
 async def test_memory_and_sqlite_agree(autojump_clock, tmp_path, monkeypatch, seed):
-    now = [1000.0]
-    monkeypatch.setattr(queue, "time", types.SimpleNamespace(time=lambda: now[0]))
+    now = [float(int(time.time()) + 3600)]  # ahead of the clock that SQLite's triggers read
+    monkeypatch.setattr(clock, "wall", lambda: now[0])
+    monkeypatch.setattr(clock, "uptime", lambda: now[0])
     assert await story(Sqlite(tmp_path), seed, now) == await story(Memory(tmp_path), seed, now)

@@ -65,10 +65,10 @@ async def test_a_file_of_format_1_opens_whole(broker):
 async def test_a_newer_format_is_refused_untouched(broker, journal):
     async with broker.open() as transport:
         await transport.send(Note(1))
-    broker.sql("UPDATE nexus_schema SET version = 2")
+    broker.sql("UPDATE nexus_schema SET version = 3")
     broker.sql(f"PRAGMA journal_mode = {journal}")
     before = broker.path.read_bytes()
-    with pytest.raises(ConfigurationError, match=r"version 2.*upgrade"):
+    with pytest.raises(ConfigurationError, match=r"version 3.*upgrade"):
         async with broker.open():
             pass
     assert broker.path.read_bytes() == before

@@ -54,7 +54,7 @@ async def test_connections_that_race_to_create_a_file_all_succeed(tmp_path):
             for _ in range(6):
                 nursery.start_soon(send, broker)
         assert broker.sql("SELECT count(*) FROM nexus_messages") == [(6,)]
-        assert broker.sql("SELECT version FROM nexus_schema") == [(1,)]
+        assert broker.sql("SELECT version FROM nexus_schema") == [(2,)]
 
 
 async def test_a_write_that_the_system_refuses_can_be_made_later(tmp_path):

@@ -11,15 +11,14 @@ import trio
 from ..._bridge.clock import hold_the_clock
 from ..._util.errors import ConfigurationError
 from ...messenger.errors import TransportError
-from . import schema
+from . import migration, schema
+from .sql import BUSY_SECONDS, transaction
 
 logger = logging.getLogger("nexus_trio.sqlite")
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A thread cannot be cancelled, so it waits for a lock only this long before asking Trio again.
-_BUSY_SECONDS = 0.1
 _COMPLAIN_SECONDS = 10
 
 
@@ -80,16 +79,16 @@ class Database:
             self._disconnect()
         if self._connection is None:
             connection = sqlite3.connect(
-                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
-                schema.prepare(connection, self.path)
-                connection.execute("PRAGMA synchronous = NORMAL")
                 connection.execute("PRAGMA secure_delete = FAST")
+                self._prepare(connection)
                 # A batch rewrites more than the default cache holds, and the undo log of one
                 # statement would otherwise go through a temporary file.
                 connection.execute("PRAGMA cache_size = -8192")
                 connection.execute("PRAGMA temp_store = MEMORY")
+                connection.execute("PRAGMA synchronous = NORMAL")
                 connection.execute("PRAGMA wal_autocheckpoint = 4000")
                 connection.execute("PRAGMA journal_size_limit = 67108864")
             except BaseException:
@@ -97,6 +96,20 @@ class Database:
                 raise
             self._connection, self._opened = connection, self._identity()
         return self._connection
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        """Create or upgrade the tables. A newer format is refused before any write."""
+        version = schema.version_of(connection, self.path)
+        connection.execute("PRAGMA journal_mode = WAL")
+        if version == schema.VERSION:
+            return
+        with transaction(connection):
+            version = schema.version_of(connection, self.path)  # another may have been quicker
+            if version is None:
+                schema.create(connection)
+            elif version != schema.VERSION:
+                logger.info("Upgrading %s to format %d", self.path, schema.VERSION)
+                migration.upgrade(connection)
 
     def _identity(self) -> tuple[int, int] | None:
         try:

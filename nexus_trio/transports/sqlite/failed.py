@@ -9,7 +9,10 @@ from ...messenger.failed import PAGE_MESSAGES, FailedMessage, FailedStore
 from ...messenger.transport import id_set
 from ..page import Page
 from .database import Database
-from .queue import IN_IDS, Queue, read_headers, to_json, transaction
+from .queue import Queue
+from .sql import IN_IDS, read_headers, to_json, transaction
+
+_MESSAGE_ID = "ifnull(message_id, id)"
 
 
 class SqliteFailedStore(FailedStore):
@@ -46,16 +49,18 @@ class SqliteFailedStore(FailedStore):
         if self._ids is not None:  # the plus signs keep SQLite from walking the range instead
             chosen, ids = f"+id > ? AND +id <= ? AND {IN_IDS}", [self._ids]
         query = f"""
-            SELECT id, CAST(body AS BLOB), CAST(headers AS BLOB),
-                key, error, traceback, attempts, failed_at
+            SELECT id, CAST(body AS BLOB), CAST(headers AS BLOB), CAST(key AS BLOB),
+                CAST({_MESSAGE_ID} AS BLOB), sent_at, error, traceback, attempts, failed_at
             FROM nexus_failed WHERE queue = ? AND {chosen}
             ORDER BY id LIMIT {PAGE_MESSAGES}"""
         page = Page()
         with closing(db.execute(query, (self._queue.name, self._after, self._last, *ids))) as rows:
-            for id, body, headers, *rest in rows:
-                page.add(
-                    FailedMessage(str(id), body, read_headers(headers), *rest), len(body or b"")
-                )
+            for id, body, headers, key, name, sent_at, *failure in rows:
+                message = FailedMessage(
+                    str(id), body, read_headers(headers), key, *failure,
+                    message_id=name.decode(errors="replace"), sent_at=sent_at,
+                )  # fmt: skip
+                page.add(message, len(body or b"") + len(headers) + len(key or b""))
                 if page.full:
                     break
         if page.messages:
@@ -67,8 +72,13 @@ class SqliteFailedStore(FailedStore):
         values = (self._queue.name, _numbers([message.id for message in messages]))
         with transaction(db):
             if requeue:
-                rows = db.execute(f"SELECT queue, key, headers, body {chosen} ORDER BY id", values)
-                self._queue.append(db, rows)
+                self._queue.let_due_messages_in(db)
+                kept = "queue, key, headers, body, sent_at"
+                db.execute(
+                    f"""INSERT OR FAIL INTO nexus_messages ({kept}, message_id)
+                    SELECT {kept}, {_MESSAGE_ID} {chosen} ORDER BY id""",
+                    values,
+                )
             return db.execute(f"DELETE {chosen}", values).rowcount
 
 

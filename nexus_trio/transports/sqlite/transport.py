@@ -14,8 +14,9 @@ from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
 from ...messenger.serializer import Serializer
-from ...messenger.transport import MAX_MESSAGE_SIZE, Transport, TransportStatistics
+from ...messenger.transport import MAX_MESSAGE_SIZE, Abilities, Transport, TransportStatistics
 from ..dsn import Dsn, parse_name, parse_seconds, parse_size
+from . import clock
 from .database import Database
 from .failed import SqliteFailedStore
 from .queue import Queue
@@ -24,6 +25,8 @@ logger = logging.getLogger("nexus_trio.sqlite")
 
 
 class SqliteTransport(Transport):
+    abilities = Abilities(stores_waits=True, defers=True, keeps_order=True, skips_types=True)
+
     def __init__(
         self,
         database: Database,
@@ -40,6 +43,7 @@ class SqliteTransport(Transport):
         self._queue = Queue(queue, redeliver_timeout)
         # Set by what this transport does itself. What other processes do is found by polling.
         self._news = Wakeup()
+        self._last_skipped: frozenset[str] = frozenset()
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._call(self._queue.insert, batch, delay)
@@ -49,9 +53,12 @@ class SqliteTransport(Transport):
         self, limit: int, max_bytes: int, skip: Collection[str] = ()
     ) -> Sequence[Delivery]:
         self._news.clear()
-        return await self._call(self._queue.take, limit, max_bytes)
+        self._last_skipped = frozenset(skip)
+        return await self._call(self._queue.take, limit, max_bytes, self._last_skipped)
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
+        if self._queue.is_catching_up or not self._last_skipped.issubset(skip):
+            self._announce()
         with trio.move_on_after(timeout):
             await self._news.wait()
 
@@ -67,15 +74,18 @@ class SqliteTransport(Transport):
         return lost
 
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        lost = await self._call(self._queue.release, deliveries)
+        lost = await self._call(self._queue.release, deliveries, clock.wall())
         self._announce()
         return lost
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(self._queue.defer, deliveries, clock.wall())
 
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(self._queue.renew, deliveries)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        await self._call(self._queue.record_attempts, attempts)
+        await self._call(self._queue.record_attempts, dict(attempts), clock.wall())
 
     async def statistics(self) -> TransportStatistics:
         return await self._call(self._queue.statistics)

@@ -128,7 +128,8 @@ def soak(name, messages, seed):
     order = "promised" if broker.orders_keys_across_workers else "not promised"
     print(
         f"{name}: {fleet.sent:,} messages, {run.kills} kills, {run.freezes} freezes, "
-        f"{run.recycles} recycles, {run.restarts} broker restarts, {time.monotonic() - began:.0f} s\n"
+        f"{run.recycles} recycles, {run.restarts} broker restarts, "
+        f"{time.monotonic() - began:.0f} s\n"
         f"  lost {tally.lost - parked}, parked {parked}, repeated {tally.repeated:,}, "
         f"out of order {tally.out_of_order:,} (order across workers is {order})\n"
         f"  the worker that was left alone: {early / 2**20:.1f} MiB after a quarter, "

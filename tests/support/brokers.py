@@ -140,14 +140,32 @@ class Redis(Broker):
         self.stream, self.group = f"s{uuid.uuid4().hex[:12]}", "workers"
         self.dsn = f"redis://{server.address}/{self.stream}/{self.group}"
 
+    def key(self, part):
+        return f"{self.stream}__{part}__{self.group}"
+
+    def streams(self):
+        return [key for key in (self.stream, self.key("requeued")) if self.call("EXISTS", key)]
+
     def pending(self):
         return self.call("XPENDING", self.stream, self.group, "-", "+", 100_000)
 
+    def leftovers(self):
+        """All that is stored for the group, except empty streams and the failed stream."""
+        keys = {key.decode() for key in self.call("KEYS", f"{self.stream}__*__{self.group}")}
+        streams = self.streams()
+        found = sorted(keys - set(streams))
+        for stream in streams:
+            found += self.call("XRANGE", stream, "-", "+")
+            found += self.call("XINFO", "CONSUMERS", stream, self.group)
+        return found
+
     async def lose_leases(self, transport):
-        """All that is pending goes to a worker that died long ago."""
-        if ids := [entry[0] for entry in self.pending()]:
-            dead = "dead:nexus-trio:lease=1"
-            self.call("XCLAIM", self.stream, self.group, dead, 0, *ids, "JUSTID", "TIME", 1)
+        """All that it holds goes to a worker that died long ago."""
+        name, dead = transport.session.name, "dead:v2:nexus-trio:lease=0"
+        for stream in self.streams():
+            if pending := self.call("XPENDING", stream, self.group, "-", "+", 100_000, name):
+                ids = [entry[0] for entry in pending]
+                self.call("XCLAIM", stream, self.group, dead, 0, *ids, "JUSTID", "TIME", 1)
 
 
 class Rabbit(Broker):

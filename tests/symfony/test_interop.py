@@ -143,6 +143,30 @@ def test_symfony_on_default_settings_takes_at_once_what_we_hand_back(symfony, ds
     assert orders_in(symfony.consume(dsn, len(ORDERS), timeout=20)) == ORDERS
 
 
+@pytest.mark.parametrize("dsn", ["redis"], indirect=True)
+async def test_symfony_leaves_a_retry_alone_until_its_own_timeout(symfony, dsn, python):
+    symfony.produce(dsn, ORDERS[:2])
+    async with python.worker.connect() as transport:
+        [retry] = await transport.get(1, 2**20)
+        retry.delay = 3600
+        await transport.defer([retry])
+    assert orders_in(symfony.consume(f"{dsn}?claim_interval=0", 1)) == ORDERS[1:2]
+    impatient = f"{dsn}?claim_interval=0&redeliver_timeout=0"
+    assert orders_in(symfony.consume(impatient, 1)) == ORDERS[:1]
+    assert await left(python.worker) == {}
+
+
+@pytest.mark.parametrize("dsn", ["redis"], indirect=True)
+async def test_a_delayed_message_that_symfony_moves_keeps_its_id(symfony, dsn, python):
+    began = time.time()
+    await send(python.worker, ORDERS[:2], delay=0.05)
+    sent = time.time()
+    symfony.consume(dsn, 1)  # it moves all that are due
+    [envelope] = await python.consume(1)
+    assert len(envelope.message_id) == 32
+    assert began <= envelope.sent_at <= sent
+
+
 async def test_symfony_handles_what_we_park_and_requeue(symfony, dsn, python):
     symfony.produce(dsn, ORDERS[:3])
     symfony.produce(dsn, ORDERS[3:], delay=0.05)

@@ -1,10 +1,10 @@
 """One consumer of a group: what it takes, holds and settles."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -12,17 +12,21 @@ from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import Failure
 from . import wire
-from .link import Argument, Link
+from .link import Link, milliseconds
+from .recovery import Recovery
 
 logger = logging.getLogger("nexus_trio.transports")
 
 #: Redis serves nobody else during a script, so each deals with this many entries at most.
 BATCH = 2000
+# Of 500 entries each. Closing must not take long, however much is queued.
+_READD_ROUNDS = 40
 
 
 class Consumer:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, recovery: Recovery) -> None:
         self._link = link
+        self._recovery = recovery
         # A message can come back to us under the same id, and then the older delivery is void.
         self._held: dict[int | str, Delivery] = {}
         # Keeps `_held` in step with the server.
@@ -30,85 +34,96 @@ class Consumer:
         # A fetch got no answer, so entries that we know nothing of may be under our name.
         self._unsure = False
         self._tidying: asyncio.Task[None] | None = None
+        self._guarding: asyncio.Task[None] | None = None
         self._joined = False
 
-    async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
-        async with self._turn:
-            if self._unsure or not self._joined:
-                await self._tidy()
-            self._joined = self._unsure = True
-            try:
-                deliveries = await self._fetch(min(limit, BATCH), max_bytes)
-            except asyncio.CancelledError:  # there may be no next fetch to put it right
-                self._tidying = asyncio.create_task(self._tidy_soon())
-                raise
-            self._unsure = False
-            self._held.update({delivery.id: delivery for delivery in deliveries})
-            return deliveries
+    async def get(self, limit: int, max_bytes: int, skip: Sequence[str] = ()) -> list[Delivery]:
+        while True:  # acks and renewals have their turns while this looks through a backlog
+            deliveries, more = await self._get_once(min(limit, BATCH), max_bytes, skip)
+            if deliveries and (self._guarding is None or self._guarding.done()):
+                self._guarding = asyncio.create_task(self._guard_leases())
+            if deliveries or skip or not more:
+                return deliveries
 
     async def ack(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return await self._settle("ack", deliveries)
 
     async def reject(self, failures: Sequence[Failure]) -> list[Delivery]:
-        by_delivery = {failure.delivery: failure for failure in failures}
-
-        def values(delivery: Delivery) -> list[Argument]:
-            failure = by_delivery[delivery]
-            # The script copies the entry itself. This is for one that was trimmed meanwhile.
-            spare = wire.encode(Outgoing(delivery.body, delivery.headers, delivery.key))
-            texts = [
-                t.encode(errors="backslashreplace") for t in (failure.error, failure.traceback)
-            ]
-            return [*texts, delivery.attempts, spare]
-
-        return await self._settle("park", list(by_delivery), values)
+        rows = {
+            f.delivery: _failure_row(f.error, f.traceback, f.delivery.attempts) for f in failures
+        }
+        return await self._settle("park", list(rows), rows.__getitem__)
 
     async def release(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return await self._settle(
-            "release", deliveries, lambda d: [wire.delivery_count(d.attempts, d.suspect)]
-        )
+        return await self._settle("release", deliveries, lambda d: _stored_row(d, d.attempts))
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        return await self._settle("defer", deliveries, lambda d: _stored_row(d, d.attempts))
 
     async def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return await self._settle("renew", deliveries, keep=True)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         await self._settle(
-            "record",
-            list(attempts),
-            lambda d: [wire.delivery_count(attempts[d], d.suspect)],
-            keep=True,
+            "record", list(attempts), lambda d: _stored_row(d, attempts[d]), keep=True
         )
 
     async def leave(self) -> None:
         """Hand everything back, and delete our name."""
+        if self._guarding is not None:
+            self._guarding.cancel()
         async with self._turn:
             self._held.clear()
             if self._joined:
                 await self._tidy()
-                await self._link.run("readd")
+                await self._readd_for_php()
 
-    async def _fetch(self, limit: int, max_bytes: int) -> list[Delivery]:
-        ids, messages, counts = await self._link.run("fetch", limit, max_bytes)
-        ids = ids.decode().split()
-        deliveries, unreadable = [], {}
-        for id, raw in zip(ids, messages, strict=True):
+    async def _get_once(
+        self, limit: int, max_bytes: int, skip: Sequence[str]
+    ) -> tuple[list[Delivery], bool]:
+        async with self._turn:
+            if self._unsure or not self._joined:
+                await self._tidy()
+            self._joined = True
+            await self._recovery.reclaim()
+            self._unsure = True
             try:
-                deliveries.append(wire.decode(id, raw))
+                deliveries, more = await self._fetch(limit, max_bytes, skip)
+            except asyncio.CancelledError:  # there may be no next fetch to put it right
+                self._tidying = asyncio.create_task(self._tidy_soon())
+                raise
+            self._unsure = False
+            self._held.update({delivery.id: delivery for delivery in deliveries})
+            return deliveries, more
+
+    async def _fetch(
+        self, limit: int, max_bytes: int, skip: Sequence[str]
+    ) -> tuple[list[Delivery], bool]:
+        ids, messages, notes, more = await self._link.run(
+            "fetch", limit, max_bytes, msgspec.json.encode(skip)
+        )
+        deliveries, unreadable = [], {}
+        messages.reverse()  # to let go of each as it is read, since they may be large
+        for id in ids.decode().split():
+            try:
+                deliveries.append(wire.decode(id, messages.pop()))
             except MessageError as error:
                 unreadable[id] = str(error)
-        if counts:
-            by_id: dict[int | str, int] = dict(zip(ids, counts, strict=False))
-            for delivery in deliveries:
-                count = by_id.get(delivery.id, 1)
+        by_id = {delivery.id: delivery for delivery in deliveries} if notes else {}
+        for id, count, crashes, delay, first_id in notes:
+            if delivery := by_id.get(id.decode()):
                 delivery.attempts, delivery.suspect = wire.read_delivery_count(count)
+                delivery.crashes, delivery.delay = crashes, delay / 1000
+                if first_id:
+                    wire.note_first_id(delivery, first_id.decode(errors="replace"))
         if unreadable:
             await self._park_unreadable(unreadable)
-        return deliveries
+        return deliveries, bool(more or unreadable)
 
     async def _park_unreadable(self, errors: Mapping[str, str]) -> None:
-        values: list[Argument] = [each for e in errors.values() for each in (e, "", 0, "")]
+        rows = [_failure_row(error, "", 0) for error in errors.values()]
         try:
-            await self._link.run("settle", -1, "park", json.dumps(list(errors)), *values)
+            await self._run_verb("park", -1, list(errors), rows)
         except TransportError as error:  # they come back after the lease; their neighbours go on
             logger.error("Unreadable entries stay pending, as they cannot be parked: %s", error)
         else:
@@ -119,29 +134,64 @@ class Consumer:
         self,
         verb: str,
         deliveries: Sequence[Delivery],
-        values: Callable[[Delivery], list[Argument]] | None = None,
+        row: Callable[[Delivery], Sequence[Any]] | None = None,
         *,
         keep: bool = False,
     ) -> list[Delivery]:
         held = self._held
+
+        async def run(batch: list[Delivery], holding: int, *spares: bytes) -> list[str]:
+            rows = list(map(row, batch)) if row else []
+            ids = [d.id for d in batch]
+            not_ours, trimmed = await self._run_verb(verb, holding, ids, rows, *spares)
+            gone.update(not_ours)
+            return trimmed
+
         async with self._turn:
             ours = [d for d in deliveries if held.get(d.id) is d]
             gone: set[int | str] = set()
             for start in range(0, len(ours), BATCH):
-                batch = ours[start : start + BATCH]
-                ids = msgspec.json.encode([d.id for d in batch])
-                extra = [each for d in batch for each in values(d)] if values else []
-                holding = -1 if self._unsure or start else len(held)
-                answer = await self._link.run("settle", holding, verb, ids, *extra)
-                gone.update(id.decode() for id in answer)
+                holding = -1 if self._unsure else len(held) - (0 if keep else start)
+                # The script copies entries itself, except those that have left the stream.
+                if trimmed := await run(ours[start : start + BATCH], -1 if gone else holding):
+                    batch = [held[id] for id in trimmed]
+                    await run(batch, -1, *map(_spare_copy, batch))
             doubtful = deliveries if gone or len(ours) < len(deliveries) else ()
             lost = [d for d in doubtful if d.id in gone or held.get(d.id) is not d]
             for id in gone if keep else [d.id for d in ours]:
                 held.pop(id, None)
             return lost
 
+    async def _run_verb(
+        self, verb: str, holding: int, ids: Sequence[int | str], rows: Sequence[Any], *spares: bytes
+    ) -> tuple[list[str], list[str]]:
+        lists = msgspec.json.encode(ids), msgspec.json.encode(rows)
+        while (answer := await self._link.run("settle", holding, verb, *lists, *spares)) is None:
+            pass  # requeued messages that nobody has read go first
+        lost, trimmed = ([id.decode() for id in each] for each in answer)
+        return lost, trimmed
+
+    async def _guard_leases(self) -> None:
+        """A worker that starts just after a step of the server's clock cannot know of that step."""
+        recovery = self._recovery
+        steps = recovery.clock.steps_seen
+        while self._held:
+            await asyncio.sleep(recovery.interval)
+            with suppress(TransportError):  # the worker's own calls report an outage
+                await recovery.survey()
+                if (seen := recovery.clock.steps_seen) != steps:
+                    await self.renew(list(self._held.values()))
+                    steps = seen
+
+    async def _readd_for_php(self) -> None:
+        after = b"0-0"
+        for _ in range(_READD_ROUNDS):
+            if not (after := await self._link.run("readd", after)):
+                break
+
     async def _tidy(self) -> None:
-        await self._link.run("tidy", " ".join(map(str, self._held)))
+        while await self._link.run("tidy", " ".join(map(str, self._held))):
+            pass
         self._unsure = False
 
     async def _tidy_soon(self) -> None:
@@ -149,3 +199,17 @@ class Consumer:
             with suppress(TransportError):  # the next fetch tries again, and so does closing
                 if self._unsure:
                     await self._tidy()
+
+
+def _stored_row(delivery: Delivery, attempts: int) -> tuple[int, int, int, str]:
+    count = wire.delivery_count(attempts, delivery.suspect)
+    return count, delivery.crashes, milliseconds(delivery.delay), delivery.type_name or ""
+
+
+def _failure_row(error: str, traceback: str, attempts: int) -> tuple[str, str, int]:
+    error, traceback = (t.encode(errors="backslashreplace").decode() for t in (error, traceback))
+    return error, traceback, attempts
+
+
+def _spare_copy(d: Delivery) -> bytes:
+    return wire.encode(Outgoing(d.body, d.headers, d.key, d.message_id or str(d.id), d.sent_at))

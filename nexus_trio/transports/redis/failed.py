@@ -62,8 +62,9 @@ def _read(entry: str, fields: list[bytes]) -> ParkedEntry:
         message = wire.decode(id, raw)
     except MessageError:
         message = Delivery(id, raw, {})
-    failed_at = int(entry.partition("-")[0]) / 1000
+    wire.note_first_id(message, original.get(b"first_id", id.encode()).decode(errors="replace"))
     return ParkedEntry(
         id, message.body, message.headers, message.key,
-        error, traceback, int(attempts), failed_at, entry,
+        error, traceback, int(attempts), wire.time_of(entry), entry,
+        message_id=message.message_id, sent_at=message.sent_at,
     )  # fmt: skip

@@ -17,6 +17,15 @@ from .settings import Settings
 
 Argument = str | bytes | int
 
+# Redis's scripts cannot import, so each is sent with the files in `lua/` that it builds on.
+_INDEXED = ("common", "index", "moves")
+_PARTS = {
+    "statistics": ("common", "index"),
+    **dict.fromkeys(["settle", "readd"], _INDEXED),
+    **dict.fromkeys(["fetch", "peek", "reclaim", "survey", "tidy"], (*_INDEXED, "repair")),
+}
+_GROUP_KEYS = ("requeued", "records", "lines", "ready", "deferred", "held", "index", "overdue")
+
 
 class Link:
     """It repeats no command, since one that got no answer may have run."""
@@ -27,7 +36,8 @@ class Link:
         self._turn = asyncio.Lock()
         self.stream = stream = settings.stream
         self.failed = f"{stream}__failed"
-        self.requeued = f"{stream}__requeued__{settings.group}"
+        group_keys = [f"{stream}__{part}__{settings.group}" for part in _GROUP_KEYS]
+        self.requeued = group_keys[0]
         options = {
             "group": settings.group,
             "names_group": settings.names_group,
@@ -38,7 +48,7 @@ class Link:
             "delete_after_ack": settings.delete_after_ack,
             "delete_after_reject": settings.delete_after_reject,
         }
-        keys = (stream, f"{stream}__queue", self.failed, self.requeued)
+        keys = (stream, f"{stream}__queue", self.failed, *group_keys)
         self._common: tuple[Argument, ...] = (len(keys), *keys, json.dumps(options))
 
     async def run(self, script: str, *args: Argument) -> Any:
@@ -121,5 +131,6 @@ def _connection(settings: Settings) -> Any:
 @functools.cache
 def _script(name: str) -> tuple[bytes, str]:
     folder = files(__package__) / "lua"
-    source = (folder / "common.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
+    parts = (*_PARTS.get(name, ["common"]), name)
+    source = b"".join((folder / f"{part}.lua").read_bytes() for part in parts)
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

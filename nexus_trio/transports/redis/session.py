@@ -14,8 +14,9 @@ from ...messenger.transport import TransportStatistics
 from . import wire
 from .consumer import BATCH, Consumer
 from .link import Link, milliseconds
-from .lookout import Lookout
+from .recovery import Recovery
 from .settings import Settings
+from .waiter import Waiter
 
 logger = logging.getLogger("nexus_trio.transports")
 
@@ -26,17 +27,18 @@ _BATCH_BYTES = 4 * 2**20
 class Session:
     def __init__(self, settings: Settings) -> None:
         # Unique, or two workers would handle each other's messages. Others read the lease from it.
-        name = (
+        self.name = name = (
             f"{settings.consumer_prefix}:{socket.gethostname()}:{os.getpid()}:"
-            f"{secrets.token_hex(4)}:nexus-trio:lease={milliseconds(settings.lease)}"
+            f"{secrets.token_hex(4)}:v2:nexus-trio:lease={milliseconds(settings.lease)}"
         )
         self.link = Link(settings, name)
-        self.consumer = Consumer(self.link)
-        self.lookout = Lookout(Link(settings, name))
+        self.recovery = Recovery(self.link, settings.lease)
+        self.consumer = Consumer(self.link, self.recovery)
+        self.waiter = Waiter(self.link, Link(settings, name), self.recovery)
         self._failed_mark, self._failed_count = b"", 0
 
     async def start(self) -> None:
-        await self.link.call("PING")
+        await self.recovery.start()
 
     async def stop(self) -> None:
         try:
@@ -46,7 +48,7 @@ class Session:
             cause = str(error) or "Redis does not answer"
             logger.warning("What is still held comes back when its lease ends: %s", cause)
         finally:
-            await self.lookout.close()
+            await self.waiter.close()
             await self.link.close()
 
     async def publish(self, batch: Sequence[Outgoing], delay: float) -> None:

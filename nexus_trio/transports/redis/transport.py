@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
 from ..._bridge.bridge import Bridge
-from ...messenger.envelope import Outgoing
+from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Transport, id_set
+from ...messenger.transport import Abilities, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedStream
@@ -16,6 +16,7 @@ from .settings import Settings
 
 
 class RedisTransport(BridgedTransport):
+    abilities = Abilities(stores_waits=True, defers=True, keeps_order=True, skips_types=True)
     session: Session
 
     def __init__(self, bridge: Bridge, settings: Settings, serializer: Serializer) -> None:
@@ -35,8 +36,16 @@ class RedisTransport(BridgedTransport):
     async def prepare(self) -> None:
         await self.get(0, 0)
 
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
+        return await self._call(self.session.consumer.get, limit, max_bytes, list(skip))
+
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
-        await self._call(self.session.lookout.wait, timeout)
+        await self._call(self.session.waiter.wait, timeout, list(skip))
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(self.session.consumer.defer, deliveries)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -3,6 +3,7 @@
 import base64
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,16 +15,28 @@ from ..plain_headers import TOMBSTONE, headers_for, key_in
 #: The body travels in a JSON string, so one that is not UTF-8 is encoded, and marked with this.
 BINARY_BODY = "X-Nexus-Body-Base64"
 
+#: A PHP worker that moves a delayed message to the stream keeps only its body and headers. So the
+#: id and the time of such a message travel in this header, as JSON.
+ORIGIN = "X-Nexus-Origin"
+
 _STEP = 1_000_000
+_LARGEST_CACHED = 8192
 
 
 class _Message(msgspec.Struct, gc=False):
     body: str
     headers: msgspec.Raw = msgspec.Raw(b"{}")
+    # Beside the headers, so that messages of one type still have the same ones.
+    nexus_id: str | None = None
+    nexus_sent_at: float | None = None
+
+
+_Origin = tuple[str | None, float | None]
 
 
 _decode = msgspec.json.Decoder(_Message).decode
 _decode_headers = msgspec.json.Decoder(dict[str, Any] | tuple[()]).decode  # PHP's empty map is []
+_decode_origin = msgspec.json.Decoder(_Origin).decode
 
 
 def encode(message: Outgoing, uniqid: str | None = None) -> bytes:
@@ -32,20 +45,26 @@ def encode(message: Outgoing, uniqid: str | None = None) -> bytes:
         text = body.decode()
     except UnicodeDecodeError:
         text, headers[BINARY_BODY] = base64.b64encode(body).decode(), "1"
-    # First, because a sorted set orders members of equal score by their bytes.
-    first = {} if uniqid is None else {"uniqid": uniqid}
+    id, sent_at = message.message_id, message.sent_at
     try:
-        return msgspec.json.encode({**first, "body": text, "headers": headers})
+        if uniqid is None:
+            fields = {"body": text, "headers": headers, "nexus_id": id, "nexus_sent_at": sent_at}
+            return msgspec.json.encode(fields)
+        headers[ORIGIN] = msgspec.json.encode((id, sent_at)).decode()
+        # First, because a sorted set orders members of equal score by their bytes.
+        return msgspec.json.encode({"uniqid": uniqid, "body": text, "headers": headers})
     except (TypeError, UnicodeError) as error:
         raise MessageError(f"the headers cannot be written as JSON: {error}") from None
 
 
 def decode(id: str, raw: bytes) -> Delivery:
+    size = len(raw)
     if raw.startswith(b"s:"):  # phpredis wraps it, as s:<length>:"...";
         raw = raw[raw.find(b'"') + 1 : -2]
     try:
         message = _decode(raw)
-        headers, key, binary = _read_headers(bytes(message.headers))
+        read = _read_headers if len(message.headers) > _LARGEST_CACHED else _read_cached_headers
+        headers, key, binary, origin = read(bytes(message.headers))
         body = message.body.encode()
         if binary:
             body = base64.b64decode(body, validate=True)
@@ -53,14 +72,37 @@ def decode(id: str, raw: bytes) -> Delivery:
         raise MessageError(
             f'the entry has no field "message" with JSON of a "body" and "headers": {error}'
         ) from None
-    return Delivery(id, None if TOMBSTONE in headers else body, headers, key)
+    delivery = Delivery(id, None if TOMBSTONE in headers else body, headers, key)
+    delivery.size = size
+    if origin is None:
+        delivery.message_id, delivery.sent_at = message.nexus_id, message.nexus_sent_at
+    else:
+        delivery.message_id, delivery.sent_at = origin
+    if delivery.sent_at is None:
+        delivery.sent_at = time_of(id)
+    return delivery
 
 
-@functools.lru_cache(maxsize=8)  # most messages repeat them
-def _read_headers(raw: bytes) -> tuple[Mapping[str, Any], bytes | None, bool]:
+def note_first_id(delivery: Delivery, first_id: str) -> None:
+    """A message that has no id of its own, and has moved, goes by the entry that it first was."""
+    if delivery.message_id is None:
+        delivery.message_id = first_id
+        with suppress(ValueError):  # another producer may have a field of that name
+            delivery.sent_at = time_of(first_id)
+
+
+def time_of(id: str) -> float:
+    return int(id.removeprefix("requeued-").partition("-")[0]) / 1000
+
+
+def _read_headers(raw: bytes) -> tuple[Mapping[str, Any], bytes | None, bool, _Origin | None]:
     headers = _decode_headers(raw) or {}
     binary = bool(headers.pop(BINARY_BODY, None))
-    return headers, key_in(headers), binary
+    origin = _decode_origin(str(headers.pop(ORIGIN))) if ORIGIN in headers else None
+    return headers, key_in(headers), binary, origin
+
+
+_read_cached_headers = functools.lru_cache(maxsize=8)(_read_headers)  # most messages repeat them
 
 
 def delivery_count(attempts: int, suspect: bool) -> int:

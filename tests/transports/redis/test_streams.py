@@ -19,6 +19,7 @@ from tests.support.brokers import (
 
 BARE = rb'{"body":"{\"number\":1,\"text\":\"caf\\u00e9\"}","headers":{"type":"Note"}}'
 WRAPPED = b's:%d:"%s";' % (len(BARE), BARE)
+HANDED_BACK = b"nexus-trio:handed-back"
 
 
 def other_group(broker):
@@ -55,7 +56,7 @@ async def test_an_unreadable_entry_is_parked_whole_and_its_neighbours_go_on(brok
     [parked] = await transport.list_failed()
     assert (parked.id, 'no field "message"' in parked.error) == (id.decode(), True)
     assert await transport.requeue_failed(None) == 1
-    assert fields(broker) == [bad]
+    assert fields(broker) == [[*bad, b"first_id", id]]
 
 
 async def test_delayed_messages_keep_their_order_and_their_duplicates(transport):
@@ -94,7 +95,7 @@ async def test_all_of_a_dead_workers_entries_are_taken_over_and_no_name_is_left(
         taken = await heir.get(200, PLENTY)
         assert numbers(taken) == list(range(101))
         assert [d.suspect for d in taken] == [True] * 100 + [False]
-        assert len(consumers(broker)) == 1
+        assert set(consumers(broker)) - {HANDED_BACK} == {heir.session.name.encode()}
         await heir.ack(taken)
     assert (consumers(broker), fields(broker)) == ([], [])
 

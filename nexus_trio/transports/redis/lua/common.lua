@@ -7,10 +7,25 @@ local group, me = options.group, options.consumer
 local args = {}
 for i = 2, #ARGV do args[i - 1] = ARGV[i] end
 
--- Holds what workers have handed back. Such an entry looks ancient, so PHP workers take it too.
+-- Redis serves nobody else during a script, so each deals with about this much at most.
+local BATCH, BATCH_BYTES = 2000, 16 * 2 ^ 20
+
+-- Holds what the group has read and no worker has. Such an entry looks ancient, so PHP workers
+-- take it too.
 local HANDED_BACK = 'nexus-trio:handed-back'
--- Two streams can hold the same id, so a delivery from the group's own stream has a prefix.
+-- Begins the names that hold retries. Each ends in a lease that outlasts its retries' waits, so a
+-- worker that knows only leases takes them late, and not early or never.
+local DEFERRED = 'nexus-trio:deferred:nexus-trio:lease='
+-- A delivery count from here up holds attempts, or marks a suspect: see wire.py.
+local SUSPECT = 1000000
+-- Two streams can hold the same id, so an entry's name is its id with this prefix.
 local PREFIX = {[stream] = '', [requeued] = 'requeued-'}
+
+-- Returns the stream and the id.
+local function locate(name)
+  if string.byte(name) == string.byte('r') then return requeued, string.sub(name, 10) end
+  return stream, name
+end
 
 local function now_ms()
   local time = redis.call('TIME')
@@ -21,6 +36,22 @@ local function field(fields, name)
   for i = 1, #fields, 2 do
     if fields[i] == name then return fields[i + 1] end
   end
+end
+
+-- Nil if the entry was trimmed or deleted.
+local function fields_of(name)
+  local key, id = locate(name)
+  local entry = redis.call('XRANGE', key, id, id)[1]
+  return entry and entry[2]
+end
+
+-- For a copy of the entry `name`. A message with no id of its own goes by its first name.
+local function with_first_id(fields, name)
+  if not field(fields, 'first_id') then
+    fields[#fields + 1] = 'first_id'
+    fields[#fields + 1] = name
+  end
+  return fields
 end
 
 local function before(a, b)
@@ -59,7 +90,13 @@ local function sources()
   return keys
 end
 
--- Leases
+-- The group's next entries, which are then pending under our name.
+local function read_new(key, count)
+  local reply = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', count, 'STREAMS', key, '>')
+  return reply and reply[1] and reply[1][2] or {}
+end
+
+-- Consumers
 
 -- In milliseconds. Our consumers carry it in their names; for any other this is nil.
 local function lease_of(consumer)
@@ -67,20 +104,26 @@ local function lease_of(consumer)
   return string.match(consumer, ':nexus%-trio:lease=(%d+)$')
 end
 
--- Pending entries that anyone may take, oldest first, as {id, consumer, idle, delivery count}.
-local function claimable(key, limit)
-  local found = {}
-  for _, holder in ipairs(redis.call('XPENDING', key, group)[4] or {}) do
-    local lease = lease_of(holder[1]) or options.foreign_lease
-    local overdue = redis.call('XPENDING', key, group, 'IDLE', lease, '-', '+', limit, holder[1])
-    for _, entry in ipairs(overdue) do found[#found + 1] = entry end
-  end
-  table.sort(found, function(a, b) return before(a[1], b[1]) end)
-  return found
+-- What it means for an entry to be pending under this name: 'queued', 'deferred' or 'held'.
+local function state_under(consumer)
+  if consumer == HANDED_BACK then return 'queued' end
+  return string.sub(consumer, 1, #DEFERRED) == DEFERRED and 'deferred' or 'held'
 end
 
-local function hand_back(key, id, ...)
-  redis.call('XCLAIM', key, group, HANDED_BACK, 0, id, 'JUSTID', 'TIME', 1, ...)
+-- The consumers that have pending entries, as {name, count}.
+local function holders(key)
+  return redis.call('XPENDING', key, group)[4] or {}
+end
+
+local function count_pending(keys)
+  local counts = {queued = 0, deferred = 0, held = 0}
+  for _, key in ipairs(keys) do
+    for _, holder in ipairs(holders(key)) do
+      local state = state_under(holder[1])
+      counts[state] = counts[state] + holder[2]
+    end
+  end
+  return counts
 end
 
 -- Deleting a consumer would drop its pending entries. A live one comes back with its next read.

@@ -1,15 +1,16 @@
--- Takes the longest wait in milliseconds, and leases nothing. Returns nothing if a fetch is worth
--- making; otherwise how long to block, and after which id in each stream.
+-- Takes the longest wait in milliseconds and a JSON list of types to skip, and leases nothing.
+-- Returns nothing if a fetch is worth making; otherwise how long to wait, and after which id in
+-- each stream there would be news.
 
-if not our_group(stream) then return {} end
+if not has_group[stream] then return {} end
 move_due()
-local after = {[requeued] = '0'}
-for _, key in ipairs(sources()) do
-  if #claimable(key, 1) > 0 then return {} end
-  after[key] = field(our_group(key), 'last-delivered-id')
-end
+open_and_compare()
+index.close()
+local wait, now, wake = tonumber(args[1]), now_ms(), index.next_wake()
+if index.sweep or wake <= now or index.ready_types(index.type_set(args[2]), 1)[1] then return {} end
 
-local wait = tonumber(args[1])
-local due, now = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2], now_ms()
-if due and tonumber(due) >= now then wait = math.min(wait, math.ceil(due - now) + 1) end
-return {wait, after[stream], after[requeued]}
+local after = {[requeued] = '0'}
+for _, key in ipairs(keys) do after[key] = field(our_group(key), 'last-delivered-id') end
+local due = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
+if due and tonumber(due) >= now then wake = math.min(wake, tonumber(due)) end
+return {math.min(wait, math.ceil(wake - now) + 1), after[stream], after[requeued]}

@@ -13,21 +13,18 @@ local function count_range(key, from, to, most)
   end
 end
 
-local ready = redis.call('ZCOUNT', delayed, '-inf', now_ms())
-local waiting, in_flight, uncounted = redis.call('ZCARD', delayed) - ready, 0, {}
+local now, pending = now_ms(), count_pending(sources())
+local due = redis.call('ZCOUNT', delayed, '-inf', now)
+  + math.min(index.count_due(now), pending.deferred)
+local ready, uncounted = pending.queued + due, {}
+local waiting = redis.call('ZCARD', delayed) + pending.deferred - due
 for _, key in ipairs({stream, requeued}) do
   local info, length = our_group(key), redis.call('XLEN', key)
   if info then
-    for _, holder in ipairs(redis.call('XPENDING', key, group)[4] or {}) do
-      if holder[1] == HANDED_BACK then
-        ready = ready + holder[2]
-      else
-        in_flight = in_flight + holder[2]
-      end
-    end
     local last = field(info, 'last-delivered-id')
     local unread = count_range(key, '(' .. last, '+', 20)
-    local read = not unread and count_range(key, '-', last, 20000)
+    local read = not unread and field(info, 'pending') <= 20000
+      and count_range(key, '-', last, 20000)
     if unread or read then
       ready = ready + (unread or length - read)
     else
@@ -40,4 +37,4 @@ end
 
 local newest = redis.call('XREVRANGE', failed, '+', '-', 'COUNT', 1)[1]
 local mark = newest and newest[1] .. ' ' .. redis.call('XLEN', failed) or ''
-return {ready, waiting, in_flight, mark, uncounted}
+return {ready, waiting, pending.held, mark, uncounted}

@@ -1,0 +1,195 @@
+-- What happens to an indexed entry. Each move changes its consumer and the index together.
+
+local function save(entries)
+  local values = {}
+  for i, e in ipairs(entries) do
+    values[2 * i - 1] = e.name
+    values[2 * i] = cmsgpack.pack(e.place, e.key, e.type, e.size, e.count, e.crashes, e.due)
+  end
+  call_with('HSET', records, values)
+end
+
+-- Gives pending entries to `consumer` with their delivery counts. XCLAIM's options follow.
+local function assign(entries, consumer, ...)
+  local batches = {[stream] = {}, [requeued] = {}}
+  for _, entry in ipairs(entries) do
+    local key, id = locate(entry.name)
+    local ids = batches[key][entry.count] or {}
+    batches[key][entry.count], ids[#ids + 1] = ids, id
+  end
+  for key, by_count in pairs(batches) do
+    for count, ids in pairs(by_count) do
+      for _, option in ipairs({'JUSTID', 'RETRYCOUNT', count, ...}) do ids[#ids + 1] = option end
+      redis.call('XCLAIM', key, group, consumer, 0, unpack(ids))
+    end
+  end
+end
+
+-- Makes the first entry on each of these entries' keys ready, if it is queued.
+local function advance(entries)
+  local seen, firsts, members = {[''] = true}, {}, {}
+  for _, entry in ipairs(entries) do
+    local key = entry.key
+    if not seen[key] then
+      seen[key] = true
+      local from = '(' .. key
+      local first = redis.call('ZRANGEBYLEX', lines, from, from .. END, 'LIMIT', '0', '1')
+      firsts[#firsts + 1] = first[1] and string.sub(first[1], NAME_AT)
+    end
+  end
+  local queued = {}
+  for i, state in ipairs(index.states(firsts)) do
+    if state == 'queued' then queued[#queued + 1] = firsts[i] end
+  end
+  for i, entry in ipairs(index.load(queued)) do members[i] = ready_member(entry) end
+  add_sorted(ready, members)
+end
+
+local function withdraw(entries, names)
+  local members = {}
+  for i, entry in ipairs(entries) do members[i] = ready_member(entry) end
+  call_with('ZREM', ready, members)
+  call_with('ZREM', deferred, names)
+end
+
+local function join_lines(entries)
+  local members = {}
+  for _, entry in ipairs(entries) do
+    if entry.key ~= '' then members[#members + 1] = line_member(entry) end
+  end
+  add_sorted(lines, members)
+end
+
+local function erase(entries)
+  local names, members = names_of(entries), {}
+  for _, entry in ipairs(entries) do
+    if entry.key ~= '' then members[#members + 1] = line_member(entry) end
+  end
+  withdraw(entries, names)
+  call_with('ZREM', lines, members)
+  call_with('SREM', held, names)
+  call_with('HDEL', records, names)
+end
+
+-- These are pending no more, so their keys go on.
+function index.forget(entries)
+  erase(entries)
+  advance(entries)
+end
+
+-- What the index would hold for a message. `key` is '' if it has none.
+function index.describe(name, message)
+  local wrapped = string.sub(message, 1, 2) == 's:' and string.find(message, '"', 1, true)
+  local ok, json = pcall(cjson.decode, wrapped and string.sub(message, wrapped + 1, -3) or message)
+  local headers = ok and type(json) == 'table' and json.headers
+  if type(headers) ~= 'table' then headers = {} end
+  local key = headers['X-Nexus-Key'] or headers['X-Nexus-Key-Base64']
+  return {
+    name = name, key = key and digest(tostring(key)) or '',
+    type = digest(type(headers.type) == 'string' and headers.type or ''),
+    size = #message, count = 1, crashes = 0, due = 0,
+  }
+end
+
+-- Puts described entries at the back of their keys. Each must then be held, queued or deferred.
+function index.add(entries)
+  if #entries == 0 then return end
+  local stale = index.find(names_of(entries)) -- a group that was made anew reads them again
+  index.allow_writes()
+  index.forget(stale)
+  for _, entry in ipairs(entries) do
+    entry.place = place_of(entry.name)
+    if entry.key ~= '' then
+      local last = index.last_place(entry.key)
+      if last then -- ids from two streams need not be in the order of reading
+        local ms, number = struct.unpack('>dd', entry.place)
+        local last_ms, last_number = struct.unpack('>dd', last)
+        if ms < last_ms or ms == last_ms and number <= last_number then
+          entry.place = struct.pack('>dd', last_ms, last_number + 1)
+        end
+      end
+      last_places[entry.key] = entry.place
+    end
+  end
+  save(entries)
+  join_lines(entries)
+end
+
+-- Like `load`, but adds those that are not indexed. False is for one that is not in its stream.
+function index.load_or_add(names)
+  local entries, new = index.load(names), {}
+  for i, name in ipairs(names) do
+    local fields = not entries[i] and fields_of(name)
+    if fields then
+      entries[i] = index.describe(name, field(fields, 'message') or '')
+      new[#new + 1] = entries[i]
+    end
+  end
+  index.add(new)
+  return entries
+end
+
+-- Stores changed fields. A ready entry must not change its type.
+function index.update(entries)
+  index.allow_writes()
+  save(entries)
+end
+
+-- A held entry was copied, and the copy takes its place.
+function index.rename(entry, name)
+  erase({entry})
+  entry.name = name
+  save({entry})
+  join_lines({entry})
+end
+
+-- These are with a worker.
+function index.hold(entries)
+  local names = names_of(entries)
+  withdraw(entries, names)
+  call_with('SADD', held, names)
+end
+
+function index.queue(entries)
+  local names, unkeyed = names_of(entries), {}
+  assign(entries, HANDED_BACK, 'TIME', 1)
+  call_with('SREM', held, names)
+  call_with('ZREM', deferred, names)
+  for _, entry in ipairs(entries) do
+    if entry.key == '' then unkeyed[#unkeyed + 1] = ready_member(entry) end
+  end
+  add_sorted(ready, unkeyed)
+  advance(entries)
+end
+
+-- They wake when they are `due`, or else `at_once`, to do their waiting in a worker.
+function index.defer(entries, at_once)
+  local now, names, by_lease, scored = now_ms(), names_of(entries), {}, {}
+  for i, entry in ipairs(entries) do
+    local _, power = math.frexp(math.max(entry.due - now, 1000))
+    by_lease[power] = by_lease[power] or {}
+    table.insert(by_lease[power], entry)
+    scored[2 * i - 1], scored[2 * i] = at_once and '0' or entry.due, entry.name
+  end
+  for power, some in pairs(by_lease) do
+    assign(some, DEFERRED .. string.format('%.0f', 2 ^ power))
+  end
+  withdraw(entries, names)
+  call_with('SREM', held, names)
+  call_with('ZADD', deferred, scored)
+end
+
+-- Queues pending entries, given as XPENDING lists them, whose holder has no say in it.
+function index.take_back(key, pending)
+  local names, found = {}, {}
+  for i, each in ipairs(pending) do names[i] = PREFIX[key] .. each[1] end
+  for i, entry in ipairs(index.load_or_add(names)) do
+    if entry then
+      entry.count, found[#found + 1] = pending[i][4], entry
+    else
+      redis.call('XACK', key, group, pending[i][1])
+    end
+  end
+  index.update(found)
+  index.queue(found)
+end

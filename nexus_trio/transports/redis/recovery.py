@@ -1,0 +1,48 @@
+"""Taking over what dead workers held, and checking the index against what others have done."""
+
+import asyncio
+import math
+import time
+
+from .clock import ServerClock, grace
+from .link import Link
+
+
+class Recovery:
+    def __init__(self, link: Link, lease: float) -> None:
+        self.clock = ServerClock()
+        #: Seconds between surveys.
+        self.interval = grace(lease) / 4
+        self._link = link
+        self._turn = asyncio.Lock()
+        self._next_survey = -math.inf
+        # The arguments of reclaim.lua, for each holder whose lease the last survey found over.
+        self._expired: list[tuple[bytes, bytes, int, int]] = []
+
+    async def start(self) -> None:
+        """Begin to watch the server's clock."""
+        asked = time.monotonic()
+        seconds, microseconds = map(int, await self._link.call("TIME"))
+        self.clock.note(seconds + microseconds / 1e6, asked, time.monotonic())
+
+    async def survey(self) -> None:
+        """Read the server's clock and look the group over, if it is time to."""
+        async with self._turn:
+            if (asked := time.monotonic()) < self._next_survey:
+                return
+            now, since, overdue, repaired = await self._link.run("survey")
+            self.clock.note(now / 1000, asked, answered := time.monotonic())
+            self._next_survey = answered + (0 if repaired else self.interval)
+            self._expired = [
+                (stream, holder, lease, round(cutoff * 1000))
+                for stream, holder, lease in overdue
+                if (cutoff := self.clock.expired_before(lease / 1000, since / 1000)) is not None
+            ]
+
+    async def reclaim(self) -> None:
+        """Queue what is held on leases that are over. A late holder keeps it until this asks."""
+        await self.survey()
+        while self._expired:
+            holder = self._expired.pop()
+            while await self._link.run("reclaim", *holder):
+                pass

@@ -122,7 +122,7 @@ class Kafka(Broker):
 
         async def evict():
             coordinator = transport.session._member._consumer._coordinator
-            await transport.session._member.commit()
+            await transport.session._member.assignment.commit()
             await coordinator._stop_heartbeat_task()
             await coordinator._send_req(LeaveGroupRequest(self.group, coordinator.member_id))
 

@@ -14,6 +14,7 @@ from ...kafka._connections import keep_passwords_out_of_the_log
 from ...messenger.errors import MessageError, TransportError
 from .ledger import Ledger
 from .lifetime import forget, start, stop
+from .metadata import restore
 from .records import Draft
 from .settings import Settings
 
@@ -94,7 +95,7 @@ class Clients:
                     raise
                 await asyncio.sleep(0.1)
             else:
-                return {tp: Ledger.restore(*at) for tp, at in committed.items() if at.offset >= 0}
+                return {tp: restore(*at) for tp, at in committed.items() if at.offset >= 0}
 
     @asynccontextmanager
     async def reader(self) -> AsyncIterator[Any]:
@@ -126,7 +127,7 @@ class Clients:
             for draft in drafts:
                 deliveries.append(
                     await producer.send(
-                        topic, draft.value, draft.key, partition, None, draft.headers
+                        topic, draft.value, draft.key, partition, draft.timestamp_ms, draft.headers
                     )
                 )
             for delivery in deliveries:

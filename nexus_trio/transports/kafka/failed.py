@@ -19,7 +19,18 @@ from ...messenger.errors import TransportError
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page
 from .clients import Clients, talking_to
-from .records import Draft, Headers, Note, Record, noted, read_headers, take_note
+from .records import (
+    Draft,
+    Headers,
+    Note,
+    Record,
+    identified,
+    noted,
+    own_headers,
+    read_headers,
+    size_of_headers,
+    take_note,
+)
 from .settings import LARGEST_RECORD
 
 logger = logging.getLogger("nexus_trio.kafka")
@@ -31,6 +42,16 @@ _NOTE_BYTES = 64 * 2**10  # ample for a capped error and traceback
 class ParkedRecord(FailedMessage):
     offset: int = attrs.field(repr=False)
     raw_headers: Headers = attrs.field(repr=False)
+
+
+def _parked(record: Record, note: Note) -> ParkedRecord:
+    headers, message_id, sent_at = read_headers(record.headers)
+    message_id = message_id or note.id
+    return ParkedRecord(
+        note.id, record.value, headers, record.key, note.error, note.traceback, note.attempts,
+        note.failed_at, record.offset, identified(record.headers, message_id, sent_at),
+        message_id=message_id, sent_at=sent_at,
+    )  # fmt: skip
 
 
 class FailedTopic:
@@ -104,12 +125,14 @@ class FailedTopic:
     async def park(self, failures: Sequence[Failure]) -> None:
         drafts = []
         for failure in failures:
-            delivery, record = failure.delivery, failure.delivery.receipt[1]
+            delivery = failure.delivery
             note = self._note(
                 "parked", id=str(delivery.id), error=failure.error, traceback=failure.traceback,
                 attempts=delivery.attempts, failed_at=time.time(),
             )  # fmt: skip
-            drafts.append(noted(note, record.value, record.key, record.headers))
+            message_id = delivery.message_id or note.id
+            headers = identified(own_headers(delivery), message_id, delivery.sent_at)
+            drafts.append(noted(note, delivery.body, delivery.key, headers))
         await self._write(drafts)
 
     async def count(self) -> tuple[int, int]:
@@ -133,12 +156,8 @@ class FailedTopic:
                 while offset < record.offset:  # it has expired
                     offset = next(wanted)
                 if record.offset == offset and (note := self._take_note(record)):
-                    parked = ParkedRecord(
-                        note.id, record.value, read_headers(record.headers), record.key,
-                        note.error, note.traceback, note.attempts, note.failed_at, offset,
-                        record.headers,
-                    )  # fmt: skip
-                    page.add(parked, len(record.value or b""))
+                    size = len(record.value or b"") + len(record.key or b"")
+                    page.add(_parked(record, note), size + size_of_headers(record.headers))
                     if page.full:
                         break
             else:

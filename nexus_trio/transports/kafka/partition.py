@@ -1,177 +1,221 @@
 """One partition, for as long as one assignment lasts. No I/O here."""
 
-import bisect
+import logging
+import time
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
+import msgspec
 from aiokafka import OffsetAndMetadata, TopicPartition
 
 from ...messenger.envelope import Delivery
-from .ledger import MAX_METADATA, Ledger
-from .records import Headers, Record, read_headers
+from .budget import MAX_METADATA, MESSAGE_BITS, fit, gap_bits
+from .ledger import NO_HISTORY, History, Ledger
+from .records import Record, deliveries_of
 
-# How far the horizon runs ahead, so that a trickle of messages never waits for a commit.
-_LEAD = 8
+logger = logging.getLogger("nexus_trio.kafka")
 
 
 class Partition:
-    """A delivery's receipt is its partition and its record, so a late one finds no new owner.
+    """A delivery's receipt starts with its partition and offset, so a late one finds no new owner.
 
-    Nothing is delivered at or above the committed *horizon*. A clean end takes the horizon away.
-    So a new owner that finds one knows of the crash, and knows which messages to suspect.
+    Each commit calls what the receiver holds suspect, and the one at a clean end does not. Nothing
+    is handed over before such a commit, so after a crash the suspects are exactly what was held.
     """
 
     def __init__(self, name: TopicPartition, ledger: Ledger, id_prefix: str) -> None:
         self.name = name
         self.ledger = ledger
-        self.buffer: deque[Record] = deque()
+        #: What is fetched or handed back, by offset.
+        self.buffer: deque[Delivery] = deque()
         self.buffered_bytes = 0
         #: How many deliveries are not settled yet.
-        self.out = 0
+        self.held = 0
         self.owned = True
         self.delivering = True
-        #: The ledger is close to what a commit can hold, so it must not take more.
-        self.crowded = False
-        self.changes, self._saved_changes = 1, 0
-        self._horizon = self._saved_horizon = 0
+        self._ending = False
+        self._changes, self._saved_changes = 1, 0
         self._id_prefix = id_prefix
-        self._returned: list[Delivery] = []  # by offset
         self._awaited = deque(ledger.pending)  # left by the last owner, and not fetched yet
-        self._headers: tuple[Headers, Mapping[str, Any]] = ((), {})
+        self._discarded_from: int | None = None
+        _, self._room, self._precision, _ = fit(ledger, 0)
+        self._warned = False
 
     # From the broker
 
-    def receive(self, records: list[Record]) -> None:
+    def receive(self, records: list[Record], timestamps: bool = True) -> int:
+        """Buffer those that are not finished. Returns the bytes of them all."""
+        deliveries = deliveries_of(records, self, self._id_prefix, timestamps)
+        size = kept = sum([delivery.size for delivery in deliveries])
         if records and records[0].offset < self.ledger.frontier:
-            records = [record for record in records if not self.ledger.is_finished(record.offset)]
-        for record in records if self._awaited else ():
-            self._give_up_below(record.offset)
-            if self._awaited and self._awaited[0] == record.offset:
+            deliveries = [d for d in deliveries if not self.ledger.is_finished(d.receipt[1])]
+            kept = sum(delivery.size for delivery in deliveries)
+        for delivery in deliveries if self._awaited else ():
+            self._give_up_below(offset := delivery.receipt[1])
+            if self._awaited and self._awaited[0] == offset:
                 self._awaited.popleft()
-        self.buffer.extend(records)
-        self.buffered_bytes += sum([len(record.value or b"") for record in records])
+        self.buffer.extend(deliveries)
+        self.buffered_bytes += kept
+        self._discarded_from = None
+        return size
 
     def reached(self, position: int) -> None:
         """The broker has nothing more for us below `position`: gaps need no finishing."""
         self._give_up_below(position)
         if not self.buffer and position > self.ledger.frontier:
             self.ledger.frontier = position
-            self.changes += 1
+            self._changes += 1
 
     @property
     def next_wanted(self) -> int:
         """While reading up to the frontier, the next offset that is not known to be finished."""
         return self._awaited[0] if self._awaited else self.ledger.frontier
 
+    def discard_buffer(self) -> int:
+        """Make room while it is `blocked`. Returns the offset to read from again."""
+        offset: int = self.buffer[0].receipt[1]
+        self._discarded_from = offset
+        self.buffer.clear()
+        self.buffered_bytes = 0
+        return offset
+
     def _give_up_below(self, offset: int) -> None:
         while self._awaited and self._awaited[0] < offset:  # compacted or deleted meanwhile
             self.ledger.finish(self._awaited.popleft())
-            self.changes += 1
+            self._changes += 1
 
     # To the receiver
 
     @property
-    def may_grow(self) -> bool:
-        """Fetching what the ledger already holds costs it nothing."""
-        return self.delivering and (not self.crowded or bool(self._awaited))
-
-    def available(self) -> int:
-        if not self.delivering or not (self.buffer or self._returned):
-            return 0
-        # In an outage the receiver recalls by itself. Those may yet come back, and must go first.
-        if self.out and any(d.recalled for d in self.ledger.pending.values() if d is not None):
-            return 0
-        if not self.crowded:
-            return len(self._returned) + len(self.buffer)
-        return len(self._returned) + sum(r.offset < self.ledger.frontier for r in self.buffer)
-
-    def reserve(self, count: int) -> bool:
-        """Move the horizon past the next `count` messages. True if that must be committed first."""
-        if (fresh := count - len(self._returned)) <= 0:
+    def blocked(self) -> bool:
+        """It has a message to give, and its commit has no room for one more."""
+        offset = self.buffer[0].receipt[1] if self.buffer else self._discarded_from
+        if offset is None or not self.delivering or (gap := offset - self.ledger.frontier) < 0:
             return False
-        last: int = self.buffer[fresh - 1].offset
-        if last + _LEAD >= self._horizon:
-            self._horizon = last + _LEAD + 1
-            self.changes += 1
-        return last >= self._saved_horizon
+        return bool(MESSAGE_BITS + (gap and gap_bits(gap)) > self._room)
+
+    def why_blocked(self) -> str:
+        now, ledger = time.monotonic(), self.ledger
+        waiting = sum(history.due > now for history in ledger.histories.values())
+        return (
+            f"partition {self.name.partition} of {self.name.topic} has filled the {MAX_METADATA:,} "
+            f"bytes of Kafka's commit metadata with {len(ledger.pending):,} unfinished messages "
+            f"from offset {ledger.offset} on ({waiting:,} wait for a retry, and "
+            f"{len(ledger.pending) - waiting:,} for their key or their handler); it goes on as "
+            "they finish, so fix what holds them up, shorten the retry delays, or add partitions"
+        )
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.buffer) and not self.blocked and not self._has_recalled()
 
     def take(self, count: int, max_bytes: int) -> tuple[list[Delivery], int]:
-        """Deliver up to `count` messages. Also returns how much of `max_bytes` is left."""
+        """Up to `count` messages, to hand over after a commit, and what is left of `max_bytes`."""
         taken: list[Delivery] = []
         ledger, pending, buffer = self.ledger, self.ledger.pending, self.buffer
-        while self._returned and len(taken) < count and max_bytes > 0:
-            taken.append(delivery := self._returned.pop(0))
-            pending[delivery.receipt[1].offset] = delivery
-            max_bytes -= len(delivery.body or b"")
-
-        room, offset = max_bytes, -1
-        for _ in range(min(count - len(taken), len(buffer))):
-            if max_bytes <= 0 or buffer[0].offset >= self._saved_horizon:
+        frontier, room, left = ledger.frontier, self._room, max_bytes
+        for _ in range(min(count, len(buffer))):
+            if left <= 0:
                 break
-            record = buffer.popleft()
-            offset = record.offset
-            if record.headers != self._headers[0]:  # most records repeat the last one's
-                self._headers = (record.headers, read_headers(record.headers))
-            pending[offset] = delivery = Delivery(
-                f"{self._id_prefix}{offset}", record.value, self._headers[1], record.key,
-                ledger.attempts.get(offset, 0), offset < ledger.suspect_below, (self, record),
-            )  # fmt: skip
+            if (offset := buffer[0].receipt[1]) >= frontier:
+                cost = MESSAGE_BITS
+                if offset > frontier:
+                    cost += gap_bits(offset - frontier)
+                if cost > room:
+                    break
+                room -= cost
+                frontier = offset + 1
+            pending[offset] = delivery = buffer.popleft()
             taken.append(delivery)
-            max_bytes -= len(record.value or b"")
-        self.buffered_bytes -= room - max_bytes
-        ledger.frontier = max(ledger.frontier, offset + 1)
-        self.out += len(taken)
-        return taken, max_bytes
+            left -= delivery.size
+        if ledger.histories or ledger.tail_end > ledger.frontier:
+            self._add_histories(taken)
+        ledger.frontier, self._room = frontier, room
+        self.buffered_bytes -= max_bytes - left
+        self.held += len(taken)
+        self._changes += 1
+        return taken, left
+
+    def _add_histories(self, deliveries: list[Delivery]) -> None:
+        ledger, now = self.ledger, time.monotonic()
+        for delivery in deliveries:
+            if ledger.frontier <= (offset := delivery.receipt[1]) < ledger.tail_end:
+                ledger.record(offset, ledger.tail)
+            history = ledger.histories.get(offset, NO_HISTORY)
+            delivery.attempts, delivery.crashes, delivery.suspect, due = history
+            delivery.delay = max(due - now, 0)
+
+    def may_hand_over(self, taken: list[Delivery]) -> bool:
+        """False if these would overtake what was handed back or recalled since they were taken."""
+        overtaking = self.buffer and self.buffer[0].receipt[1] < taken[-1].receipt[1]
+        return self.delivering and not overtaking and not self._has_recalled()
+
+    def _has_recalled(self) -> bool:
+        # In an outage the receiver recalls by itself. Those may yet come back, and must go first.
+        return any(d.recalled for d in self.ledger.pending.values() if d is not None)
+
+    def put_back(self, deliveries: Iterable[Delivery]) -> None:
+        """Deliver these again, with the history that was last recorded for them."""
+        again = []
+        for delivery in filter(self.holds, deliveries):
+            self.ledger.pending[delivery.receipt[1]] = None
+            again.append(msgspec.structs.replace(delivery, **_AS_FETCHED))
+        self.held -= len(again)
+        self._changes += 1
+        if self.delivering:
+            self.buffer = deque(sorted([*again, *self.buffer], key=lambda d: d.receipt[1]))
+            self.buffered_bytes += sum(delivery.size for delivery in again)
 
     # From the receiver. Each may come twice, if the commit that followed it failed.
 
     def holds(self, delivery: Delivery) -> bool:
-        return self.ledger.pending.get(delivery.receipt[1].offset) is delivery
+        return self.ledger.pending.get(delivery.receipt[1]) is delivery
 
-    def finish(self, delivery: Delivery) -> None:
-        if self.holds(delivery):
-            self.ledger.finish(delivery.receipt[1].offset)
-            self.out -= 1
-            self.changes += 1
+    def finish(self, deliveries: list[Delivery]) -> None:
+        pending, finish = self.ledger.pending, self.ledger.finish
+        for delivery in deliveries:
+            if pending.get(offset := delivery.receipt[1]) is delivery:
+                finish(offset)
+                self.held -= 1
+                self._changes += 1
 
-    def touch(self, delivery: Delivery) -> None:
-        self.changes += 1
+    def touch(self, deliveries: list[Delivery]) -> None:
+        self._changes += 1
 
-    def hand_back(self, delivery: Delivery) -> None:
-        if not self.holds(delivery):
-            return
-        offset, d = delivery.receipt[1].offset, delivery
-        self.record_attempts(delivery, delivery.attempts)
-        if delivery.suspect:
-            self.ledger.suspect_below = max(self.ledger.suspect_below, offset + 1)
-        self.ledger.pending[offset] = None
-        self.out -= 1
-        again = Delivery(d.id, d.body, d.headers, d.key, d.attempts, d.suspect, d.receipt)
-        bisect.insort(self._returned, again, key=lambda each: each.receipt[1].offset)
+    def hand_back(self, deliveries: list[Delivery]) -> None:
+        self.record((delivery, delivery.attempts) for delivery in deliveries)
+        self.put_back(deliveries)
 
-    def record_attempts(self, delivery: Delivery, attempts: int) -> None:
-        if self.holds(delivery):
-            offset = delivery.receipt[1].offset
-            self.ledger.attempts.pop(offset, None)
-            if attempts:
-                self.ledger.attempts[offset] = attempts
-            self.changes += 1
+    def record(self, attempts: Iterable[tuple[Delivery, int]]) -> None:
+        now = time.monotonic()
+        for delivery, count in attempts:
+            if self.holds(delivery):
+                due = now + delivery.delay if delivery.delay > 0 else 0
+                history = History(count, delivery.crashes, delivery.suspect, due)
+                self.ledger.record(delivery.receipt[1], history)
+                self._changes += 1
 
     # Commits
 
     @property
     def unsaved(self) -> bool:
-        return self.changes != self._saved_changes
+        return self._changes != self._saved_changes
 
-    def snapshot(self) -> tuple[OffsetAndMetadata, tuple[int, int]]:
+    def snapshot(self) -> tuple[OffsetAndMetadata, int]:
         """What to commit, and what to pass to `saved` once that is done."""
-        metadata = self.ledger.save(max(self.ledger.suspect_below, self._horizon))
-        self.crowded = len(metadata) > MAX_METADATA // 2
-        return OffsetAndMetadata(self.ledger.offset, metadata), (self.changes, self._horizon)
+        held = 0 if self._ending else self.held
+        metadata, self._room, self._precision, exact = fit(self.ledger, held, self._precision)
+        if not exact and not self._warned:
+            self._warned = True
+            logger.warning(
+                "The counts of %d unfinished messages of %s-%d differ too much to fit a commit. "
+                "Its next owner may find some rounded up, and repeat some finished messages",
+                len(self.ledger.pending), *self.name,
+            )  # fmt: skip
+        return OffsetAndMetadata(self.ledger.offset, metadata), self._changes
 
-    def saved(self, state: tuple[int, int]) -> None:
-        self._saved_changes, self._saved_horizon = state
+    def saved(self, changes: int) -> None:
+        self._saved_changes = changes
 
     # The end
 
@@ -184,12 +228,14 @@ class Partition:
                 delivery.recalled = True
 
     def end_cleanly(self) -> None:
-        self._horizon = 0
-        self.changes += 1
+        self._ending = True
+        self._changes += 1
 
     def disown(self) -> None:
         self.stop_delivering()
         self.owned = False
-        # Deliveries point back here, and such a cycle would keep all their records in memory.
-        self._returned.clear()
+        # Deliveries point back here, and such a cycle would keep all their bodies in memory.
         self.ledger.pending.clear()
+
+
+_AS_FETCHED = {"attempts": 0, "crashes": 0, "suspect": False, "delay": 0, "recalled": False}

@@ -5,19 +5,23 @@ That topic is a log like any other, so the failed store is kept as its history: 
 the message itself again. The group reads it from there, so no other group sees it twice.
 """
 
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from ...messenger.envelope import text_or_bytes
+from ...messenger.envelope import Delivery, Outgoing, text_or_bytes
 from ...messenger.errors import MessageError
 
 Record: TypeAlias = Any  # aiokafka's ConsumerRecord
 Headers: TypeAlias = Sequence[tuple[str, bytes | None]]
 
 NOTE_HEADER = "X-Nexus-Failed"
+ID_HEADER = "X-Nexus-Message-Id"
+#: The time of sending, in seconds since the epoch, where the record's timestamp is not that.
+SENT_AT_HEADER = "X-Nexus-Sent-At"
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -44,6 +48,7 @@ class Draft(msgspec.Struct):
     value: bytes | None
     key: bytes | None
     headers: Headers
+    timestamp_ms: int | None = None
 
 
 def noted(note: Note, value: bytes | None, key: bytes | None, headers: Headers) -> Draft:
@@ -93,12 +98,92 @@ def parked_again(stray: Record) -> Draft:
     return noted(note, None if old.null else stray.value, stray.key, stray.headers[:-1])
 
 
-def read_headers(headers: Headers) -> dict[str, Any]:
-    return {name: text_or_bytes(value) for name, value in headers}
+def drafts_of(batch: Sequence[Outgoing]) -> list[Draft]:
+    now, drafts = time.time(), []
+    for message in batch:
+        if message.body is None and message.key is None:
+            raise MessageError("a tombstone needs a key")
+        # Retention goes by the timestamp, so an old one could have the record deleted unread.
+        sent_at, timestamp = message.sent_at, now
+        if sent_at is not None and abs(now - sent_at) < 1:
+            timestamp = sent_at
+            sent_at = None
+        headers = identified(_encoded(message.headers), message.message_id, sent_at)
+        drafts.append(Draft(message.body, message.key, headers, int(timestamp * 1000)))
+    return drafts
 
 
-def write_headers(headers: Mapping[str, Any]) -> Headers:
-    return list(_encoded(headers))
+def identified(
+    own: Iterable[tuple[str, bytes | None]], message_id: str | None, sent_at: float | None
+) -> Headers:
+    """A message's own headers, and then those that say which message it is."""
+    headers = [header for header in own if header[0] not in (ID_HEADER, SENT_AT_HEADER)]
+    if sent_at is not None:
+        headers.append((SENT_AT_HEADER, str(sent_at).encode()))
+    if message_id is not None:
+        headers.append((ID_HEADER, message_id.encode()))
+    return headers
+
+
+def deliveries_of(
+    records: Iterable[Record], owner: object, id_prefix: str, timestamps: bool
+) -> list[Delivery]:
+    """`timestamps` says whether a record's timestamp is its message's time of sending.
+
+    A receipt is `owner`, the offset, and the record's headers if a mapping cannot hold them.
+    """
+    deliveries = []
+    last: Headers | None = None
+    for record in records:
+        raw, value, key, offset = record.headers, record.value, record.key, record.offset
+        raw_id = None
+        if raw and raw[-1][0] == ID_HEADER:
+            raw_id, raw = raw[-1][1], raw[:-1]
+        if raw != last:  # apart from the id, most records repeat the last one's
+            last, (headers, inner_id, sent_at) = raw, read_headers(raw)
+            repeated = raw if len(dict(raw)) < len(raw) else None
+            header_bytes = size_of_headers(raw)
+        size, message_id, stamp = header_bytes, inner_id, sent_at
+        if value:
+            size += len(value)
+        if key:
+            size += len(key)
+        if raw_id:
+            size += len(raw_id)
+            message_id = raw_id.decode("utf-8", "backslashreplace")
+        if stamp is None and timestamps and (record.timestamp or 0) > 0:
+            stamp = record.timestamp / 1000
+        deliveries.append(
+            Delivery(
+                f"{id_prefix}{offset}", value, headers, key, 0, False, (owner, offset, repeated),
+                False, message_id, stamp, size,
+            )
+        )  # fmt: skip
+    return deliveries
+
+
+def own_headers(delivery: Delivery) -> Headers:
+    """As the record had them."""
+    return delivery.receipt[2] or list(_encoded(delivery.headers))
+
+
+def read_headers(raw: Headers) -> tuple[dict[str, Any], str | None, float | None]:
+    """The message's own headers, and its id and its time of sending if headers give them."""
+    values = dict(raw)
+    message_id = (values.pop(ID_HEADER, None) or b"").decode(errors="backslashreplace")
+    sent_at = _seconds(values.pop(SENT_AT_HEADER, None))
+    return {name: text_or_bytes(v) for name, v in values.items()}, message_id or None, sent_at
+
+
+def _seconds(text: bytes | None) -> float | None:
+    try:
+        return float(text) if text and math.isfinite(float(text)) else None
+    except ValueError:
+        return None
+
+
+def size_of_headers(raw: Headers) -> int:
+    return sum([len(name) + len(value or b"") for name, value in raw])
 
 
 def _encoded(headers: Mapping[str, Any]) -> Iterable[tuple[str, bytes | None]]:

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from ...messenger.envelope import Delivery, Outgoing
-from ...messenger.errors import MessageError
 from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
+from .assignment import Settlement
 from .clients import Clients, talking_to
 from .failed import FailedTopic
 from .ledger import Ledger
 from .member import Member
 from .partition import Partition
-from .records import Draft, write_headers
+from .records import drafts_of
 from .settings import Settings
 
 
@@ -43,10 +43,7 @@ class Session:
             self._prepared = True
 
     async def publish(self, batch: Sequence[Outgoing]) -> None:
-        if any(message.body is None and message.key is None for message in batch):
-            raise MessageError("a tombstone needs a key")
-        drafts = [Draft(m.body, m.key, write_headers(m.headers)) for m in batch]
-        await self.clients.write(self._settings.topic, drafts)
+        await self.clients.write(self._settings.topic, drafts_of(batch))
 
     async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
         member = await self._join()
@@ -54,10 +51,15 @@ class Session:
             self._member, self._prepared = None, False
             await asyncio.shield(member.close())
             raise member.fatal
-        return await member.get(limit, max_bytes)
+        return await member.assignment.get(limit, max_bytes)
 
     async def wait(self) -> None:
         await (await self._join()).wait()
+
+    def blocked_by(self) -> str | None:
+        """The one method that is safe to call from Trio's thread."""
+        member = self._member
+        return None if member is None else member.assignment.blocked_by
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._settle(deliveries, Partition.finish)
@@ -76,11 +78,11 @@ class Session:
         return await self._settle(deliveries, Partition.hand_back)
 
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        """Heartbeats keep the partitions. A commit proves that they do."""
-        return await self._settle(deliveries, Partition.touch)
+        member = self._member
+        return deliveries if member is None else await member.assignment.renew(deliveries)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        await self._settle(list(attempts), lambda owner, d: owner.record_attempts(d, attempts[d]))
+        await self._settle(list(attempts), lambda p, its: p.record((d, attempts[d]) for d in its))
 
     async def statistics(self) -> TransportStatistics:
         settings = self._settings
@@ -104,7 +106,6 @@ class Session:
             self._member = Member(self.clients, self._on_recall)
         return self._member
 
-    async def _settle(
-        self, deliveries: Sequence[Delivery], how: Callable[[Partition, Delivery], None]
-    ) -> Sequence[Delivery]:
-        return deliveries if self._member is None else await self._member.settle(deliveries, how)
+    async def _settle(self, deliveries: Sequence[Delivery], how: Settlement) -> Sequence[Delivery]:
+        member = self._member
+        return deliveries if member is None else await member.assignment.settle(deliveries, how)

@@ -29,9 +29,10 @@ _DEFAULTS = {
     "client_id": "nexus-trio",
     "heartbeat_interval_ms": 500,
     "session_timeout_ms": 10_000,
+    "max_poll_interval_ms": 300_000,
     "max_batch_size": 256 * 2**10,
     "max_request_size": LARGEST_RECORD,
-    "fetch_max_bytes": 16 * 2**20,
+    "fetch_max_bytes": 4 * 2**20,
     "sasl_mechanism": "PLAIN",  # as in its clients; a bare connection has no default
 }
 _FIXED = {"enable_auto_commit": False, "enable_idempotence": True, "acks": "all"}
@@ -92,6 +93,17 @@ class Settings:
     @property
     def brokers(self) -> str:
         return ",".join(self.client["bootstrap_servers"])
+
+    @property
+    def membership_timeout(self) -> float:
+        """The shortest silence, in seconds, after which a member may lose its partitions."""
+        names = ("session_timeout_ms", "rebalance_timeout_ms", "max_poll_interval_ms")
+        return float(min(self.client[name] for name in names) / 1000)
+
+    @property
+    def lease(self) -> float:
+        """The rest of the timeout is how long one heartbeat serves as proof of membership."""
+        return 0.8 * self.membership_timeout
 
     def arguments_for(self, client: Any, **changes: Any) -> dict[str, Any]:
         known = inspect.signature(client).parameters

@@ -8,7 +8,7 @@ from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Transport, id_set
+from ...messenger.transport import Abilities, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedPass
@@ -18,10 +18,11 @@ from .settings import Settings
 
 class KafkaTransport(BridgedTransport):
     session: Session
+    abilities = Abilities(stores_waits=True, shares_work=False)
 
     def __init__(self, bridge: Bridge, settings: Settings, serializer: Serializer) -> None:
         super().__init__(bridge, serializer, settings.max_message_size)
-        self.lease = settings.client["session_timeout_ms"] / 1000
+        self.lease = settings.lease
         self.attributes = {
             "messaging.system": "kafka",
             "messaging.destination.name": settings.topic,
@@ -39,6 +40,9 @@ class KafkaTransport(BridgedTransport):
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait)
+
+    def blocked_by(self) -> str | None:
+        return self.session.blocked_by()
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -1,131 +1,107 @@
-"""Ledger and Partition against a plain model, and the stored formats. No broker is needed."""
+"""A partition against a plain model, and the stored formats. No broker is needed."""
 
 import gc
 import random
+import time
 import weakref
 from types import SimpleNamespace
 
 import pytest
-from aiokafka import TopicPartition
 
 from nexus_trio import ConfigurationError
-from nexus_trio.transports.kafka.ledger import MAX_METADATA, Ledger
-from nexus_trio.transports.kafka.partition import Partition
-from nexus_trio.transports.kafka.records import Note, take_note
-
-
-class Owner:
-    """Drives a partition as a member does, from what the last owner committed."""
-
-    def __init__(self, log, commit):
-        self.partition = Partition(TopicPartition("t", 0), Ledger.restore(*commit), "")
-        self.unread = [offset for offset in log if offset >= commit[0]]
-        self.committed, self.held = commit, []
-
-    def fetch(self, count):
-        if self.partition.may_grow and self.unread:
-            batch, self.unread = self.unread[:count], self.unread[count:]
-            self.partition.receive(
-                [SimpleNamespace(offset=o, value=b"x", key=None, headers=()) for o in batch]
-            )
-            self.partition.reached(batch[-1] + 1)
-
-    def get(self, limit):
-        if not (count := min(limit, self.partition.available())):
-            return []
-        if self.partition.reserve(count):
-            self.commit()
-        taken, _ = self.partition.take(count, 2**30)
-        self.held += taken
-        return taken
-
-    def commit(self):
-        self.committed, state = self.partition.snapshot()
-        self.partition.saved(state)
-        assert len(self.committed[1].encode()) <= MAX_METADATA
-
-    def drain(self):
-        """Finish all that comes, until nothing does. Returns the offsets."""
-        finished = []
-        while True:
-            self.fetch(500)
-            self.get(500)
-            if not self.held and not (self.partition.may_grow and self.unread):
-                return finished
-            while self.held:
-                self.partition.finish(delivery := self.held.pop())
-                finished.append(int(delivery.id))
-            self.commit()
+from nexus_trio.transports.kafka import columns
+from nexus_trio.transports.kafka.ledger import History
+from nexus_trio.transports.kafka.metadata import restore
+from nexus_trio.transports.kafka.records import Note, deliveries_of, take_note
+from tests.transports.kafka.owner import Owner, offsets, record
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_history_skips_an_unfinished_offset_or_repeats_a_committed_one(seed):
+def test_each_owner_finds_exactly_what_the_last_one_committed(seed):
     rng = random.Random(seed)
     log = [offset for offset in range(400) if rng.random() < 0.8]
-    owner, finished, durable, suspects = Owner(log, (0, "")), set(), set(), set()
-    for _ in range(400):
-        step = rng.choices(["fetch", "get", "finish", "back", "crash", "stop"], [3, 5, 12, 2, 1, 1])
-        match step[0]:
+    owner, finished = Owner(log), set()
+    known = dict.fromkeys(log, (0, 0, False, 0))  # attempts, crashes, suspect, delay
+    weights = {"fetch": 3, "get": 5, "finish": 10, "back": 2, "record": 3, "crash": 1, "stop": 1}
+    for step in rng.choices(list(weights), list(weights.values()), k=400):
+        held = rng.choice(list(owner.held)) if owner.held else None
+        match step:
             case "fetch":
                 owner.fetch(rng.randint(1, 30))
             case "get":
                 taken = owner.get(rng.randint(1, 8))
-                offsets = [int(delivery.id) for delivery in taken]
-                assert offsets == sorted(offsets)
-                assert not durable.intersection(offsets)
-                assert all(d.suspect for d in taken if int(d.id) in suspects)
-            case "finish" if owner.held:
-                owner.partition.finish(delivery := owner.held.pop(rng.randrange(len(owner.held))))
-                finished.add(int(delivery.id))
-                if rng.random() < 0.5:
-                    owner.commit()
-                    durable.add(int(delivery.id))
-            case "back" if owner.held:
-                owner.partition.hand_back(owner.held.pop(rng.randrange(len(owner.held))))
-            case "crash":
-                suspects |= {int(delivery.id) for delivery in owner.held}
-                owner = Owner(log, owner.committed)
-            case "stop":
-                owner.partition.end_cleanly()
+                assert offsets(taken) == sorted(set(offsets(taken)) - finished)
+                for d in taken:
+                    assert (d.attempts, d.crashes, d.suspect, round(d.delay, -3)) == known[
+                        int(d.id)
+                    ]
+            case "finish" if held:
+                owner.finish([held])
                 owner.commit()
-                owner = Owner(log, owner.committed)
-        saved = Ledger.restore(*owner.committed)
-        assert {offset for offset in log if saved.is_finished(offset)} <= finished
-    assert finished.union(owner.drain()) == set(log)
+                finished.add(int(held.id))
+            case "back" | "record" if held:
+                state = [rng.choice([0, 0, most]) for most in (3, 2, True, 9000)]
+                held.attempts, held.crashes, held.suspect, held.delay = state
+                known[int(held.id)] = tuple(state)
+                (owner.hand_back if step == "back" else owner.record)([held])
+                owner.commit()
+            case "crash":
+                for offset in offsets(owner.held):
+                    attempts, crashes, _, delay = known[offset]
+                    known[offset] = attempts, crashes, True, delay
+                owner = owner.heir()
+            case "stop":
+                owner.stop()
+                owner = owner.heir()
+        saved = restore(*owner.committed)
+        assert {offset for offset in log if saved.is_finished(offset)} == finished
+    assert sorted([*finished, *offsets(owner.drain())]) == log
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_crowded_partition_waits_and_then_it_or_its_heir_gets_through(seed):
-    rng, log = random.Random(seed), range(40_000)
-    owner, finished = Owner(log, (0, "")), []
-    while not owner.partition.crowded:
-        owner.fetch(700)
-        done = {delivery for delivery in owner.get(500) if rng.random() < 0.8}
-        owner.held = [delivery for delivery in owner.held if delivery not in done]
-        for delivery in done:
-            owner.partition.finish(delivery)
-            finished.append(int(delivery.id))
-        owner.commit()
-    assert not owner.partition.available()
-    for each in (Owner(log, owner.committed), owner):
-        assert sorted(finished + each.drain()) == list(log)
+def test_nothing_is_handed_over_past_a_message_that_came_back_meanwhile():
+    owner = Owner(range(3))
+    first = owner.get_all(1)
+    taken, _ = owner.partition.take(2, 100)
+    assert owner.partition.may_hand_over(taken)
+    owner.hand_back(first)
+    assert not owner.partition.may_hand_over(taken)
+    owner.partition.put_back(taken)
+    assert offsets(owner.get(5)) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_metadata_that_would_overflow_forgets_only_what_is_finished(seed):
-    rng, ledger = random.Random(seed), Ledger(10**6)
-    ledger.pending = dict.fromkeys(sorted(rng.sample(range(10**6), 10_000)))
-    ledger.attempts = {offset: rng.randint(1, 9) for offset in ledger.pending}
-    metadata = ledger.save(0)
-    restored = Ledger.restore(ledger.offset, metadata)
-    assert len(metadata.encode()) <= MAX_METADATA
-    assert restored.pending
-    assert not any(map(restored.is_finished, ledger.pending))
+@pytest.mark.parametrize("largest", [0, 1, 2, 5, 15, 16, 255, 256, 70_000, 2**63])
+def test_columns_come_back_as_they_were(largest):
+    rng = random.Random(largest)
+    some = [[rng.randint(0, largest) for _ in range(count)] for count in (0, 1, 7, 8, 1001)]
+    assert columns.decompress(columns.compress(["a\nb"], some)) == (["a\nb"], some)
+
+
+def test_records_that_differ_only_in_their_ids_share_their_headers():
+    typed, stamp = ("type", b"A"), "X-Nexus-Message-Id"
+    records = [
+        record(0, (typed, (stamp, b"a")), 1500),
+        record(1, (typed, (stamp, b"b")), -1),
+        record(2, (typed,)),
+        record(3, ((stamp, b"\xff"), ("X-Nexus-Sent-At", b"7.25"), typed), 1500),
+        record(4, (typed, ("X-Nexus-Sent-At", b"nan"), (stamp, None)), 1500),
+    ]
+    found = deliveries_of(records, None, "", timestamps=True)
+    assert [(d.message_id, d.sent_at) for d in found] == [
+        ("a", 1.5), ("b", None), (None, None), ("\\xff", 7.25), (None, 1.5),
+    ]  # fmt: skip
+    assert [d.headers for d in found] == [{"type": "A"}] * 5
+    assert found[0].headers is found[1].headers is found[2].headers
 
 
 # Brokers hold these. Never change a sample; a new format gets a new one.
 
 METADATA_1 = "nexus-trio/1:cwPm;K@9)^3<5Dj_W+WqA^5kkww7o(j58{NhIM;cxduG"
+HORIZON_1 = "nexus-trio/1:cwUP()`^Y<Aw#2B02O}&Lj"
+METADATA_2 = (
+    "nexus-trio/2:cmXuQu@QhU5Cg%SS}xGPZ3b%5D5L=f`X^%7E{UcN{jh})3KoMx!Hp10jC"
+    "C$0xTJ}T;<?|8T~ZS4K?gV0gBd)TNw!an0I^g7!~@VAzyPGD8c6"
+)
+SAVED_AT_2 = 1_800_000_000
 NOTES_1 = {
     b'{"version":1,"kind":"parked","topic":"t","group":"g","id":"0-7","error":"no",'
     b'"traceback":"here","attempts":4,"failed_at":1.5}': Note(
@@ -141,19 +117,45 @@ NOTES_1 = {
 
 
 def test_commit_metadata_of_version_1_is_read():
-    ledger = Ledger.restore(100, METADATA_1)
+    ledger = restore(100, METADATA_1)
     assert (list(ledger.pending), ledger.frontier) == ([100, 101, 107], 120)
-    assert (ledger.attempts, ledger.suspect_below) == ({101: 2}, 105)
+    assert ledger.histories == {100: History(0, 0, True), 101: History(2, 0, True)}
 
 
-@pytest.mark.parametrize("metadata", [METADATA_1, METADATA_1[:-9], "another program's", "", None])
+def test_version_1_can_name_suspects_past_its_frontier():
+    owner = Owner(range(20), (3, HORIZON_1))
+    assert [d.suspect for d in owner.get_all(2)] == [True, True]
+    owner.stop()
+    assert owner.committed[1].startswith("nexus-trio/1:")
+    assert offsets(d for d in owner.heir().get_all() if d.suspect) == list(range(3, 12))
+
+
+def test_commit_metadata_of_version_2_is_read(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: SAVED_AT_2 + 100)
+    owner = Owner(range(1005), (100, METADATA_2))
+    found = [(int(d.id), d.attempts, d.crashes, d.suspect, round(d.delay)) for d in owner.drain()]
+    assert found == [
+        (100, 0, 0, False, 0), (101, 2, 0, False, 3500), (107, 0, 3, True, 0),
+        (999, 2, 0, False, 0), (1002, 1, 1, True, 500), (1003, 1, 1, True, 500),
+        (1004, 0, 0, False, 0),
+    ]  # fmt: skip
+
+
+def test_a_clock_that_is_behind_makes_no_wait_longer_than_it_was(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: SAVED_AT_2 - 86_400)
+    assert round(Owner(range(102), (100, METADATA_2)).get_all()[1].delay) == 3600
+
+
+@pytest.mark.parametrize(
+    "metadata", [METADATA_1, METADATA_1[:-9], METADATA_2, METADATA_2[:-9], "another's", "", None]
+)
 def test_metadata_that_is_not_for_this_offset_finishes_nothing(metadata):
-    assert Ledger.restore(50, metadata).unfinished(0, 200) == 150
+    assert restore(50, metadata).unfinished(0, 200) == 150
 
 
 def test_metadata_of_a_later_version_is_refused():
     with pytest.raises(ConfigurationError, match="newer"):
-        Ledger.restore(0, "nexus-trio/2:")
+        restore(0, "nexus-trio/3:")
 
 
 @pytest.mark.parametrize(("raw", "note"), NOTES_1.items(), ids=["parked", "requeued", "removed"])
@@ -165,15 +167,14 @@ def test_notes_of_version_1_are_read(raw, note):
 
 
 def test_a_partition_that_is_lost_takes_its_records_with_it():
-    owner = Owner(range(100), (0, ""))
+    owner = Owner(range(100))
     owner.fetch(100)
-    for delivery in owner.get(50)[:20]:
-        owner.partition.hand_back(delivery)
+    owner.hand_back(owner.get(50)[:20])
     owner.partition.disown()
     partition = weakref.ref(owner.partition)
     gc.disable()  # a full collection may be a long way off
     try:
-        del owner, delivery
+        del owner
         assert partition() is None
     finally:
         gc.enable()

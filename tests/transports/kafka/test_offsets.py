@@ -30,7 +30,7 @@ async def test_a_stuck_first_message_is_not_skipped_and_the_rest_are_not_repeate
 
     def stuck_on_zero(number):
         if number == 0:
-            raise RetryAfter(600)
+            raise RetryAfter(1)
         first.append(number)
 
     async with topic.working(stuck_on_zero):

@@ -1,6 +1,7 @@
 """Records from and for programs that use librdkafka."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 
@@ -38,9 +39,9 @@ async def test_it_reads_ours_in_every_codec(topic):
     for codec in CODECS:
         async with topic.open(**{} if codec == "none" else {"compression_type": codec}) as ours:
             await ours.send(Note(1, codec * 999), key="k", headers={"é": "ü"})
+    headers = {"type": b"Note", "é": "ü".encode(), "X-Nexus-Message-Id": ANY}
     assert [(json.loads(r.value()), r.key(), dict(r.headers())) for r in topic.read(5)] == [
-        ({"number": 1, "text": codec * 999}, b"k", {"type": b"Note", "é": "ü".encode()})
-        for codec in CODECS
+        ({"number": 1, "text": codec * 999}, b"k", headers) for codec in CODECS
     ]
 
 

@@ -1,0 +1,156 @@
+"""The partitions that this worker owns: delivering from them, settling, and committing."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from aiokafka import TopicPartition, errors
+
+from ..._util.errors import NexusError, describe
+from ...messenger.envelope import Delivery
+from ...messenger.errors import TransportError
+from .clients import talking_to
+from .coordinator import Coordinator
+from .ledger import Ledger
+from .partition import Partition
+from .settings import Settings
+
+logger = logging.getLogger("nexus_trio.kafka")
+
+Settlement: TypeAlias = Callable[[Partition, list[Delivery]], None]
+
+
+class Assignment:
+    def __init__(self, consumer: Any, settings: Settings, on_recall: Callable[[], None]) -> None:
+        self._consumer = consumer
+        self._settings = settings
+        self._on_recall = on_recall
+        self._committing = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self.coordinator = Coordinator(consumer, settings)
+        self.partitions: dict[TopicPartition, Partition] = {}
+        #: Why nothing is coming, when that is not because the topic is empty.
+        self.trouble: Exception | None = None
+        #: Why a partition gives no more. Trio's thread reads it.
+        self.blocked_by: str | None = None
+        self._told_of_block = False
+
+    def notify(self) -> None:
+        """Call this after any change to a partition."""
+        blocked = [partition for partition in self.partitions.values() if partition.blocked]
+        reason = blocked[0].why_blocked() if blocked else None
+        if len(blocked) > 1:
+            reason = f"{reason} ({len(blocked)} partitions are in this state)"
+        self.blocked_by = reason
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def report(self, error: Exception) -> None:
+        if not isinstance(error, NexusError):
+            error = TransportError(f"Kafka at {self._settings.brokers}: {describe(error)}")
+        self.trouble = error
+        self.notify()
+
+    # For the receiver
+
+    def has_news(self) -> bool:
+        """A new block counts, since the receiver asks for `blocked_by` only between fetches."""
+        if self.trouble or (self.blocked_by and not self._told_of_block):
+            return True
+        return any(partition.ready for partition in self.partitions.values())
+
+    async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
+        self._told_of_block = self.blocked_by is not None
+        taken: dict[Partition, list[Delivery]] = {}
+        for partition in list(self.partitions.values()):
+            if limit > 0 and max_bytes > 0 and partition.ready:
+                taken[partition], max_bytes = partition.take(limit, max_bytes)
+                limit -= len(taken[partition])
+                # To the back, so that each partition gets its turn.
+                self.partitions[partition.name] = self.partitions.pop(partition.name)
+        if not taken:
+            if self.trouble is not None:
+                raise self.trouble.with_traceback(None)
+            return []
+
+        deliveries: list[Delivery] = []
+        try:
+            self.notify()
+            await self.commit()
+            await self._confirm(list(taken))
+            for partition in [each for each in taken if each.may_hand_over(taken[each])]:
+                deliveries += taken.pop(partition)
+        finally:
+            for partition, rest in taken.items():
+                partition.put_back(rest)
+                self.notify()
+        return deliveries
+
+    async def settle(self, deliveries: Sequence[Delivery], how: Settlement) -> list[Delivery]:
+        """Apply `how` and commit. Returns the deliveries whose partition has gone to another."""
+        touched: dict[Partition, list[Delivery]] = defaultdict(list)
+        for delivery in deliveries:
+            touched[delivery.receipt[0]].append(delivery)
+        gone = {partition for partition in touched if not partition.owned}
+        for partition in touched.keys() - gone:
+            how(partition, touched[partition])
+        self.notify()
+        await self.commit()
+        gone |= {partition for partition in touched if partition.unsaved and not partition.owned}
+        return [delivery for delivery in deliveries if delivery.receipt[0] in gone] if gone else []
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """In a rebalance they are recalled, but stay ours to settle for as long as commits pass."""
+        await self._confirm(list({delivery.receipt[0] for delivery in deliveries}))
+        return await self.settle(deliveries, Partition.touch)
+
+    async def _confirm(self, partitions: list[Partition]) -> None:
+        if any(partition.delivering for partition in partitions):
+            async with talking_to(self._settings):
+                if not await self.coordinator.confirm():
+                    self.stop_delivering(partitions)
+
+    async def commit(self) -> None:
+        """Save every partition that has changed. Calls that queue up share one request."""
+        async with talking_to(self._settings), self._committing:
+            owned = list(self.partitions.values())
+            if not (changed := {p: p.snapshot() for p in owned if p.unsaved}):
+                return
+            self.notify()  # a snapshot finds out how much room a partition has
+            try:
+                await self._consumer.commit({p.name: commit for p, (commit, _) in changed.items()})
+            except (errors.CommitFailedError, errors.IllegalStateError):
+                logger.warning("The group has moved on without this worker, which will rejoin")
+                self.drop(owned)
+            else:
+                for partition, (_, changes) in changed.items():
+                    partition.saved(changes)
+
+    # Gaining and losing partitions
+
+    def own(self, name: TopicPartition, ledger: Ledger) -> None:
+        prefix = f"{name.partition}-" if name.topic == self._settings.topic else "requeued-"
+        self.partitions[name] = Partition(name, ledger, prefix)
+        self._consumer.seek(name, ledger.offset)
+        self._consumer.resume(name)
+        self.notify()
+
+    def stop_delivering(self, partitions: list[Partition]) -> None:
+        for partition in partitions:
+            partition.stop_delivering()
+        self.notify()
+        self._on_recall()
+
+    def drop(self, partitions: list[Partition]) -> None:
+        for partition in partitions:
+            partition.disown()
+            if self.partitions.get(partition.name) is partition:
+                del self.partitions[partition.name]
+        self.notify()
+        self._on_recall()

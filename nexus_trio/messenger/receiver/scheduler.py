@@ -71,13 +71,22 @@ class Scheduler(Source[Job]):
         self._now = trio.current_time
 
     def _move(self, job: Job, stage: int) -> None:
-        """Every count of messages follows from this."""
+        """Every count of messages follows from this, and from `_move_all`."""
         counts = job.pool.counts
         counts[job.stage] -= 1
         counts[stage] += 1
         job.stage = stage
         if self._ranked:
             self.review_rank(self.intakes[job.intake])
+
+    def _move_all(self, intake: Intake, jobs: Iterable[Job], stage: int) -> None:
+        """The same for a whole fetch or settlement, without a call for each message."""
+        for job in jobs:
+            counts = job.pool.counts
+            counts[job.stage] -= 1
+            counts[stage] += 1
+            job.stage = stage
+        self.review_rank(intake)
 
     def count(self, first: int, last: int | None = None) -> int:
         return sum([intake.count(first, last) for intake in self.intakes.values()])
@@ -129,7 +138,7 @@ class Scheduler(Source[Job]):
         receiver, targets, number = intake.broker.receiver, intake.targets, intake.number
         decode, size_limit = receiver.serializer.decode, receiver.max_message_size
         jobs, known, line = intake.jobs, targets.by_class, self._line
-        unwanted, waiting, size = [], intake.count(WAITING), 0
+        ready, unwanted, waiting, size = [], [], intake.count(WAITING), 0
         for delivery in deliveries:
             job = Job(self, number, delivery)
             jobs[job] = None
@@ -160,10 +169,11 @@ class Scheduler(Source[Job]):
             elif job.blockers:
                 self._move(job, WAITING)
             else:
-                self._move(job, READY)
+                ready.append(job)
                 line.append(job)
             if passed and to.pool in passed:
                 unwanted.append(job)
+        self._move_all(intake, ready, READY)
         intake.bytes += size
         self.hand_back(intake, jobs if intake.closed or intake.fatal else unwanted)
         self._advance()
@@ -672,8 +682,8 @@ class Scheduler(Source[Job]):
 
     def _forget(self, intake: Intake, jobs: list[Job]) -> None:
         held, size, keyed = intake.jobs, 0, False
+        self._move_all(intake, jobs, DONE)
         for job in jobs:
-            self._move(job, DONE)
             del held[job]
             size += job.delivery.size
             if job.delivery.key is not None:  # the broker may have kept its successor from us

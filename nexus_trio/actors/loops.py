@@ -113,11 +113,7 @@ class BatchLoop(_Loop, Generic[M]):
         inbox, hand = self._inbox, self._hand
         if self._observer is not None:
             self._observer(LetGo(hand, "handled"))
-        handled, hand.items = hand.items, []
-        for item in handled:
-            if isinstance(item, Tracked):
-                item.source.handled(item)
-        del handled
+        self._report_handled()
         hand.leave_trace()
         if hand.task is None:
             hand.open()
@@ -141,6 +137,12 @@ class BatchLoop(_Loop, Generic[M]):
         if self._observer is not None:
             self._observer(Took(hand))
         return hand.messages
+
+    def _report_handled(self) -> None:
+        handled, self._hand.items = self._hand.items, []
+        for item in handled:
+            if isinstance(item, Tracked):
+                item.source.handled(item)
 
     async def _fill(self) -> None:
         hand = self._hand

@@ -122,6 +122,7 @@ class _Run:
             slot.deadline = math.inf
             if self._durations is not None:
                 self._durations.add(began, now())
+            del message  # or each idle slot would keep its last one, which no cap counts
 
     def _make_call(self, slot: Slot) -> Callable[[Any], Awaitable[object]]:
         """Only what this handler needs, so that a plain one is called with nothing in between."""

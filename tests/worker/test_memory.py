@@ -1,11 +1,16 @@
 """Large messages and the size of the process. A receiver holds 64 MiB at most."""
 
-import pytest
+import weakref
 
-from nexus_trio import Outgoing
+import pytest
+import trio
+
+from nexus_trio import Outgoing, Worker
 from tests.support.brokers import Rabbit, Redis, Sqlite
 from tests.support.fleet import Fleet
+from tests.support.messages import Order, orders
 from tests.support.processes import Project, peak_mib
+from tests.support.workers import send, started
 
 SHAPES = {
     "headers": (5000, 0, {"note": "x" * 60_000}),
@@ -34,3 +39,19 @@ def test_a_worker_stays_under_250_mib(request, tmp_path, kind, shape):
         fleet.sent = count
         fleet.wait_for(count)
         assert peak_mib(worker) < 250
+
+
+@pytest.mark.parametrize("kind", [Order, list[Order]], ids=["single", "batch"])
+async def test_an_idle_worker_keeps_no_message_alive(autojump_clock, kind):
+    worker, seen = Worker("memory://"), []
+
+    async def work(message):
+        seen.extend(map(weakref.ref, message if isinstance(message, list) else [message]))
+        await trio.sleep(20)  # so that a lease is renewed meanwhile
+
+    work.__annotations__["message"] = kind
+    worker.handler(concurrency=10)(work)
+    await send(worker, orders(25))
+    async with started(worker):
+        await trio.sleep(61)
+        assert [reference() for reference in seen] == [None] * 25

@@ -65,8 +65,8 @@ class Fetcher:
     async def _fetch(self, fetch: Fetch, limit: int) -> int:
         intake, cap = self.intake, self.intake.config.max_bytes_in_flight
         lease, intake.freed_a_key = intake.leases.from_now(), False
-        # A quarter at a time, since a transport may need several copies of what it fetches.
-        max_bytes = min(cap - intake.bytes, max(cap // 4, 2**20))
+        # An eighth at a time, since a transport may need several copies of what it fetches.
+        max_bytes = min(cap - intake.bytes, max(cap // 8, 2**20))
         deliveries = await intake.broker.get(limit, max_bytes, types_of(fetch.passed))
         busy = intake.window.common_busy
         intake.ran_dry = not (deliveries or intake.freed_a_key or fetch.passed)

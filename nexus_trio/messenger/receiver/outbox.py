@@ -52,9 +52,9 @@ class Outbox(Generic[T]):
         while True:
             while not self.items:
                 await self._wakeup.wait()
-            batch = self.items[:size]
+            count = min(size, len(self.items))
             try:
-                await self._send(batch)
+                await self._send(self.items[:count])
             except Exception as error:
                 failures += 1
                 wait = _BACKOFF.after(1 if self._hurried else failures)
@@ -68,7 +68,7 @@ class Outbox(Generic[T]):
                 with trio.CancelScope() as self._backoff:
                     await trio.sleep(wait)
             else:
-                del self.items[: len(batch)]
+                del self.items[:count]
                 failures, size = 0, min(2 * size, _MAX_BATCH)
                 after_batch()
                 if self.items:  # or else it is about to wait anyway

@@ -172,7 +172,7 @@ class Rabbit(Broker):
     fixture = "rabbitmq"
     orders_keys_across_workers = False
     skips_types = False
-    has_timed_leases = False  # a delivery is ours for as long as its connection lives
+    has_timed_leases = False  # its lease follows from the heartbeat
 
     def __init__(self, server):
         self.server = server

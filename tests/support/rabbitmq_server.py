@@ -61,6 +61,10 @@ class RabbitServer(Server):
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),
             "RABBITMQ_LOGS": "-",
+            # A dead letter that falls due while the broker starts would wait for three minutes.
+            "RABBITMQ_SERVER_START_ARGS": (
+                "-rabbit dead_letter_worker_publisher_confirm_timeout 5000"
+            ),
             # Spinning schedulers would take the CPU from the workers under test.
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
         }

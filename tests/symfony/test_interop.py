@@ -7,6 +7,7 @@ import trio
 
 from nexus_trio import HandlerContext, LifecycleThresholds, UnrecoverableError, Worker
 from tests.benchmarks.harness import ROOT, Trial
+from tests.support.brokers import take
 from tests.support.processes import PATIENCE, Project
 from tests.support.symfony import OrderPlaced, contender
 from tests.support.telemetry import Recording
@@ -238,6 +239,21 @@ def test_queues_leaves_the_other_queue_to_symfony(symfony, dsn, tmp_path):
         done = project.run("consume", "orders:worker", f"--queues={name}py", "--until-empty")
     assert done.stdout.split() == [str(order.order_id) for order in ORDERS]
     assert orders_in(symfony.consume(f"{dsn}?{theirs}", len(ORDERS))) == ORDERS
+
+
+@pytest.mark.parametrize("dsn", ["amqp"], indirect=True)
+async def test_symfony_gets_a_retry_that_we_deferred_only_when_it_is_due(symfony, dsn, python):
+    symfony.produce(dsn, ORDERS)
+    async with python.worker.connect() as transport:
+        taken = await take(transport, len(ORDERS))
+        for delivery in taken:
+            delivery.attempts, delivery.crashes, delivery.delay = 1, 1, 3
+        began = time.time()
+        assert not await transport.defer(taken)
+    handled = symfony.consume(dsn, len(ORDERS))
+    assert set(orders_in(handled)) == set(ORDERS)
+    assert handled[0]["at"] - began >= 3
+    assert {each["bus"] for each in handled} == {BUS}
 
 
 def test_the_benchmarks_contender_reports_its_figures(dsn, tmp_path):

@@ -10,7 +10,7 @@ from ...messenger.failed import FailedMessage, FailedStore
 from ..page import Page
 from . import topology
 from .line import Line
-from .messages import Content, Draft, handed_back, read_parked
+from .messages import Content, Draft, Progress, handed_back, read_parked
 from .publisher import Publisher
 from .settings import Settings
 
@@ -40,9 +40,7 @@ class FailedReader(FailedStore):
     async def open(self) -> None:
         await self.line.open()
         for queue in self._settings.consumed:
-            counting = topology.count(self.line, topology.failed_queue(queue))
-            count = await self.line.ask(counting)
-            self._unread[queue] = count or 0
+            self._unread[queue] = await self.line.ask(topology.count_failed(self.line, queue))
 
     async def next_page(self) -> list[FailedMessage]:
         page = Page()
@@ -59,13 +57,15 @@ class FailedReader(FailedStore):
                 if self._ids is None or message.id in self._ids:
                     fields = attrs.asdict(message, recurse=False)
                     parked = ParkedMessage(**fields, queue=queue, tag=tag, content=content)
-                    page.add(parked, len(content.body) + len(content.properties))
+                    page.add(parked, content.size)
                     self._held.add(tag)
         return page.messages
 
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         held, publisher = self._still_held(messages), await self._publisher()
-        drafts = [Draft("", m.queue, handed_back(m.content, 0, suspect=False)) for m in held]
+        drafts = [
+            Draft("", m.queue, handed_back(m.content, m.message_id, Progress())) for m in held
+        ]
         refusals = await publisher.publish(drafts)
         count = await self.remove([m for m, why in zip(held, refusals, strict=True) if not why])
         if refusal := next(filter(None, refusals), None):

@@ -1,100 +1,99 @@
 """Changing a message that stays ours, which AMQP has no method for.
 
 The delivery is swapped for a copy, its stand-in, which we hold unacked in a queue of our own. If
-this process dies, the stand-in expires there at once and is dead-lettered to the queue that the
-message came from, with its count. A swap also starts the broker's `consumer_timeout` afresh.
+this process dies, the stand-in expires there at once and is dead-lettered back, with its counts
+and its due time. A swap also starts the broker's `consumer_timeout` afresh.
+
+Holding queues are numbered, and pass from one process to the next. They never expire, since a
+broker that was down for long enough would delete them with the stand-ins inside.
 """
 
 import asyncio
 import itertools
-import time
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
+
+import aiormq
 
 from ...messenger.envelope import Delivery
-from .consumer import HOLDING_TAG, Consumer
-from .messages import Draft, stand_in
+from . import topology
+from .consumer import HOLDING_TAG, MAX_PREFETCH, Consumer
+from .line import Line
+from .messages import Draft, Progress, stand_in
 from .publisher import Publisher
+from .retry_queues import dead_lettering
 
-# A queue passes 200 messages to a channel without waiting, so no stand-in lingers and expires.
-_AT_ONCE = 100
-_TTL_MS = 200
-_UNUSED_MS = 600_000
+_TTL_SECONDS = 0.2
 
 
 class Holding:
     def __init__(self, consumer: Consumer) -> None:
         self._consumer = consumer
-        self._queues: dict[str, str] = {}  # by the queue that each serves
-        self._awaited: dict[str, asyncio.Future[int]] = {}  # delivery tags, by message id
+        self._names: dict[str, str] = {}  # of our holding queues, by work queue
+        self._subscriptions = Counter[str]()  # by work queue too
+        self._awaited: dict[str, asyncio.Future[int]] = {}  # delivery tags, by ticket
+        self._swaps = itertools.count()
         consumer.on_stand_in = self._arrived
 
-    async def swap(self, publisher: Publisher, attempts: Mapping[Delivery, int]) -> None:
-        remaining = iter(attempts.items())
-        while chunk := dict(itertools.islice(remaining, _AT_ONCE)):
-            await self._swap(publisher, chunk)
-
-    async def _swap(self, publisher: Publisher, attempts: Mapping[Delivery, int]) -> None:
-        consumer, drafts = self._consumer, {}
-        for delivery, count in attempts.items():
-            receipt = delivery.receipt
-            content = stand_in(receipt.content, str(delivery.id), count, receipt.queue)
-            if consumer.holds(delivery):
-                drafts[delivery] = Draft("", await self._queue_for(receipt.queue), content)
-        self._awaited = {str(delivery.id): asyncio.Future() for delivery in drafts}
-        try:
-            refusals = await publisher.publish(list(drafts.values()))
-            copied = [d for d, refusal in zip(drafts, refusals, strict=True) if not refusal]
-            arrivals = asyncio.gather(*(self._awaited[str(delivery.id)] for delivery in copied))
-            tags = dict(zip(copied, await consumer.line.ask(arrivals), strict=True))
-        except BaseException:
-            # Stand-ins may be about that nobody would ever settle.
-            consumer.line.end("a message could not be swapped for its stand-in")
-            raise
+    async def swap(self, publisher: Publisher, records: Mapping[Delivery, Progress]) -> None:
+        """One call at a time. A delivery may be acked meanwhile."""
+        consumer, number = self._consumer, next(self._swaps)
+        names = {q: await self._queue_for(q) for q in {d.receipt.queue for d in records}}
+        tickets = {d: f"{d.id}.{number}" for d in records if consumer.holds(d)}
+        drafts = []
+        for d, ticket in tickets.items():
+            content = stand_in(consumer.content_of(d), str(d.id), records[d], ticket)
+            drafts.append(Draft("", names[d.receipt.queue], content))
+        self._awaited = {ticket: asyncio.Future() for ticket in tickets.values()}
         spent = set()
-        for delivery in sorted(tags, key=tags.__getitem__):
-            receipt, tag = delivery.receipt, tags[delivery]
-            consumer.strays.discard(tag)
-            if not consumer.holds(delivery):  # it was acked meanwhile
-                spent.add(tag)
-                continue
-            spent.add(receipt.tag)
-            consumer.forget(receipt.tag)
-            receipt.tag, receipt.since, receipt.subscription = tag, time.monotonic(), None
-            receipt.recorded = attempts[delivery]
-            consumer.unacked[tag] = delivery
-        # Newer deliveries may have overtaken, and acking counts on the order.
-        consumer.unacked = dict(sorted(consumer.unacked.items()))
-        consumer.ack_tags(spent)
+        try:
+            refusals = await publisher.publish(drafts)
+            copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
+            await consumer.line.ask(asyncio.gather(*(self._awaited[tickets[d]] for d in copied)))
+            for delivery in filter(consumer.holds, copied):
+                spent.add(consumer.adopt(delivery, self._awaited.pop(tickets[delivery]).result()))
+                delivery.receipt.recorded = records[delivery]
+        finally:
+            unused, self._awaited = self._awaited.values(), {}
+            if consumer.line.alive:
+                consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
         await consumer.barrier()
         if refusal := next(filter(None, refusals), None):
             raise publisher.line.error(refusal)
 
-    def _arrived(self, id: str, tag: int) -> None:
-        if (awaited := self._awaited.get(id)) is not None and not awaited.done():
+    def _arrived(self, ticket: str, tag: int) -> None:
+        if (awaited := self._awaited.get(ticket)) is not None and not awaited.done():
             awaited.set_result(tag)
+        else:  # its swap has failed, so the original is still the message
+            self._consumer.ack_tags({tag})
 
     async def _queue_for(self, queue: str) -> str:
         consumer, line = self._consumer, self._consumer.line
-        if queue not in self._queues:
-            name = f"{queue}.held.{consumer.name}"
-            arguments = {
-                "x-queue-type": "classic",
-                "x-message-ttl": _TTL_MS,
-                "x-expires": _UNUSED_MS,
-                "x-dead-letter-exchange": "",
-                "x-dead-letter-routing-key": queue,
-            }
-            await line.ask(line.channel.queue_declare(name, durable=True, arguments=arguments))
+        if queue not in self._names:
+            self._names[queue] = await line.ask(_claim(line, queue), line.patience)
+        # A stand-in for which we have no credit would expire, and to this queue 0 means 2,000.
+        while self._subscriptions[queue] * MAX_PREFETCH <= len(consumer.unacked):
+            tag = f"{HOLDING_TAG}.{self._subscriptions.total()}"
+            self._subscriptions[queue] += 1
             async with consumer.subscribing:
-                await consumer.set_prefetch(0)
-                await consumer.consume(name, f"{HOLDING_TAG}.{len(self._queues)}")
-            self._queues[queue] = name
-        return self._queues[queue]
+                await consumer.set_prefetch(MAX_PREFETCH)
+                await consumer.consume(self._names[queue], tag)
+        return self._names[queue]
 
-    async def remove(self) -> None:
-        """Delete our queues, unless a stand-in still needs them to find its way home."""
-        consumer, line = self._consumer, self._consumer.line
-        if not consumer.unacked and not consumer.strays:
-            for number, name in enumerate(self._queues.values()):
-                await line.ask(line.channel.basic_cancel(f"{HOLDING_TAG}.{number}"))
-                await line.ask(line.channel.queue_delete(name, if_empty=True))
+
+async def _claim(line: Line, queue: str) -> str:
+    """The first holding queue that is free. It is ours until the connection ends."""
+    arguments = dead_lettering(_TTL_SECONDS, "", queue)
+    names = (f"{topology.own_prefix(queue)}{number}" for number in itertools.count())
+    while True:
+        name = next(names)
+        async with line.side_channel() as channel:
+            found = await channel.queue_declare(name, durable=True, arguments=arguments)
+            if not found.consumer_count:
+                # A quorum queue cannot be exclusive, so an empty classic one is its lock.
+                with suppress(aiormq.ChannelLockedResource):
+                    await channel.queue_declare(
+                        f"{name}.lock", exclusive=True, arguments={"x-queue-type": "classic"}
+                    )
+                    return name

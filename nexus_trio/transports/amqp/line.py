@@ -16,8 +16,8 @@ from aiormq.connection import TransportFactory
 from pamqp.base import Frame
 
 from ...messenger.errors import TransportError
+from .frames import MAIN, PREAMBLE, FrameSplitter, Listener
 from .settings import Settings
-from .sieve import MAIN, PREAMBLE, Listener, Sieve
 
 T = TypeVar("T")
 
@@ -40,14 +40,19 @@ class Line(TransportFactory):
     ) -> None:
         self._settings = settings
         self._on_end = on_end
-        self._sieve = Sieve(listener, self.end)
+        self._splitter = FrameSplitter(listener, self.end)
         self._writer: asyncio.StreamWriter | None = None
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._aside = asyncio.Lock()
+        self._side = asyncio.Lock()
 
     @property
     def alive(self) -> bool:
         return not self._ended.done()
+
+    @property
+    def patience(self) -> float:
+        """The time limit for many calls in a row, and for one that only asks for a sign of life."""
+        return 3 * self._settings.rpc_timeout
 
     @property
     def frame_room(self) -> int:
@@ -69,9 +74,9 @@ class Line(TransportFactory):
 
     async def _open(self, confirms: bool) -> None:
         s, loop = self._settings, asyncio.get_running_loop()
-        protocol = asyncio.StreamReaderProtocol(self._sieve)
+        protocol = asyncio.StreamReaderProtocol(self._splitter)
         socket, _ = await loop.create_connection(lambda: protocol, s.host, s.port, ssl=s.tls)
-        self._writer = asyncio.StreamWriter(socket, protocol, self._sieve, loop)
+        self._writer = asyncio.StreamWriter(socket, protocol, self._splitter, loop)
         auth = "external" if s.external_login else "plain"
         query = urlencode({"heartbeat": s.heartbeat, "name": s.connection_name, "auth": auth})
         login = f"{quote(s.user, safe='')}:{quote(s.password, safe='')}"
@@ -80,13 +85,13 @@ class Line(TransportFactory):
         )
         self._connection.vhost = s.vhost
         await self._connection.connect()
-        self._sieve.logged_in = True
+        self._splitter.logged_in = True
         self.channel = await self._connection.channel(MAIN, publisher_confirms=confirms)
 
-    async def create(self, url: Any, **kwargs: Any) -> tuple[Sieve, asyncio.StreamWriter]:
+    async def create(self, url: Any, **kwargs: Any) -> tuple[FrameSplitter, asyncio.StreamWriter]:
         """aiormq asks for its socket."""
         assert self._writer is not None
-        return self._sieve, self._writer
+        return self._splitter, self._writer
 
     async def ask(self, call: Awaitable[T], seconds: float | None = None) -> T:
         """Wait for the broker's answer, within a time limit and with errors as ours.
@@ -96,8 +101,12 @@ class Line(TransportFactory):
         seconds = seconds or self._settings.rpc_timeout
         task = spawn(call)
         either: list[asyncio.Future[Any]] = [task, self._ended]
-        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if not task.done() and not self._sieve.logged_in and not self.alive:
+        heard = None
+        # An answer that is queued behind large messages is late for a good reason.
+        while heard != self._splitter.content_frames and not task.done() and self.alive:
+            heard = self._splitter.content_frames
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() and not self._splitter.logged_in and not self.alive:
             await asyncio.wait([task], timeout=0.1)  # aiormq is about to say why the login failed
         if not task.done() or task.cancelled():
             self.end(f"no answer in {seconds:g} s")
@@ -112,9 +121,9 @@ class Line(TransportFactory):
             raise self.error(reason or repr(error)) from None
 
     @asynccontextmanager
-    async def aside(self) -> AsyncIterator[Any]:
+    async def side_channel(self) -> AsyncIterator[Any]:
         """A channel for questions, since the broker says no by closing the channel."""
-        async with self._aside:
+        async with self._side:
             channel = await self._connection.channel(publisher_confirms=False)
             try:
                 yield channel

@@ -1,8 +1,9 @@
-"""Messages as they come and go, and the copies that carry a count or a failure."""
+"""Messages as they come and go, and the copies that carry a count, a wait or a failure."""
 
 import hashlib
+import math
 import time
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from pamqp import encode
@@ -11,25 +12,59 @@ from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import FailedMessage, Failure
 from ..plain_headers import TOMBSTONE, headers_for, key_in
+from . import dead_letters
 from .properties import PERSISTENT, Properties
 
+#: The `timestamp` property has only whole seconds.
+SENT_AT = "X-Nexus-Sent-At"
 ATTEMPTS = "X-Nexus-Attempts"
+CRASHES = "X-Nexus-Crashes"
 SUSPECT = "X-Nexus-Suspect"
+#: When its wait ends, by the writer's clock, and how long that wait was when it was written.
+DUE, WAIT = "X-Nexus-Due", "X-Nexus-Wait"
 #: Tells which delivery a copy in the holding queue stands for.
 STANDS_FOR = "X-Nexus-Stands-For"
 FAILED = "X-Nexus-Failed"
-_OURS = (ATTEMPTS, SUSPECT, STANDS_FOR, FAILED)
+#: Each copy writes these afresh.
+_STATE = frozenset({ATTEMPTS, CRASHES, SUSPECT, DUE, WAIT, STANDS_FOR, FAILED})
+#: A time past the year 5000 is in some other unit than seconds.
+_MAX_SECONDS = 10**11
 
 
 class Content(msgspec.Struct, gc=False):
     properties: bytes
     body: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.properties) + len(self.body)
+
 
 class Draft(msgspec.Struct, gc=False):
     exchange: str
     routing_key: str
     content: Content
+
+
+class Progress(msgspec.Struct, gc=False):
+    """What a copy stores of a message's handling so far."""
+
+    attempts: int = 0
+    crashes: int = 0
+    suspect: bool = False
+    #: The delivery's `delay`, and when that ends by `time.monotonic`.
+    delay: float = 0
+    due: float = 0
+
+    @classmethod
+    def of(cls, delivery: Delivery) -> Self:
+        due = time.monotonic() + delivery.delay
+        return cls(delivery.attempts, delivery.crashes, delivery.suspect, delivery.delay, due)
+
+    @property
+    def wait(self) -> float:
+        """What is left of the delay."""
+        return max(0, self.due - time.monotonic())
 
 
 class Note(msgspec.Struct):
@@ -44,55 +79,75 @@ class Note(msgspec.Struct):
 
 
 def compose(message: Outgoing) -> Content:
-    fields = {"delivery_mode": PERSISTENT, "timestamp": int(time.time()).to_bytes(8)}
-    headers = dict(headers_for(message))
+    sent_at = message.sent_at or time.time()
+    if not 0 < sent_at < _MAX_SECONDS:
+        raise MessageError(f"sent_at must be in seconds since the epoch, and {sent_at} is not")
+    fields = {"delivery_mode": PERSISTENT, "timestamp": int(sent_at).to_bytes(8)}
+    if message.message_id:
+        fields["message_id"] = _short(message.message_id, "message_id")
+    headers = {**headers_for(message), SENT_AT: str(sent_at)}
     if "Content-Type" in headers:  # Symfony moves it too
-        try:
-            fields["content_type"] = encode.short_string(headers.pop("Content-Type"))
-        except TypeError as error:
-            raise MessageError(f"AMQP cannot carry this Content-Type: {error}") from None
+        fields["content_type"] = _short(headers.pop("Content-Type"), "Content-Type")
     properties = Properties(fields, {})
     properties.write_headers(headers)
     return Content(properties.join(), message.body or b"")
 
 
-def read(id: str, content: Content) -> tuple[Delivery, dict[str, Any]]:
-    """The message, and apart from it the headers that only this transport reads."""
+def read(id: str, content: Content, waited: float = 0) -> tuple[Delivery, dict[str, Any]]:
+    """The message, and apart from it the headers that only this transport reads.
+
+    `waited` is the time that the broker is known to have kept it in retry queues.
+    """
     properties = Properties.split(content.properties)
-    headers = properties.read_headers()
-    if kind := properties.fields.get("content_type"):
+    fields, headers = properties.fields, properties.read_headers()
+    if kind := fields.get("content_type"):
         headers.setdefault("Content-Type", kind[1:].decode(errors="backslashreplace"))
-    ours = {name: headers.pop(name) for name in _OURS if name in headers}
     body = None if TOMBSTONE in headers and not content.body else content.body
-    attempts = ours.get(ATTEMPTS)
-    attempts = attempts if isinstance(attempts, int) and 0 < attempts < 2**31 else 0
-    return Delivery(id, body, headers, key_in(headers), attempts, SUSPECT in ours), ours
+    delivery = Delivery(id, body, headers, key_in(headers), size=content.size)
+    delivery.message_id = (
+        fields.get("message_id", b"")[1:].decode(errors="backslashreplace") or None
+    )
+    delivery.sent_at = (
+        _seconds(headers.pop(SENT_AT, 0))
+        or _seconds(int.from_bytes(fields.get("timestamp", b"")))
+        or None
+    )
+    if _STATE.isdisjoint(headers):
+        return delivery, {}
+    ours = {name: headers.pop(name) for name in _STATE if name in headers}
+    delivery.attempts, delivery.crashes = _count(ours.get(ATTEMPTS)), _count(ours.get(CRASHES))
+    delivery.suspect = SUSPECT in ours
+    # The second needs no clock, so a writer whose clock is ahead adds nothing to a wait.
+    left = min(_seconds(ours.get(DUE)) - time.time(), _seconds(ours.get(WAIT)) - waited)
+    delivery.delay = max(0, left)
+    return delivery, ours
 
 
-def handed_back(content: Content, attempts: int, suspect: bool) -> Content:
-    properties = _copy(content)
-    if attempts:
-        properties.write_headers({ATTEMPTS: attempts})
-    if suspect:
-        properties.write_headers({SUSPECT: "1"})
+def handed_back(content: Content, id: str | None, progress: Progress) -> Content:
+    return Content(_copy(content, id, progress, progress.wait).join(), content.body)
+
+
+def deferred(content: Content, id: str, progress: Progress, wait: float) -> Content:
+    properties = _copy(content, id, progress, wait, "expiration")
+    dead_letters.hide_history(properties)
+    dead_letters.hide_priority(properties)
     return Content(properties.join(), content.body)
 
 
-def stand_in(content: Content, id: str, attempts: int, queue: str) -> Content:
-    """The copy that comes back to `queue` if this process dies."""
-    properties = _copy(content, "expiration")
-    properties.write_headers({ATTEMPTS: attempts, SUSPECT: "1", STANDS_FOR: id})
-    # The broker drops a dead letter that is bound for a queue in which it has died before.
-    if b"\x05queueS" + encode.long_string(queue) in properties.headers.get(b"x-death", b""):
-        properties.rename(b"x-death", b"X-Nexus-Earlier-Death")
+def stand_in(content: Content, id: str, progress: Progress, ticket: str) -> Content:
+    """The copy that comes back if this process dies."""
+    properties = _copy(content, id, progress, progress.wait, "expiration")
+    properties.write_headers({SUSPECT: "1", STANDS_FOR: ticket})
+    dead_letters.hide_history(properties)
     return Content(properties.join(), content.body)
 
 
 def parked(content: Content, failure: Failure, room: int) -> Content:
     """Properties must fit in `room` bytes, so beside huge headers the reason is cut short."""
-    properties, delivery = _copy(content, "expiration"), failure.delivery
+    id, attempts = str(failure.delivery.id), failure.delivery.attempts
+    properties = _copy(content, id, Progress(), 0, "expiration")
     for error, traceback in (failure.error, failure.traceback), (failure.error[:100], ""):
-        note = Note(1, str(delivery.id), error, traceback, delivery.attempts, time.time())
+        note = Note(1, id, error, traceback, attempts, time.time())
         properties.write_headers({FAILED: msgspec.json.encode(note).decode()})
         if len(joined := properties.join()) <= room:
             break
@@ -103,27 +158,64 @@ def read_parked(content: Content) -> FailedMessage:
     message, ours = read("", content)
     try:
         note = msgspec.json.decode(str(ours.get(FAILED)), type=Note)
+        message_id: str | None = message.message_id or note.id
     except msgspec.DecodeError:
         id = hashlib.sha256(content.body).hexdigest()[:16]
         note = Note(1, id, "another program put this message in the failed queue")
+        message_id = message.message_id  # not the hash, which two messages may share
     if note.version != 1:
         raise TransportError(
             f"a message was parked in format {note.version}, which needs a newer nexus-trio"
         )
     return FailedMessage(
         note.id, message.body, message.headers, message.key, note.error, note.traceback,
-        note.attempts, note.failed_at,
+        note.attempts, note.failed_at, message_id=message_id, sent_at=message.sent_at,
     )  # fmt: skip
 
 
-def _copy(content: Content, *without: str) -> Properties:
+def _copy(
+    content: Content, id: str | None, progress: Progress, wait: float, *without: str
+) -> Properties:
+    """`id` becomes the `message_id` of a message that has none."""
     properties = Properties.split(content.properties)
     # The broker refuses a user_id that is not the sender's own.
     for name in ("user_id", *without):
         properties.fields.pop(name, None)
     properties.fields["delivery_mode"] = PERSISTENT
-    for name in _OURS:
+    if id and not properties.fields.get("message_id", b"")[1:]:
+        properties.fields["message_id"] = _short(id, "message_id")
+    for name in _STATE:
         properties.headers.pop(name.encode(), None)
     # The broker would send the copy to the queues that this one names, a second time.
     properties.rename(b"CC", b"X-Nexus-CC")
+    state: dict[str, int | str] = {ATTEMPTS: progress.attempts, CRASHES: progress.crashes}
+    if progress.suspect:
+        state[SUSPECT] = "1"
+    if wait := min(wait, _MAX_SECONDS / 2):
+        state |= {DUE: _in_text(time.time() + wait), WAIT: _in_text(wait)}
+    properties.write_headers({name: value for name, value in state.items() if value})
     return properties
+
+
+def _short(text: Any, name: str) -> bytes:
+    try:
+        return encode.short_string(text)
+    except (TypeError, ValueError) as error:
+        raise MessageError(f"AMQP cannot carry this {name}: {error}") from None
+
+
+def _in_text(seconds: float) -> str:
+    return str(math.ceil(seconds * 1000) / 1000)
+
+
+def _seconds(value: Any) -> float:
+    """0 for anything else, as any client may have written the header."""
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError):
+        return 0
+    return seconds if 0 < seconds < _MAX_SECONDS else 0
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) and 0 < value < 2**31 else 0

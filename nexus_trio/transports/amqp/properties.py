@@ -37,7 +37,7 @@ class Properties:
                 continue
             if kind == "table":
                 size = 4 + int.from_bytes(raw[at : at + 4])
-                headers = _split_table(raw[at + 4 : at + size])
+                headers = split_table(raw[at + 4 : at + size])
             else:
                 size = _FIXED.get(kind) or 1 + raw[at]
                 fields[name] = raw[at : at + size]
@@ -71,7 +71,7 @@ class Properties:
             self.headers[new] = self.headers.pop(old)
 
 
-def _split_table(raw: bytes) -> dict[bytes, bytes]:
+def split_table(raw: bytes) -> dict[bytes, bytes]:
     table, at = {}, 0
     while at < len(raw):
         value = at + 1 + raw[at]
@@ -86,9 +86,22 @@ def _split_table(raw: bytes) -> dict[bytes, bytes]:
     return table
 
 
+def split_tables(array: bytes) -> list[bytes]:
+    """The encoded items of an array of tables, or none if it is anything else."""
+    tables, at = [], 5
+    while array[:1] == b"A" and array[at : at + 1] == b"F":
+        tables.append(array[at : at + 5 + int.from_bytes(array[at + 1 : at + 5])])
+        at += len(tables[-1])
+    return tables if at == len(array) else []
+
+
 def _read(encoded: bytes) -> Any:
     try:
+        if encoded[0] in b"S":  # nearly all are text, for which pamqp takes three times as long
+            return encoded[5:].decode()
         value = decode.embedded_value(encoded)[1]
+    except UnicodeDecodeError:
+        return encoded[5 if encoded[0] in b"S" else 1 :]
     except (ValueError, OverflowError, OSError, RecursionError):
         return encoded[1:]  # Python has no value for it
     return bytes(value) if isinstance(value, bytearray) else value

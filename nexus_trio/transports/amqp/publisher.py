@@ -9,14 +9,13 @@ from collections.abc import Sequence
 import attrs
 import pamqp.frame
 from pamqp import constants, decode
-from pamqp.body import ContentBody
 from pamqp.commands import Basic
 
 from ...messenger.errors import MessageError
+from .frames import MAIN, PREAMBLE
 from .line import Line
 from .messages import Content, Draft
 from .settings import Settings
-from .sieve import MAIN, PREAMBLE
 
 # So much may be unconfirmed, for one caller.
 _CHUNK_MESSAGES = 2000
@@ -40,9 +39,9 @@ class Publisher:
         #: What has been declared since the last sign that something is missing.
         self.declared: set[str] = set()
 
-    def oversize(self, content: Content) -> MessageError | None:
+    def oversize(self, content: Content, spare: int = 0) -> MessageError | None:
         """Properties go in one frame, and the broker drops a connection over a larger one."""
-        size, room = len(content.properties), self.line.properties_room
+        size, room = len(content.properties), self.line.properties_room - spare
         if size <= room:
             return None
         return MessageError(f"the key and headers are {size} bytes, over RabbitMQ's {room}")
@@ -54,7 +53,7 @@ class Publisher:
         size = 0
         for number, draft in enumerate(drafts, 1):
             chunk.append(draft)
-            size += len(draft.content.body) + len(draft.content.properties)
+            size += draft.content.size
             if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES or number == len(drafts):
                 refusals += await self._publish_chunk(chunk)
                 chunk, size = [], 0
@@ -62,7 +61,7 @@ class Publisher:
 
     async def _publish_chunk(self, drafts: list[Draft]) -> list[str | None]:
         chunk = _Chunk(drafts, [], 0, asyncio.get_running_loop().create_future())
-        frames: list[bytes] = []
+        frames: list[bytes | memoryview] = []
         places = []
         for place, draft in enumerate(drafts):
             error = self.oversize(draft.content)
@@ -79,18 +78,21 @@ class Publisher:
             await self.line.ask(chunk.done, self._settings.confirm_timeout)
         return chunk.refusals
 
-    def _frames(self, draft: Draft) -> list[bytes]:
+    def _frames(self, draft: Draft) -> list[bytes | memoryview]:
         properties, body, room = draft.content.properties, draft.content.body, self.line.frame_room
         head = struct.pack(
             ">BHIHxxQ", constants.FRAME_HEADER, MAIN, PREAMBLE + len(properties), Basic.frame_id,
             len(body),
         )  # fmt: skip
-        parts = (ContentBody(body[at : at + room]) for at in range(0, len(body), room))
-        return [
+        frames: list[bytes | memoryview] = [
             _method(draft.exchange, draft.routing_key),
             head + properties + constants.FRAME_END_CHAR,
-            *(pamqp.frame.marshal(part, MAIN) for part in parts),
         ]
+        for at in range(0, len(body), room):
+            part = memoryview(body)[at : at + room]  # a large body is not copied once more
+            head = struct.pack(">BHI", constants.FRAME_BODY, MAIN, len(part))
+            frames += head, part, constants.FRAME_END_CHAR
+        return frames
 
     def _hear(self, method: int, arguments: bytes, content: Content) -> None:
         if method == Basic.Return.index:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ..._util.errors import ConfigurationError
@@ -14,19 +14,25 @@ from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
 from . import messages, topology
 from .consumer import Consumer
-from .holding import Holding
-from .line import spawn
-from .messages import Draft
+from .copier import Copier
+from .line import Line, spawn
+from .messages import Draft, Progress
 from .publisher import Publisher
+from .retry_queues import RetryQueues
 from .settings import Settings
 
 logger = logging.getLogger("nexus_trio.transports")
 
 _HAND_BACK_SECONDS = 2
+_SURPLUS_CHECK_SECONDS = 0.25
+#: Long enough for a message to get from one retry queue to the next.
+_IN_TRANSIT_SECONDS = 0.1
+#: Room in the headers for what a copy adds.
+_COPY_BYTES = 512
 
 
 class Session:
-    _holding: Holding
+    _copier: Copier
 
     def __init__(self, settings: Settings, on_recall: Callable[[], None]) -> None:
         self._settings = settings
@@ -37,8 +43,10 @@ class Session:
         self._delays: dict[str, float] = {}  # the delay queues we sent to, and when they are due
         self._connecting = asyncio.Lock()
         self._joining = asyncio.Lock()
-        self._copying = asyncio.Lock()
-        self._keeper: asyncio.Future[None] | None = None
+        self._retries = {queue: RetryQueues(queue) for queue in settings.consumed}
+        #: False once it is known that the user may not have retry queues.
+        self.defers = True
+        self._chores: list[asyncio.Future[None]] = []
 
     async def publisher(self) -> Publisher:
         async with self._connecting:
@@ -52,14 +60,12 @@ class Session:
         await self.publisher()
 
     async def stop(self) -> None:
-        if self._keeper is not None:
-            self._keeper.cancel()
+        for chore in self._chores:
+            chore.cancel()
         if (consumer := self.consumer) is not None and consumer.line.alive:
             try:
                 async with asyncio.timeout(_HAND_BACK_SECONDS):
-                    await consumer.stop()
-                    await self.release(list(consumer.unacked.values()))
-                    await self._holding.remove()
+                    await self._copier.stop()
             except (TransportError, TimeoutError):
                 if left := len(consumer.unacked):
                     logger.warning("%d message(s) go back to RabbitMQ as after a crash", left)
@@ -71,8 +77,9 @@ class Session:
         settings = self._settings
         contents = [messages.compose(message) for message in batch]
         publisher = await self._set_up()
-        if error := next(filter(None, map(publisher.oversize, contents)), None):
-            raise error
+        for content in contents:
+            if error := publisher.oversize(content, _COPY_BYTES):
+                raise error
         line, exchange = publisher.line, settings.exchange["name"]
         key = settings.exchange.get("default_publish_routing_key", "")
         if delay and batch:
@@ -104,22 +111,33 @@ class Session:
         (await self.publisher()).declared.clear()
         line = (await self._set_up()).line
         for queue in self._settings.consumed:
-            if await line.ask(topology.count(line, queue)) is None:
-                raise line.error(f"there is no queue {queue!r}, and auto_setup is off")
+            await self._count_ready(line, queue)
         await self._set_up(failed=True)
+        for queue, retries in self._retries.items():
+            await line.ask(retries.prepare(line))
+            if retries.forbidden and self.defers:
+                self.defers = False
+                logger.warning(
+                    "Retries will wait in this worker's memory. To let them wait in RabbitMQ, give "
+                    "its user permission to configure, write and read %s*. The broker said: %s",
+                    topology.own_prefix(queue), retries.forbidden,
+                )  # fmt: skip
 
     async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
         if limit <= 0 or max_bytes <= 0:
             return []
+        # After a freeze, the buffer may be full of what the broker has long given to others.
+        if self.consumer and self.consumer.unconfirmed_for > self._settings.lease / 2:
+            await self._confirm(self.consumer)
         async with self._joining:
             if (consumer := self.consumer) is None or not consumer.line.alive:
                 await self.prepare()
                 consumer = Consumer(
-                    self._settings, self._on_recall, after_outage=consumer is not None
+                    self._settings, self._retries, self._on_recall, after_outage=bool(consumer)
                 )
                 await consumer.open()
-                self.consumer, self._holding = consumer, Holding(consumer)
-                self._keeper = self._keeper or spawn(self._keep())
+                self.consumer, self._copier = consumer, Copier(consumer, self._set_up)
+                self._chores = self._chores or [spawn(self._keep()), spawn(self._share())]
             elif consumer.interrupted:
                 await self.prepare()
                 consumer.interrupted = False
@@ -138,109 +156,109 @@ class Session:
         return _unsettled(deliveries)
 
     async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
-        by_delivery = {failure.delivery: failure for failure in failures}
-
-        async def park(held: list[Delivery]) -> None:
-            publisher = await self._set_up(failed=True)
-            room, drafts = publisher.line.properties_room, {}
-            for delivery in held:
-                content = messages.parked(delivery.receipt.content, by_delivery[delivery], room)
-                drafts[delivery] = Draft("", topology.failed_queue(delivery.receipt.queue), content)
-            if refusal := await self._move(publisher, drafts):
-                raise publisher.line.error(refusal)
-
-        await self._copy(list(by_delivery), park)
-        return _unsettled(list(by_delivery))
-
-    async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        """As copies, since the broker would mark the originals redelivered, like a crash's."""
-
-        async def hand_back(held: list[Delivery]) -> None:
-            drafts = {}
-            for d in held:
-                content = messages.handed_back(d.receipt.content, d.attempts, d.suspect)
-                drafts[d] = Draft("", d.receipt.queue, content)
-            if await self._move(await self._set_up(), drafts):
-                held[0].receipt.consumer.requeue(held)  # a full queue still takes its own back
-
-        await self._copy(deliveries, hand_back)
+        deliveries = [failure.delivery for failure in failures]
+        if self._held(deliveries):
+            await self._set_up(failed=True)
+            await self._copier.park(failures)
         return _unsettled(deliveries)
 
-    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        await self._swap_old()
-        return [d for d in _unsettled(deliveries) if not d.receipt.consumer.holds(d)]
+    async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        if held := self._held(deliveries):
+            await self._copier.release({delivery: Progress.of(delivery) for delivery in held})
+        return _unsettled(deliveries)
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        if held := self._held(deliveries):
+            await self._copier.defer({delivery: Progress.of(delivery) for delivery in held})
+        return _unsettled(deliveries)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        await self._swap(list(attempts), attempts.__getitem__)
+        if progress := {d: Progress.of(d) for d in self._held(list(attempts))}:
+            for delivery, each in progress.items():
+                each.attempts = attempts[delivery]
+            await self._copier.record(progress)
+
+    def _held(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        return list(filter(self.consumer.holds, deliveries)) if self.consumer else []
+
+    # Keeping what we hold
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        if self.consumer is not None:
+            await self._confirm(self.consumer)
+        return [d for d in _unsettled(deliveries) if not d.receipt.consumer.line.alive]
+
+    async def _confirm(self, consumer: Consumer) -> None:
+        """Afterwards, what `consumer` still holds is ours for a lease and a half."""
+        try:
+            if consumer.line.alive:
+                await consumer.barrier(consumer.line.patience)
+                await self._copier.refresh(self._settings.consumer_timeout * 3 / 4)
+        except TransportError:
+            if consumer.line.alive:  # otherwise all that it held is recalled
+                raise
 
     async def _keep(self) -> None:
         """Renews by itself, since the receiver knows nothing of what waits in the buffer."""
         while True:
             await asyncio.sleep(min(1, self._settings.consumer_timeout / 8))
             try:
-                await self._swap_old()
+                await self._copier.refresh(self._settings.consumer_timeout / 2)
             except TransportError as error:
                 logger.warning("Could not renew messages before consumer_timeout: %s", error)
                 await asyncio.sleep(self._settings.consumer_timeout / 16)
             if self.consumer is not None:
                 self.consumer.forget_sizes()
 
-    async def _swap_old(self) -> None:
-        if self.consumer is not None:
-            before = time.monotonic() - self._settings.consumer_timeout / 2
-            old = [d for d in self.consumer.unacked.values() if d.receipt.since < before]
-            await self._swap(old, lambda d: max(d.attempts, d.receipt.recorded))
-
-    async def _swap(self, deliveries: list[Delivery], count: Callable[[Delivery], int]) -> None:
-        async def swap(held: list[Delivery]) -> None:
-            publisher = await self.publisher()
-            await self._holding.swap(publisher, {d: count(d) for d in self._held(held)})
-
-        if deliveries:
-            await self._copy(deliveries, swap)
-
-    async def _copy(
-        self, deliveries: Sequence[Delivery], work: Callable[[list[Delivery]], Awaitable[None]]
-    ) -> None:
-        """Copy and ack as one step: a cancellation between the two would double the message."""
-
-        async def alone() -> None:
-            async with self._copying:
-                if held := self._held(deliveries):
-                    await work(held)
-
-        await asyncio.shield(spawn(alone()))
-
-    async def _move(self, publisher: Publisher, drafts: Mapping[Delivery, Draft]) -> str | None:
-        """Ack each whose copy is confirmed. Returns why another's was not."""
-        held = self._held(list(drafts))
-        refusals = await publisher.publish([drafts[delivery] for delivery in held])
-        await self.ack([d for d, refusal in zip(held, refusals, strict=True) if not refusal])
-        return next(filter(None, refusals), None)
-
-    def _held(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return [d for d in deliveries if self.consumer is not None and self.consumer.holds(d)]
+    async def _share(self) -> None:
+        """By itself too, since a receiver that has turned slow may not fetch for a long time."""
+        while True:
+            await asyncio.sleep(_SURPLUS_CHECK_SECONDS)
+            try:
+                await self._copier.share_surplus()
+            except TransportError as error:
+                logger.warning("Could not hand back prefetched messages: %s", error)
+                await asyncio.sleep(self._settings.rpc_timeout)
 
     # Counting
 
     async def statistics(self) -> TransportStatistics:
-        """In the order that messages move, so that one on its way is never missed."""
+        """A dead letter on its way between two queues is counted in neither."""
+        found = await self._count()
+        used = any(retries.height > 1 for retries in self._retries.values())
+        if used and not (found.ready or found.delayed or found.in_flight):
+            await asyncio.sleep(_IN_TRANSIT_SECONDS)
+            return await self._count()
+        return found
+
+    async def _count(self) -> TransportStatistics:
+        """In the order that messages move, so that one which moves on is not missed."""
         line, queues = (await self.publisher()).line, self._settings.consumed
-
-        async def total(names: list[str]) -> int:
-            counts = [await line.ask(topology.count(line, name)) for name in names]
-            return sum(filter(None, counts))
-
         consumer = self.consumer
         before = len(consumer.unacked) if consumer else 0
-        delayed, ready = await total(list(self._delays)), await total(queues)
+        counts = [await line.ask(topology.count(line, name)) for name in list(self._delays)]
+        delayed = sum(filter(None, counts))
+        for retries in self._retries.values():
+            delayed += await line.ask(retries.count(line), line.patience)
+        ready = sum([await self._count_ready(line, queue) for queue in queues])
         buffered = ours = 0
         if consumer is not None and consumer.line.alive:
             await consumer.barrier()
             buffered, ours = len(consumer.buffer), len(consumer.unacked)
         in_flight = max(before, ours) - buffered
-        failed = await total([topology.failed_queue(queue) for queue in queues])
+        failed = sum([await line.ask(topology.count_failed(line, queue)) for queue in queues])
         return TransportStatistics(ready + buffered, delayed, in_flight, failed)
+
+    async def _count_ready(self, line: Line, queue: str) -> int:
+        """A queue on a node that is down is not found either, and must not pass for empty."""
+        found = await line.ask(topology.count(line, queue))
+        if found is None and self._settings.auto_setup:
+            await line.ask(topology.set_up(line, self._settings))
+            found = await line.ask(topology.count(line, queue))
+        if found is None:
+            hint = "" if self._settings.auto_setup else ", and auto_setup is off"
+            raise line.error(f"the queue {queue!r} is missing or on a node that is down{hint}")
+        return found
 
 
 def _unsettled(deliveries: Sequence[Delivery]) -> list[Delivery]:

@@ -85,6 +85,15 @@ class Settings:
     consumer_timeout: float = 1800
     max_message_size: int = MAX_MESSAGE_SIZE
 
+    @property
+    def lease(self) -> float:
+        """RabbitMQ gives a silent client up after two heartbeat timeouts at the soonest.
+
+        So an answer is good for a lease and a half. A delivery must not reach `consumer_timeout`
+        in that time either, and none is confirmed that has used three quarters of it.
+        """
+        return min(self.heartbeat, self.consumer_timeout / 8)
+
     @classmethod
     def from_dsn(cls, dsn: Dsn) -> Self:
         login, _, address = dsn.authority.rpartition("@")

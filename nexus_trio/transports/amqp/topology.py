@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import aiormq
+from pamqp.commands import Queue
 
 from .line import Line
 from .options import AUTO_DELETE, DURABLE, INTERNAL, PASSIVE
@@ -18,9 +19,14 @@ def failed_queue(queue: str) -> str:
     return f"{queue}.failed"
 
 
+def own_prefix(queue: str) -> str:
+    """How the names of its holding and retry queues begin, so one permission covers them."""
+    return f"{queue}.held."
+
+
 async def set_up(line: Line, settings: Settings) -> None:
     exchange, name = settings.exchange, settings.exchange["name"]
-    async with line.aside() as channel:
+    async with line.side_channel() as channel:
         if name:  # the default exchange can be neither declared nor bound
             flags = exchange.get("flags", DURABLE)
             await channel.exchange_declare(
@@ -45,12 +51,21 @@ async def _bind(bind: Any, target: str, source: str, options: Mapping[str, Any])
         await bind(target, source, key, arguments=options.get("binding_arguments"))
 
 
-async def set_up_failed(line: Line, queue: str) -> None:
-    """One that exists is left as it is. Ours is classic, where reading uses no delivery limit."""
-    if await count(line, failed_queue(queue)) is None:
-        async with line.aside() as channel:
-            arguments = {"x-queue-type": "classic"}
+async def set_up_failed(line: Line, queue: str) -> int:
+    """One that exists is left as it is. Returns how many messages are ready in it."""
+    if (found := await count(line, failed_queue(queue))) is None:
+        async with line.side_channel() as channel:
+            arguments = {"x-queue-type": "classic"}  # where reading uses no delivery limit
             await channel.queue_declare(failed_queue(queue), durable=True, arguments=arguments)
+    return found or 0
+
+
+async def count_failed(line: Line, queue: str) -> int:
+    """Declaring one that is not found is an error if it is on a node that is down."""
+    try:
+        return await set_up_failed(line, queue)
+    except aiormq.ChannelAccessRefused:
+        return 0
 
 
 async def set_up_delay(line: Line, settings: Settings, key: str, ms: int) -> tuple[str, str]:
@@ -69,7 +84,7 @@ async def set_up_delay(line: Line, settings: Settings, key: str, ms: int) -> tup
         "x-dead-letter-routing-key": key,
         **options.get("arguments", {}),
     }
-    async with line.aside() as channel:
+    async with line.side_channel() as channel:
         if exchange and settings.auto_setup:
             await channel.exchange_declare(exchange, exchange_type="direct", durable=True)
         await channel.queue_declare(queue, durable=True, arguments=arguments)
@@ -78,12 +93,17 @@ async def set_up_delay(line: Line, settings: Settings, key: str, ms: int) -> tup
     return exchange, queue
 
 
-async def count(line: Line, queue: str) -> int | None:
-    """How many messages are ready, or `None` if there is no such queue."""
-    async with line.aside() as channel:
+async def look(line: Line, queue: str) -> Queue.DeclareOk | None:
+    """The queue's counts, or `None` if it is missing or its node is down."""
+    async with line.side_channel() as channel:
         try:
-            return int((await channel.queue_declare(queue, passive=True)).message_count)
-        except aiormq.ChannelNotFoundEntity as error:
-            if "no queue" not in str(error):
-                raise  # it exists, on a node that is down
+            found: Queue.DeclareOk = await channel.queue_declare(queue, passive=True)
+        except aiormq.ChannelNotFoundEntity:  # reply code 404
             return None
+    return found
+
+
+async def count(line: Line, queue: str) -> int | None:
+    """How many messages are ready."""
+    found = await look(line, queue)
+    return None if found is None else found.message_count

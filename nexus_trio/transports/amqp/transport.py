@@ -7,10 +7,10 @@ import aiormq  # noqa: F401 (first, so that a missing extra is reported under th
 import trio
 
 from ..._bridge.bridge import Bridge
-from ...messenger.envelope import Outgoing
+from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Transport, id_set
+from ...messenger.transport import Abilities, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedReader
@@ -27,14 +27,22 @@ class AmqpTransport(BridgedTransport):
             "messaging.system": "rabbitmq",
             "messaging.destination.name": ",".join(settings.consumed),
         }
+        self.lease = settings.lease
         self._settings = settings
         self.session = self._consumer = bridge.call_now(Session, settings, self._on_recall)
+
+    @property
+    def abilities(self) -> Abilities:  # type: ignore[override]
+        return Abilities(stores_waits=True, defers=self.session.defers)
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._call(self.session.publish, batch, delay)
 
     async def prepare(self) -> None:
         await self._call(self.session.prepare)
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(self.session.defer, deliveries)
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait, timeout)

@@ -5,6 +5,7 @@ import struct
 
 import pytest
 from pamqp.commands import Basic
+from pamqp.encode import short_string
 
 from nexus_trio import Failure, TransportError
 from nexus_trio.transports.amqp.properties import Properties
@@ -34,14 +35,17 @@ async def test_the_parked_format_is_read_and_written_as_frozen(broker, other_cli
     failed = f"{broker.queue}.failed"
     async with broker.open() as transport:
         await transport.prepare()
-        properties = Basic.Properties(headers={"type": "Note", "X-Nexus-Failed": FROZEN})
+        headers = {b"type": text(b"Note"), b"X-Nexus-Failed": text(FROZEN.encode())}
+        properties = Encoded(Properties({}, headers))
         other_client("basic_publish", b'{"number":1}', routing_key=failed, properties=properties)
         [old] = await transport.list_failed()
         assert (old.id, old.error, old.traceback, old.attempts, old.failed_at) == (
             "3fa9c01b7e-12", "ValueError: no", "line 1", 4, 1798700837.5,
         )  # fmt: skip
         await transport.requeue_failed([old.id])
-        await transport.reject([Failure(d, "again") for d in await take(transport, 1)])
+        [again] = await take(transport, 1)
+        assert old.message_id == again.message_id == old.id
+        await transport.reject([Failure(again, "again")])
     headers = other_client("basic_get", failed, no_ack=True).header.properties.headers
     assert headers.keys() == {"type", "X-Nexus-Failed"}
     assert json.loads(headers["X-Nexus-Failed"]).keys() == json.loads(FROZEN).keys()
@@ -62,7 +66,11 @@ async def test_foreign_messages_are_listed_and_newer_ones_are_refused(broker, ot
 
 
 async def test_odd_properties_survive_every_kind_of_copy(broker, other_client):
-    kept = {"correlation_id": b"\x02\xff\xfe", "timestamp": (2**62).to_bytes(8)}
+    kept = {
+        "correlation_id": b"\x02\xff\xfe",
+        "timestamp": (2**62).to_bytes(8),
+        "priority": b"\x09",
+    }
     headers = {
         b"\xffname": text(b"a"),
         b"n" * 255: text(b"b"),
@@ -75,7 +83,9 @@ async def test_odd_properties_survive_every_kind_of_copy(broker, other_client):
     async with broker.open() as transport:
         await transport.prepare()
         other_client("basic_publish", b"{}", routing_key=broker.queue, properties=Encoded(sent))
-        await transport.release(await take(transport, 1))
+        [first] = await take(transport, 1)
+        await transport.release([first])
+        await transport.defer(await take(transport, 1))
         [delivery] = await take(transport, 1)
         await transport.record_attempts({delivery: 1})
         await transport.reject([Failure(delivery, "no")])
@@ -83,8 +93,9 @@ async def test_odd_properties_survive_every_kind_of_copy(broker, other_client):
         [again] = await take(transport, 1)
     assert (again.headers["binary"], again.headers["double"]) == (b"\xff\0", 0.1)
     assert Properties.split(again.receipt.content.properties) == Properties(
-        {**kept, "delivery_mode": b"\x02"}, headers
+        {**kept, "delivery_mode": b"\x02", "message_id": short_string(first.id)}, headers
     )
+    assert (first.message_id, again.message_id, again.sent_at) == (None, first.id, None)
 
 
 async def test_a_copy_does_not_go_to_the_originals_cc_again(broker, other_client):

@@ -109,7 +109,7 @@ async def test_the_prefetch_follows_what_is_asked_for(broker, other_client):
         assert left() == before
 
 
-async def test_old_deliveries_are_swapped_before_the_consumer_timeout(broker, other_client):
+async def test_old_deliveries_are_swapped_before_the_consumer_timeout(broker):
     async with broker.open(consumer_timeout=0.4) as transport:
         await transport.send_many(notes(250))
         held = await take(transport, 250)
@@ -119,10 +119,6 @@ async def test_old_deliveries_are_swapped_before_the_consumer_timeout(broker, ot
                 await trio.sleep(0.02)
         assert not await transport.renew(held)
         assert not await transport.ack(held[1:])
-        holding = f"{broker.queue}.held.{transport.session.consumer.name}"
-        assert other_client("queue_declare", holding, passive=True).consumer_count == 1
-    with pytest.raises(Exception, match="NOT_FOUND"):
-        other_client("queue_declare", holding, passive=True)
     async with broker.open() as transport:
         await assert_counts(transport, ready=1)
         [again] = await take(transport, 1)

@@ -6,6 +6,7 @@ unroutable copy that has none, or shares one.
 """
 
 import asyncio
+import io
 from collections.abc import Callable
 
 import pamqp.frame
@@ -31,7 +32,7 @@ NOTHING = Content(b"", b"")
 Listener = Callable[[int, bytes, Content], None]
 
 
-class Sieve(asyncio.StreamReader):
+class FrameSplitter(asyncio.StreamReader):
     def __init__(self, listener: Listener, on_end: Callable[[str], None]) -> None:
         super().__init__()
         self._listener = listener
@@ -39,9 +40,11 @@ class Sieve(asyncio.StreamReader):
         self._unread = bytearray()
         self._method = 0
         self._arguments = self._properties = b""
-        self._parts: list[bytes] = []
+        self._body: io.BytesIO | None = None  # of a message that takes several frames
         self._missing = 0
         self.logged_in = False
+        #: How many frames of messages have come.
+        self.content_frames = 0
 
     def feed_data(self, data: bytes) -> None:  # type: ignore[override]
         unread, at, passed = self._unread, 0, []
@@ -85,15 +88,27 @@ class Sieve(asyncio.StreamReader):
             return False
         if channel != MAIN:
             return False
+        self.content_frames += 1
         if kind == constants.FRAME_HEADER:
             self._missing, self._properties = (
                 int.from_bytes(payload[4:PREAMBLE]),
                 payload[PREAMBLE:],
             )
+            body = None if self._missing else b""
         else:
-            self._missing -= len(payload)
-            self._parts.append(payload)
-        if not self._missing:
-            body, self._parts = b"".join(self._parts), []
+            body = self._assemble(payload)
+        if body is not None:
             self._listener(self._method, self._arguments, Content(self._properties, body))
         return True
+
+    def _assemble(self, part: bytes) -> bytes | None:
+        """Returns the body once it is whole. Joining the parts would need twice its size."""
+        if self._body is None:
+            if len(part) == self._missing:
+                return part
+            self._body = io.BytesIO(bytes(self._missing))
+        self._missing -= self._body.write(part)
+        if self._missing:
+            return None
+        body, self._body = self._body.getvalue(), None
+        return body

@@ -1,0 +1,111 @@
+"""What the broker has sent and the receiver has not fetched yet.
+
+AMQP limits the prefetch by count alone. When large messages follow small ones, far too many bytes
+are on their way before a cancel can stop them. They cannot be left in the socket, where they would
+block every answer, and rejecting them would count against their delivery limit. So whatever does
+not fit in memory waits in a temporary file.
+"""
+
+import logging
+import os
+import tempfile
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import IO
+
+from ...messenger.envelope import Delivery
+from .messages import Content, read
+
+logger = logging.getLogger("nexus_trio.transports")
+
+#: Only a message that is alone in the buffer may be larger.
+MEMORY_BYTES = 16 * 2**20
+_ELSEWHERE = Content(b"", b"")
+
+
+class PrefetchBuffer:
+    def __init__(self) -> None:
+        self._line: deque[Delivery] = deque()
+        #: In memory and in the file together.
+        self.size = 0
+        self._file: IO[bytes] | None = None
+        #: Each one's offset in the file, and the lengths of its properties and its body.
+        self._spilled: dict[Delivery, tuple[int, int, int]] = {}
+        self._warned = False
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def __iter__(self) -> Iterator[Delivery]:
+        return iter(self._line)
+
+    def add(self, delivery: Delivery) -> None:
+        if self.size + delivery.size > MEMORY_BYTES and self._line:
+            self._spill(delivery)
+        self._line.append(delivery)
+        self.size += delivery.size
+
+    def take(self, limit: int, max_bytes: int) -> list[Delivery]:
+        batch: list[Delivery] = []
+        size = 0
+        while self._line and len(batch) < limit and size < max_bytes:
+            batch.append(delivery := self._line.popleft())
+            size += delivery.size
+            if self._spilled and delivery in self._spilled:
+                delivery.receipt.content = self.content_of(delivery)
+                whole, _ = read("", delivery.receipt.content)
+                delivery.body, delivery.headers, delivery.key = whole.body, whole.headers, whole.key
+                self.forget(delivery)
+        self.size -= size
+        return batch
+
+    def withdraw(self, deliveries: Collection[Delivery]) -> None:
+        """Keep these from `take`. Their content stays readable until they are forgotten."""
+        leaving = set(deliveries)
+        self._replace([delivery for delivery in self._line if delivery not in leaving])
+
+    def put_back(self, deliveries: Collection[Delivery]) -> None:
+        self._replace(sorted([*deliveries, *self._line], key=lambda d: d.receipt.arrived))
+
+    def content_of(self, delivery: Delivery) -> Content:
+        """Of any delivery that is ours, whether it is still in here or not."""
+        if self._file is None or delivery not in self._spilled:
+            return delivery.receipt.content  # type: ignore[no-any-return]
+        offset, properties, body = self._spilled[delivery]
+        self._file.seek(offset)
+        return Content(self._file.read(properties), self._file.read(body))
+
+    def forget(self, delivery: Delivery) -> None:
+        if self._spilled.pop(delivery, None) and not self._spilled:
+            self._close_file()
+
+    def clear(self) -> None:
+        self._replace([])
+        self._spilled.clear()
+        self._close_file()
+
+    def _replace(self, deliveries: list[Delivery]) -> None:
+        self._line = deque(deliveries)
+        self.size = sum(delivery.size for delivery in deliveries)
+
+    def _spill(self, delivery: Delivery) -> None:
+        content = delivery.receipt.content
+        try:
+            # Unbuffered, so that a full disk shows here and not in some later call.
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            offset = self._file.seek(0, os.SEEK_END)
+            if self._file.write(content.properties) + self._file.write(content.body) < content.size:
+                raise OSError("the disk is full")
+        except OSError as error:
+            if not self._warned:
+                logger.warning("Prefetched messages stay in memory, not in a file: %s", error)
+            self._warned = True
+            return
+        self._spilled[delivery] = offset, len(content.properties), len(content.body)
+        delivery.receipt.content, delivery.body, delivery.headers = _ELSEWHERE, None, {}
+        delivery.key = delivery.key and b""  # it still shows whether there is one
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None

@@ -33,7 +33,7 @@ class Consumer:
         self._turn = asyncio.Lock()
         # A fetch got no answer, so entries that we know nothing of may be under our name.
         self._unsure = False
-        self._tidying: asyncio.Task[None] | None = None
+        self._returning: asyncio.Task[None] | None = None
         self._guarding: asyncio.Task[None] | None = None
         self._joined = False
 
@@ -55,18 +55,16 @@ class Consumer:
         return await self._settle("park", list(rows), rows.__getitem__)
 
     async def release(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return await self._settle("release", deliveries, lambda d: _stored_row(d, d.attempts))
+        return await self._settle("hand_back", deliveries, lambda d: (*_row(d, d.attempts), True))
 
     async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return await self._settle("defer", deliveries, lambda d: _stored_row(d, d.attempts))
+        return await self._settle("hand_back", deliveries, lambda d: (*_row(d, d.attempts), False))
 
     async def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return await self._settle("renew", deliveries, keep=True)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        await self._settle(
-            "record", list(attempts), lambda d: _stored_row(d, attempts[d]), keep=True
-        )
+        await self._settle("record", list(attempts), lambda d: _row(d, attempts[d]), keep=True)
 
     async def leave(self) -> None:
         """Hand everything back, and delete our name."""
@@ -75,22 +73,25 @@ class Consumer:
         async with self._turn:
             self._held.clear()
             if self._joined:
-                await self._tidy()
+                await self._return_strays()
                 await self._readd_for_php()
+                await self._link.run("forget_consumers", "leaving")
 
     async def _get_once(
         self, limit: int, max_bytes: int, skip: Sequence[str]
     ) -> tuple[list[Delivery], bool]:
         async with self._turn:
-            if self._unsure or not self._joined:
-                await self._tidy()
-            self._joined = True
+            if not self._joined:
+                await self._link.run("adopt")
+                self._joined = True
+            if self._unsure:
+                await self._return_strays()
             await self._recovery.reclaim()
             self._unsure = True
             try:
                 deliveries, more = await self._fetch(limit, max_bytes, skip)
             except asyncio.CancelledError:  # there may be no next fetch to put it right
-                self._tidying = asyncio.create_task(self._tidy_soon())
+                self._returning = asyncio.create_task(self._return_strays_soon())
                 raise
             self._unsure = False
             self._held.update({delivery.id: delivery for delivery in deliveries})
@@ -123,7 +124,7 @@ class Consumer:
     async def _park_unreadable(self, errors: Mapping[str, str]) -> None:
         rows = [_failure_row(error, "", 0) for error in errors.values()]
         try:
-            await self._run_verb("park", -1, list(errors), rows)
+            await self._run_on_held("park", -1, list(errors), rows)
         except TransportError as error:  # they come back after the lease; their neighbours go on
             logger.error("Unreadable entries stay pending, as they cannot be parked: %s", error)
         else:
@@ -132,7 +133,7 @@ class Consumer:
 
     async def _settle(
         self,
-        verb: str,
+        script: str,
         deliveries: Sequence[Delivery],
         row: Callable[[Delivery], Sequence[Any]] | None = None,
         *,
@@ -143,7 +144,7 @@ class Consumer:
         async def run(batch: list[Delivery], holding: int, *spares: bytes) -> list[str]:
             rows = list(map(row, batch)) if row else []
             ids = [d.id for d in batch]
-            not_ours, trimmed = await self._run_verb(verb, holding, ids, rows, *spares)
+            not_ours, trimmed = await self._run_on_held(script, holding, ids, rows, *spares)
             gone.update(not_ours)
             return trimmed
 
@@ -162,11 +163,16 @@ class Consumer:
                 held.pop(id, None)
             return lost
 
-    async def _run_verb(
-        self, verb: str, holding: int, ids: Sequence[int | str], rows: Sequence[Any], *spares: bytes
+    async def _run_on_held(
+        self,
+        script: str,
+        holding: int,
+        ids: Sequence[int | str],
+        rows: Sequence[Any],
+        *spares: bytes,
     ) -> tuple[list[str], list[str]]:
         lists = msgspec.json.encode(ids), msgspec.json.encode(rows)
-        while (answer := await self._link.run("settle", holding, verb, *lists, *spares)) is None:
+        while (answer := await self._link.run(script, holding, *lists, *spares)) is None:
             pass  # requeued messages that nobody has read go first
         lost, trimmed = ([id.decode() for id in each] for each in answer)
         return lost, trimmed
@@ -189,19 +195,19 @@ class Consumer:
             if not (after := await self._link.run("readd", after)):
                 break
 
-    async def _tidy(self) -> None:
-        while await self._link.run("tidy", " ".join(map(str, self._held))):
+    async def _return_strays(self) -> None:
+        while await self._link.run("return_strays", " ".join(map(str, self._held))):
             pass
         self._unsure = False
 
-    async def _tidy_soon(self) -> None:
+    async def _return_strays_soon(self) -> None:
         async with self._turn:
             with suppress(TransportError):  # the next fetch tries again, and so does closing
                 if self._unsure:
-                    await self._tidy()
+                    await self._return_strays()
 
 
-def _stored_row(delivery: Delivery, attempts: int) -> tuple[int, int, int, str]:
+def _row(delivery: Delivery, attempts: int) -> tuple[int, int, int, str]:
     count = wire.delivery_count(attempts, delivery.suspect)
     return count, delivery.crashes, milliseconds(delivery.delay), delivery.type_name or ""
 

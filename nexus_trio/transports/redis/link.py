@@ -17,13 +17,7 @@ from .settings import Settings
 
 Argument = str | bytes | int
 
-# Redis's scripts cannot import, so each is sent with the files in `lua/` that it builds on.
-_INDEXED = ("common", "index", "moves")
-_PARTS = {
-    "statistics": ("common", "index"),
-    **dict.fromkeys(["settle", "readd"], _INDEXED),
-    **dict.fromkeys(["fetch", "peek", "reclaim", "survey", "tidy"], (*_INDEXED, "repair")),
-}
+# The scripts take these by position: see common.lua and index.lua.
 _GROUP_KEYS = ("requeued", "records", "lines", "ready", "deferred", "held", "index", "overdue")
 
 
@@ -130,7 +124,9 @@ def _connection(settings: Settings) -> Any:
 
 @functools.cache
 def _script(name: str) -> tuple[bytes, str]:
+    """Redis's scripts cannot import, so the first line of each names the parts to send with it."""
     folder = files(__package__) / "lua"
-    parts = (*_PARTS.get(name, ["common"]), name)
-    source = b"".join((folder / f"{part}.lua").read_bytes() for part in parts)
+    script = (folder / f"{name}.lua").read_bytes()
+    parts = script.splitlines()[0].decode().removeprefix("-- uses:").split()
+    source = b"".join((folder / "lib" / f"{part}.lua").read_bytes() for part in parts) + script
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

@@ -16,6 +16,13 @@ class Recovery:
         self._link = link
         self._turn = asyncio.Lock()
         self._next_survey = -math.inf
+        # Scripts that go along with a survey, and the seconds between their runs.
+        self._chores = {
+            "audit": grace(lease),
+            "touch_retries": lease / 4,
+            "forget_consumers": lease,
+        }
+        self._chore_due = dict.fromkeys(self._chores, -math.inf)
         # The arguments of reclaim.lua, for each holder whose lease the last survey found over.
         self._expired: list[tuple[bytes, bytes, int, int]] = []
 
@@ -30,14 +37,20 @@ class Recovery:
         async with self._turn:
             if (asked := time.monotonic()) < self._next_survey:
                 return
-            now, since, overdue, repaired = await self._link.run("survey")
+            now, since, overdue = await self._link.run("survey")
             self.clock.note(now / 1000, asked, answered := time.monotonic())
-            self._next_survey = answered + (0 if repaired else self.interval)
+            self._next_survey = answered + self.interval
             self._expired = [
                 (stream, holder, lease, round(cutoff * 1000))
                 for stream, holder, lease in overdue
                 if (cutoff := self.clock.expired_before(lease / 1000, since / 1000)) is not None
             ]
+            for script, period in self._chores.items():
+                if asked >= self._chore_due[script]:
+                    if await self._link.run(script):  # where it found a fault, there may be more
+                        self._next_survey = answered
+                    else:
+                        self._chore_due[script] = answered + period
 
     async def reclaim(self) -> None:
         """Queue what is held on leases that are over. A late holder keeps it until this asks."""

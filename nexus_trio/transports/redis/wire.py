@@ -72,15 +72,11 @@ def decode(id: str, raw: bytes) -> Delivery:
         raise MessageError(
             f'the entry has no field "message" with JSON of a "body" and "headers": {error}'
         ) from None
-    delivery = Delivery(id, None if TOMBSTONE in headers else body, headers, key)
-    delivery.size = size
-    if origin is None:
-        delivery.message_id, delivery.sent_at = message.nexus_id, message.nexus_sent_at
-    else:
-        delivery.message_id, delivery.sent_at = origin
-    if delivery.sent_at is None:
-        delivery.sent_at = time_of(id)
-    return delivery
+    message_id, sent_at = origin or (message.nexus_id, message.nexus_sent_at)
+    return Delivery(
+        id, None if TOMBSTONE in headers else body, headers, key,
+        message_id=message_id, sent_at=sent_at or time_of(id), size=size,
+    )  # fmt: skip
 
 
 def note_first_id(delivery: Delivery, first_id: str) -> None:
@@ -98,7 +94,11 @@ def time_of(id: str) -> float:
 def _read_headers(raw: bytes) -> tuple[Mapping[str, Any], bytes | None, bool, _Origin | None]:
     headers = _decode_headers(raw) or {}
     binary = bool(headers.pop(BINARY_BODY, None))
-    origin = _decode_origin(str(headers.pop(ORIGIN))) if ORIGIN in headers else None
+    origin = None
+    if ORIGIN in headers:
+        with suppress(ValueError):  # then it is a header of the sender's own
+            origin = _decode_origin(str(headers[ORIGIN]))
+            del headers[ORIGIN]
     return headers, key_in(headers), binary, origin
 
 

@@ -1,3 +1,4 @@
+-- uses: common
 -- Takes a stream and an id, and counts one stretch of the entries after it: in the failed stream,
 -- only our group's. Returns the count, and the id to go on from if there is more.
 

@@ -1,3 +1,4 @@
+-- uses: common
 -- Takes 'requeue' or 'remove', then ids in the failed stream. Returns how many were still there,
 -- or -1 if it must be called again.
 

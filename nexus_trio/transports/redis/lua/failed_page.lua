@@ -1,3 +1,4 @@
+-- uses: common
 -- Takes the ids to read after and up to ('' for the newest), a count and a size.
 -- Returns our group's entries, the id to go on from if there is more, and the id to end at.
 

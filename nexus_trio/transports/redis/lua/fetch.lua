@@ -1,3 +1,7 @@
+-- uses: common index moves repair
+-- Leases what may run now: first what is ready in the index, then new entries, and then those that
+-- are right behind either on a key.
+--
 -- Takes a count, a size, and a JSON list of types to skip. Returns the names in one string; the
 -- messages; {name, delivery count, crashes, delay, first id} for each that has any of those; and
 -- whether it stopped with more to look through.
@@ -9,7 +13,7 @@ local room, bytes_left, more, now = limit, max_bytes, false, now_ms()
 local firsts = {} -- for each key that this fetch has got, its first entry
 local places = {} -- by name, for those that have one
 
-local ANCIENT = '1000000000000' -- milliseconds idle
+local ancient = string.format('%.0f', now / 2) -- an idle time that only queued entries reach
 
 local function has_room() return room > 0 and bytes_left > 0 end
 
@@ -42,7 +46,7 @@ local function claim(entries)
   end
   for _, key in ipairs(keys) do
     -- Only what still looks ancient, since any other kind of worker may have claimed it.
-    local reply = ids[key][1] and redis.call('XCLAIM', key, group, me, ANCIENT, unpack(ids[key]))
+    local reply = ids[key][1] and redis.call('XCLAIM', key, group, me, ancient, unpack(ids[key]))
     for _, each in ipairs(reply or {}) do
       if each then got[key][each[1]] = each[2] end
     end

@@ -1,3 +1,4 @@
+-- uses: common index moves repair
 -- Takes the longest wait in milliseconds and a JSON list of types to skip, and leases nothing.
 -- Returns nothing if a fetch is worth making; otherwise how long to wait, and after which id in
 -- each stream there would be news.

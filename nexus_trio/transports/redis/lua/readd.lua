@@ -1,3 +1,4 @@
+-- uses: common index moves
 -- A PHP worker claims only one pending entry a minute. So where PHP shares the group, what is
 -- queued is added anew, if that loses nothing: no key order, no attempts, no other group.
 -- Takes the id to start after, and returns the id to go on from if there is more.

@@ -1,7 +1,8 @@
+-- uses: common index moves repair
 -- Takes a stream, a consumer, its lease, and a time. Queues, as suspects, the entries that it has
 -- not renewed since then. Returns 1 if it must be called again.
 
-local key, holder, overdue_since = args[1], args[2], KEYS[11]
+local key, holder = args[1], args[2]
 local MOST = BATCH / 2
 if not has_group[key] then return 0 end
 

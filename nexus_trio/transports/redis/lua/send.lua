@@ -1,3 +1,4 @@
+-- uses: common
 -- Takes a delay in milliseconds, then messages. Returns 0 if it must be called again.
 
 -- A producer that names no group must not make one: nobody would read it, and it would keep

@@ -1,3 +1,4 @@
+-- uses: common index
 -- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream;
 -- and for each stream whose unread entries are too many to count here, its key and last read id.
 -- A group's own `lag` is no help: it is missing or wrong once entries have been deleted.

@@ -129,6 +129,13 @@ function index.load_or_add(names)
   return entries
 end
 
+-- Takes what a worker says of an entry, as a row of {delivery count, crashes, delay, type}.
+local function apply_row(entry, row, now)
+  local count, crashes, delay, type_name = unpack(row)
+  entry.count, entry.crashes, entry.due = count, crashes, delay > 0 and now + delay + 1 or 0
+  if type_name ~= '' then entry.type = digest(type_name) end
+end
+
 -- Stores changed fields. A ready entry must not change its type.
 function index.update(entries)
   index.allow_writes()
@@ -162,14 +169,14 @@ function index.queue(entries)
   advance(entries)
 end
 
--- They wake when they are `due`, or else `at_once`, to do their waiting in a worker.
-function index.defer(entries, at_once)
+-- They wake when they are `due`, unless they are to do their waiting in a worker.
+function index.defer(entries)
   local now, names, by_lease, scored = now_ms(), names_of(entries), {}, {}
   for i, entry in ipairs(entries) do
     local _, power = math.frexp(math.max(entry.due - now, 1000))
     by_lease[power] = by_lease[power] or {}
     table.insert(by_lease[power], entry)
-    scored[2 * i - 1], scored[2 * i] = at_once and '0' or entry.due, entry.name
+    scored[2 * i - 1], scored[2 * i] = entry.wakes_at_once and '0' or entry.due, entry.name
   end
   for power, some in pairs(by_lease) do
     assign(some, DEFERRED .. string.format('%.0f', 2 ^ power))

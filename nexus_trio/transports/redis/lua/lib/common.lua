@@ -2,6 +2,7 @@
 -- that fails: so a copy is always written before its original is removed.
 
 local stream, delayed, failed, requeued = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local overdue_since = KEYS[11] -- index.lua names those in between
 local options = cjson.decode(ARGV[1])
 local group, me = options.group, options.consumer
 local args = {}
@@ -52,13 +53,6 @@ local function with_first_id(fields, name)
     fields[#fields + 1] = name
   end
   return fields
-end
-
-local function before(a, b)
-  local a_ms, a_count = string.match(a, '(%d+)-(%d+)')
-  local b_ms, b_count = string.match(b, '(%d+)-(%d+)')
-  if a_ms ~= b_ms then return tonumber(a_ms) < tonumber(b_ms) end
-  return tonumber(a_count) < tonumber(b_count)
 end
 
 -- Groups
@@ -124,6 +118,11 @@ local function count_pending(keys)
     end
   end
   return counts
+end
+
+-- Takes a row of XPENDING.
+local function reset_idle_time(key, pending)
+  redis.call('XCLAIM', key, group, pending[2], 0, pending[1], 'JUSTID')
 end
 
 -- Deleting a consumer would drop its pending entries. A live one comes back with its next read.

@@ -80,7 +80,7 @@ local function take_ready()
     end
   end
   if #chosen == 0 then return end
-  index.allow_writes()
+  index.begin_writing()
   for _, entry in ipairs(claim(chosen)) do
     if entry.key ~= '' then firsts[#firsts + 1] = entry end
   end

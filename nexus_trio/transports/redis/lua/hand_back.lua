@@ -6,7 +6,7 @@ local stream_is_capped = options.max_entries ~= '0'
 
 -- Moves an entry to the group's own stream, which nobody trims, and returns its new name.
 local function move_to_requeued(name, fields)
-  index.allow_writes()
+  index.begin_writing()
   join(requeued)
   local copy = PREFIX[requeued] .. add(redis.call, requeued, unpack(with_first_id(fields, name)))
   read_new(requeued, 1)

@@ -27,7 +27,7 @@ local since = tonumber(redis.call('GET', overdue_since))
 if #overdue == 0 then
   if since then redis.call('DEL', overdue_since) end
 elseif not since or since > now then
-  redis.call('DEL', overdue_since) -- after a write, even a full server takes the next
+  allow_writes()
   redis.call('SET', overdue_since, now)
   since = now
 end

@@ -33,6 +33,10 @@ local function now_ms()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
+-- A full server refuses to store more, unless the script has written already. Only consuming makes
+-- room there, so a script that consuming needs first makes this write, which changes nothing.
+local function allow_writes() redis.call('ZREM', delayed, '') end
+
 local function field(fields, name)
   for i = 1, #fields, 2 do
     if fields[i] == name then return fields[i + 1] end
@@ -128,6 +132,7 @@ end
 -- Deleting a consumer would drop its pending entries. A live one comes back with its next read.
 local function forget_if_empty(key, consumer)
   if lease_of(consumer) and #redis.call('XPENDING', key, group, '-', '+', 1, consumer) == 0 then
+    allow_writes()
     redis.call('XGROUP', 'DELCONSUMER', key, group, consumer)
   end
 end

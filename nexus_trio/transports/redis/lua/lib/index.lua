@@ -75,10 +75,8 @@ function index.clear()
   index.exists, index.sweep, index.sizes = false, nil, nil
 end
 
--- A full server refuses to store more, unless the script has written already. Only consuming makes
--- room there, and consuming needs the index.
-function index.allow_writes()
-  if not index.exists then redis.call('DEL', summary) else redis.call('HDEL', summary, '') end
+function index.begin_writing()
+  allow_writes()
   index.exists = true
 end
 
@@ -87,7 +85,7 @@ function index.open()
   if not index.exists then return end
   local stored = redis.call('HMGET', summary, 'format', 'sizes', 'sweep')
   if stored[1] and stored[1] ~= FORMAT then
-    error({err = 'ERR the index ' .. summary .. ' needs a newer version of nexus-trio'})
+    error('the index ' .. summary .. ' needs a newer version of nexus-trio', 0)
   end
   index.sizes, index.sweep = table.concat(sizes(), ' '), stored[3] or nil
   index.stored_sweep = index.sweep

@@ -95,7 +95,7 @@ end
 function index.add(entries)
   if #entries == 0 then return end
   local stale = index.find(names_of(entries)) -- a group that was made anew reads them again
-  index.allow_writes()
+  index.begin_writing()
   index.forget(stale)
   for _, entry in ipairs(entries) do
     entry.place = place_of(entry.name)
@@ -138,7 +138,7 @@ end
 
 -- Stores changed fields. A ready entry must not change its type.
 function index.update(entries)
-  index.allow_writes()
+  index.begin_writing()
   save(entries)
 end
 

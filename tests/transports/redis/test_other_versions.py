@@ -48,6 +48,17 @@ async def test_all_that_0_1_stored_opens_whole_and_in_order(broker):
     assert broker.leftovers() == []
 
 
+async def test_another_worker_finishes_indexing_what_0_1_handed_back(broker):
+    numbered = range(1, 601)
+    store_as_0_1(broker, broker.stream, *numbered)
+    read(broker, HANDED_BACK, 600)
+    async with broker.open() as first:
+        assert not await first.get(1000, PLENTY, {"Other"})  # with types to skip, it makes one trip
+    assert broker.call("HLEN", broker.key("records")) == 500
+    async with broker.open() as second:
+        assert numbers(await take(second, 600)) == list(numbered)
+
+
 async def test_a_key_waits_for_a_worker_of_0_1_that_holds_it(broker, transport):
     store_as_0_1(broker, broker.stream, 1, 2)
     read(broker, OLD_WORKER, 1)
@@ -77,6 +88,12 @@ async def test_messages_of_one_type_share_their_headers_and_show_no_id_there(bro
     assert json.loads(raw)["nexus_id"] == first.message_id
 
 
+async def test_a_header_that_only_has_the_name_of_ours_is_the_senders_own(transport):
+    await transport.send(Note(1), headers={"X-Nexus-Origin": "Paris"})
+    [delivery] = await take(transport, 1)
+    assert delivery.headers["X-Nexus-Origin"] == "Paris"
+
+
 async def test_a_worker_of_0_1_would_take_a_retry_late_and_not_early(broker, transport):
     await transport.send_many(notes(3))
     taken = await take(transport, 3)
@@ -90,13 +107,15 @@ async def test_a_worker_of_0_1_would_take_a_retry_late_and_not_early(broker, tra
         assert (idle < 60_000, count) == (True, 6_000_001)
 
 
-async def test_the_oldest_retry_never_looks_idle_to_php_while_a_worker_runs(broker, transport):
-    await transport.send(Note(1))
-    [delivery] = await take(transport, 1)
-    delivery.delay = 86_400
-    await transport.defer([delivery])
-    [[id, consumer, *_]] = broker.pending()
-    broker.call("XCLAIM", broker.stream, broker.group, consumer, 0, id, "IDLE", 1_000_000)
-    with trio.fail_after(30):
-        while broker.pending()[0][2] >= 1_000_000:
-            assert not await transport.get(1, PLENTY)
+async def test_the_oldest_retry_never_looks_idle_to_php_while_a_worker_runs(broker):
+    async with broker.open(redeliver_timeout=2) as transport:
+        await transport.send(Note(1))
+        [delivery] = await take(transport, 1)
+        delivery.delay = 86_400
+        await transport.defer([delivery])
+        [[id, consumer, *_]] = broker.pending()
+        broker.call("XCLAIM", broker.stream, broker.group, consumer, 0, id, "IDLE", 1_000_000)
+        with trio.fail_after(30):
+            while broker.pending()[0][2] >= 1_000_000:
+                assert not await transport.get(1, PLENTY)
+                await trio.sleep(0.02)

@@ -27,3 +27,20 @@ class Wakeup:
         await event.wait()
         if self._event is event:
             self.clear()
+
+
+class Alarm(Wakeup):
+    """A wake-up that can also be set for later, without waking the task to tell it so."""
+
+    __slots__ = ("_sleep",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sleep = trio.CancelScope()
+
+    def set_in(self, seconds: float) -> None:
+        self._sleep.deadline = min(self._sleep.deadline, trio.current_time() + seconds)
+
+    async def wait_until(self, deadline: float) -> None:
+        with trio.move_on_at(deadline) as self._sleep:
+            await self.wait()

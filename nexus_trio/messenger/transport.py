@@ -34,8 +34,8 @@ class Abilities:
     stores_waits: bool = False
     #: It has `defer`.
     defers: bool = False
-    #: A message that is handed back or deferred keeps its place. Of one key, a fetch gives only
-    #: the first unsettled message and those right behind it, so a key is with one worker at a time.
+    #: A message that is handed back keeps its place. Of one key, a fetch gives only the first
+    #: unsettled message and those right behind it, so a key is with one worker at a time.
     keeps_order: bool = False
     #: `get` and `wait` take `skip`.
     skips_types: bool = False
@@ -105,6 +105,8 @@ class Receiver(Protocol):
         """Like `release`, but each waits in the broker for its `delay`, and counts as delayed.
 
         Only this group of workers gets it again. It may come early, with the rest of its `delay`.
+        Once due it is still first on its key, but comes after the messages that were ready by then:
+        or retries that keep falling due would keep those out for good.
         """
         return await self.release(deliveries)
 

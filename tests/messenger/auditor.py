@@ -45,8 +45,7 @@ def audit(scheduler):
 
 
 def _blockers(scheduler, intake, job):
-    lanes = [(intake.lanes, job.delivery.key), (scheduler._lanes, job.route_key)]
-    behind = sum(
-        key is not None and job.in_lanes and each.first(key) is not job for each, key in lanes
-    )
-    return behind + (job in intake.timetable) + scheduler.isolation.is_waiting(job)
+    behind = sum(scheduler.lanes.first(key) is not job for key in job.keys)
+    isolation = scheduler.isolation
+    awaits_turn = isolation.concerns(job) and not isolation.has_turn(job)
+    return behind + (job in intake.timetable) + awaits_turn

@@ -129,7 +129,7 @@ class History:
         trio.lowlevel.remove_instrument(auditor)
         assert auditor.faults == []
         scheduler = rig.group.scheduler
-        assert (scheduler.intakes, len(scheduler._lanes), len(scheduler._line)) == ({}, 0, 0)
+        assert (scheduler.intakes, len(scheduler.lanes), len(scheduler._line)) == ({}, 0, 0)
         assert not scheduler.isolation.active
         for intake in intakes:
             assert (intake.jobs, intake.count(WAITING, RETURNING), intake.bytes) == ({}, 0, 0)

@@ -25,20 +25,46 @@ from nexus_trio.messenger.receiver.rules.window import MAX_FETCH, MAX_PREFETCH, 
 # Key order
 
 
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.integers(0, 50))))
+class Item:
+    def __init__(self, keys):
+        self.keys = tuple(keys)
+
+
+KEYS = st.lists(st.integers(0, 3), max_size=2, unique=True)
+
+
+@given(st.lists(KEYS | st.integers(0, 50)))
 def test_lanes_behave_as_one_list_for_each_key(steps):
-    lanes, model = Lanes(), {key: [] for key in range(3)}
-    for joins, key, position in steps:
-        lane = model[key]
-        if joins or not lane:
-            lane.append(object())
-            assert lanes.join(key, lane[-1]) == (len(lane) == 1)
-        else:
-            position %= len(lane)
-            assert lanes.behind(key, lane[position]) == lane[position + 1 :]
-            front = lanes.leave(key, lane.pop(position))
-            assert front is (lane[0] if lane and position == 0 else None)
-        assert len(lanes) == sum(map(bool, model.values()))
+    lanes, model = Lanes(), []
+
+    def fronts():
+        return {key: item for item in reversed(model) for key in item.keys}
+
+    for step in steps:
+        before = fronts()
+        if isinstance(step, list):
+            model.append(item := Item(step))
+            assert lanes.join(item) == len(before.keys() & set(step))
+        elif model:
+            item = model.pop(step % len(model))
+            new = [fronts()[k] for k in item.keys if before[k] is item and k in fronts()]
+            assert lanes.leave(item) == new
+        assert {key: lanes.first(key) for key in fronts()} == fronts()
+        assert len(lanes) == len(fronts())
+
+
+@given(st.lists(st.tuples(KEYS, st.booleans(), st.booleans())))
+def test_the_followers_of_an_item_are_all_that_would_overtake_it(rows):
+    lanes, chosen, counted, expected, left_keys = Lanes(), [], set(), set(), set()
+    for keys, is_chosen, counts in rows:
+        lanes.join(item := Item(keys))
+        chosen += [item] * is_chosen
+        counted |= {item} if counts else set()
+        if is_chosen or (counts and left_keys.intersection(keys)):
+            expected.add(item)
+            left_keys.update(keys)
+    found = lanes.with_followers(chosen, counted.__contains__)
+    assert (found[: len(chosen)], set(found), len(found)) == (chosen, expected, len(expected))
 
 
 # Priority
@@ -171,6 +197,14 @@ def test_suspects_that_are_nearest_to_a_verdict_go_first_and_have_less_company()
     assert rounds == [("alone", 1, True), ("one", 1, False), *few]
 
 
+def test_nothing_waits_for_a_suspect_that_has_left():
+    isolation = Isolation()
+    isolation.add("suspect", Verdict.ALONE)
+    isolation.next_turns(0, others_running=True)
+    isolation.remove("suspect")
+    assert (isolation.holds_others_back, isolation.changes_at) == (False, math.inf)
+
+
 def test_waiting_for_a_long_call_to_end_takes_a_tenth_of_the_time():
     isolation, now, spans = Isolation(), 0, []
     isolation.add("suspect", Verdict.ALONE)
@@ -185,8 +219,8 @@ def test_waiting_for_a_long_call_to_end_takes_a_tenth_of_the_time():
 # The window
 
 
-def pool_of(slots, *, running=0, offered=0, waiting=0):
-    pool = Pool()
+def pool_of(slots, *, running=0, offered=0, waiting=0, keyed=False):
+    pool = Pool(keyed=keyed)
     pool.slots = slots
     pool.counts[RUNNING], pool.counts[OFFERED], pool.counts[WAITING] = running, offered, waiting
     return pool
@@ -219,13 +253,13 @@ def test_a_backlog_is_skipped_where_the_broker_can_and_gets_fetches_of_its_own()
     window = Window([slow, fast], Abilities(skips_types=True))
     assert (window.fetches(0), window.in_the_way()) == ([], [slow])
     window.overflowed(slow)
-    assert window.fetches(0) == [Fetch(3, [slow])]
+    assert window.fetches(0) == [Fetch(3, [slow], unwanted=[slow])]
 
     slow.counts[RUNNING], slow.counts[OFFERED] = 1, 0
     own, _ = window.fetches(0)
-    assert own == Fetch(1, [fast], slow)
-    window.fetched(own, 0, usable=False)
-    assert window.fetches(0) == [Fetch(4, [])]
+    assert own == Fetch(1, [fast], slow, unwanted=[fast])
+    window.fetched(own, [], 0, now=0, usable=False)
+    assert window.fetches(0) == [Fetch(4, [], unwanted=[])]
 
 
 def test_a_backlog_is_read_past_in_growing_steps_if_no_other_worker_could_take_it():
@@ -235,21 +269,49 @@ def test_a_backlog_is_read_past_in_growing_steps_if_no_other_worker_could_take_i
     for usable in (False, False, True, True):
         [fetch] = window.fetches(0)
         limits.append(fetch.limit)
-        window.fetched(fetch, fetch.limit, usable=usable)
+        window.fetched(fetch, [slow], fetch.limit, now=0, usable=usable)
     assert limits == [3, 6, 12, 3]
 
 
 def test_idle_slots_fetch_no_more_of_a_backlog_that_cannot_be_passed():
     slow, idle = pool_of(2, running=2, offered=5), pool_of(500)
     window = Window([slow, idle], Abilities())
-    window.overflowed(slow)
+    window.hands_back(slow)
     assert (window.fetches(0), window.is_held_up) == ([], True)
 
 
+def test_a_keyed_backlog_is_read_past_only_when_another_keyed_message_is_behind_it():
+    slow, fast = pool_of(2, running=2, offered=5, keyed=True), pool_of(3, keyed=True)
+    window = Window([slow, fast], Abilities(skips_types=True))
+    window.overflowed(slow)
+    [probe] = window.fetches(0)
+    assert (probe.skipped, fast in probe.unwanted) == ([slow], True)
+    window.fetched(probe, [fast], 1, now=0, usable=False)
+    assert [window.fetches(now)[0].skipped for now in (29, 31)] == [[], [slow]]
+
+
+def test_keyed_pools_leave_the_end_of_the_caps_to_the_others():
+    hot, plain = pool_of(10, running=1, waiting=7500, keyed=True), pool_of(3)
+    window = Window([hot, plain], Abilities(skips_types=True))
+    assert [window.fetches(0, near_cap=near)[0].skipped for near in (False, True)] == [[], [hot]]
+
+
+def test_each_retry_that_finds_the_slots_full_lets_one_new_message_in():
+    pool = pool_of(1, running=1, offered=50)
+    window = Window([pool], Abilities())
+    assert window.fetches(0) == []
+    window.retry_is_due(pool)
+    [fetch] = window.fetches(0)
+    window.fetched(fetch, [pool], 1, now=0, usable=True)
+    assert (fetch.limit, window.fetches(0)) == (1, [])
+
+
+@pytest.mark.parametrize("stage", ["offered", "waiting"])
 @pytest.mark.parametrize(("rate", "surplus"), [(0, 1000), (100, 900), (500, 0)])
-def test_a_surplus_is_what_two_seconds_have_not_got_through(rate, surplus):
-    pool, found = pool_of(1, running=1, offered=1000), []
+def test_a_surplus_is_what_two_seconds_have_not_got_through(stage, rate, surplus):
+    pool, found = pool_of(1, running=1, **{stage: 1000}), []
     for now in range(3):
         pool.finished = rate * now
-        found.append(pool.surplus(now))
+        done = pool.done_while_overfull(now)
+        found.append(0 if done is None else pool.surplus(1000, done))
     assert found == [0, 0, surplus]

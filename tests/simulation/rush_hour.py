@@ -38,6 +38,10 @@ class RushHour:
         }
         slots = sum(each.concurrency for each in self.handlers.values())
         self.cap = random.choice([2 * slots + 2, 4 * slots + 10, 10_000])
+        self.workers = random.choice([1, 1, 2])
+        # A handler's own key promises flow only in one worker, and only up to the caps.
+        may_have_keys = self.workers == 1 and self.cap == 10_000
+        self.keyed = {kind for kind in self.handlers if may_have_keys and random.random() < 0.6}
         self.policy = RetryPolicy(2, random.choice([0.5, 20]), max_delay=100, jitter=0)
         self.messages = self._draw_messages()
         failing = random.choice([0, 0.05, 0.5])
@@ -74,7 +78,7 @@ class RushHour:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_progress, nursery.cancel_scope)
             async with trio.open_nursery() as workers:
-                for _ in range(random.choice([1, 1, 2])):
+                for _ in range(self.workers):
                     workers.start_soon(self._keep_restarting)
             nursery.cancel_scope.cancel()
         self.oracle.verdict()
@@ -117,6 +121,7 @@ class RushHour:
 
     async def _watch_progress(self, history):
         waiting_since = {}
+        await trio.sleep(0.013)  # not at the very moments at which one call makes way for the next
         while not self.oracle.broken:
             await trio.sleep(1)
             now = trio.current_time()
@@ -172,7 +177,8 @@ class Life:
                 await history.handle(self, message)
 
             handle.__annotations__["message"] = kind
-            worker.handler(concurrency=handler.concurrency)(handle)
+            key = (lambda message: message.id) if kind in history.keyed else None
+            worker.handler(concurrency=handler.concurrency, key=key)(handle)
         worker.connect = self._connect
         self._limit = limits.get("message_limit", math.inf)
         history.lives.add(self)

@@ -78,7 +78,7 @@ class ReceiverActor:
                     await _fetch_until_stopped(ctx, fetcher.run)
                 scheduler.close(intake)
                 while intake.count(RUNNING):
-                    await intake.changed.wait()
+                    await intake.wait_changed()
             finally:
                 scheduler.close(intake)
                 settling.finish()
@@ -97,8 +97,7 @@ async def _fetch_until_stopped(ctx: ActorContext[Any], fetch: Callable[[], Any])
 async def _keep_time(scheduler: Scheduler, intake: Intake) -> None:
     """The one task that keeps time for a receiver, however many of its messages wait."""
     while True:
-        with trio.move_on_at(scheduler.catch_up(intake)) as intake.timer_sleep:
-            await intake.timer.wait()
+        await intake.timer.wait_until(scheduler.catch_up(intake))
 
 
 class _Settling:

@@ -28,11 +28,12 @@ class Blockage:
         """Returns when to review it again, if nothing else happens."""
         intake = self._intake
         fullness = intake.fullness
-        if fullness >= 1 or intake.window.is_held_up or intake.broker.blocked_by():
+        at_cap = fullness >= 1 or self._keyed_are_starved()
+        if at_cap or intake.window.is_held_up or intake.broker.blocked_by():
             self._since = min(self._since, now)
-        elif fullness < 0.9:
+        elif fullness < (0.7 if intake.window.keyed else 0.9):
             self._since = math.inf
-            self._logged = self._logged and not intake.ran_dry
+            self._logged = self._logged and not intake.supply.ran_dry
         if self._logged or self._since == math.inf:
             return math.inf
         if reason := self.reason(now):
@@ -46,12 +47,15 @@ class Blockage:
             return None
         if reason := intake.broker.blocked_by():
             return reason
-        if intake.fullness >= 0.9:
+        if intake.fullness >= 0.9 or self._keyed_are_starved():
             cap = f"max_in_flight, {config.max_in_flight:,} messages"
-            if len(intake.jobs) < 0.9 * config.max_in_flight:
+            if len(intake.jobs) / config.max_in_flight < intake.fullness:
                 cap = f"max_bytes_in_flight, {format_bytes(config.max_bytes_in_flight)}"
+            who = (
+                "it is at" if intake.fullness >= 0.9 else "handlers with a key have their share of"
+            )
             kinds = Counter(map(self._what_it_does, intake.jobs)).most_common()
-            return f"it is at its cap of {cap}: " + ", ".join(f"{n:,} {kind}" for kind, n in kinds)
+            return f"{who} its cap of {cap}: " + ", ".join(f"{n:,} {kind}" for kind, n in kinds)
         if not intake.window.is_held_up:
             return None
         names = sorted(types_of([pool for pool in intake.window.pools if pool.backlogged]))
@@ -59,6 +63,10 @@ class Blockage:
             f"the handler of {', '.join(names)} has a backlog, and this broker cannot deliver past "
             "it; give that handler an endpoint of its own"
         )
+
+    def _keyed_are_starved(self) -> bool:
+        window = self._intake.window
+        return window.keyed_are_capped and any(pool.extra < 0 for pool in window.keyed)
 
     def _what_it_does(self, job: Job) -> str:
         if job in self._intake.timetable:

@@ -29,8 +29,8 @@ class Request(enum.Enum):
     PARK = "park"
     RELEASE = "hand back"
     DEFER = "defer a retry"
-    COUNT = "count a suspect's attempt"
-    RECORD = "store a wait"
+    COUNT_CRASH = "count a suspect's crash"
+    STORE = "store a wait"
 
 
 #: Given the messages that the broker has answered for, and those among them that it had taken back.
@@ -38,7 +38,7 @@ OnAnswer = Callable[[Request, list[Job], Sequence[Delivery]], None]
 
 _FETCH, _RENEW = "fetch", "renew leases"
 # The others are tried until they go through, but these may never be needed again.
-_PASSING = (_RENEW, Request.COUNT.value, Request.RECORD.value)
+_PASSING = (_RENEW, Request.COUNT_CRASH.value, Request.STORE.value)
 
 
 class Broker:
@@ -92,7 +92,7 @@ class Broker:
         if request is Request.ACK:
             lost = await call(receiver.ack, [job.delivery for job in jobs])
         elif request is Request.PARK:
-            lost = await call(receiver.reject, [job.remember().failure for job in jobs])
+            lost = await call(receiver.reject, [job.ensure_history().failure for job in jobs])
         elif request is Request.RELEASE:
             lost = await call(receiver.release, [_to_hand_back(job) for job in jobs])
         elif request is Request.DEFER:
@@ -103,7 +103,7 @@ class Broker:
 
     def _to_record(self, job: Job) -> tuple[Delivery, int]:
         """What the message is to come back with if the process dies."""
-        delivery, history = job.delivery, job.remember()
+        delivery, history = job.delivery, job.ensure_history()
         delivery.delay = max(history.due - trio.current_time(), 0)
         if history.stuck:  # that death is no mystery, so it is an attempt and not a crash
             delivery.crashes = 0

@@ -99,7 +99,7 @@ class ReceiverGroup:
         """Wait until no receiver holds a message, and the last fetch of each found none."""
         await trio.lowlevel.checkpoint()
         intakes = self.scheduler.intakes.values()
-        while not intakes or not all(each.ran_dry and not each.jobs for each in intakes):
+        while not intakes or not all(each.supply.ran_dry and not each.jobs for each in intakes):
             await self.scheduler.changed.wait()
 
     async def wait_fetched(self, since: int) -> None:
@@ -120,4 +120,4 @@ class ReceiverGroup:
         """The call does not end, and the process will be ended for it. That uses an attempt."""
         # Of a batch, nobody knows which message is to blame. They come back as suspects.
         if len(jobs := jobs_in_hand(task)) == 1:
-            self.scheduler.is_stuck(jobs[0])
+            self.scheduler.record_stuck(jobs[0])

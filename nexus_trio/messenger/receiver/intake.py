@@ -6,7 +6,7 @@ from functools import partial
 import attrs
 import trio
 
-from ..._util.wakeup import Wakeup
+from ..._util.wakeup import Alarm, Wakeup
 from ...actors.events import EventListener
 from ...actors.reporting import Reporter
 from ..envelope import Delivery
@@ -17,10 +17,10 @@ from .config import ReceiverActorConfig
 from .job import Job
 from .leases import Leases
 from .reports import Reports
-from .rules.lanes import Lanes
 from .rules.retries import Timetable, can_wait_in_broker
 from .rules.suspects import Verdict, judge
 from .rules.window import Window
+from .supply import Supply
 from .targets import Adapter, Targets
 from .telemetry import Telemetry
 
@@ -57,34 +57,24 @@ class Intake:
         # What the scheduler keeps here
         self.jobs: dict[Job, None] = {}  # in the order in which they were fetched
         self.bytes = 0
-        self.lanes = Lanes[Job]()  # by the broker's key
         self.timetable = Timetable[Job]()
         self.paused: dict[Job, None] = {}
         self.refusing: dict[Adapter, None] = {}
         self.closed = False
-        #: Whether its broker may have more, so that receivers of a lower rank must wait.
-        self.expects_more = True
-        #: Whether the last fetch found nothing, and no key has been let go since it began.
-        self.ran_dry = False
-        self.freed_a_key = False
+
         #: The error that the fetcher has yet to raise.
         self.fatal: Exception | None = None
-
-        # How the scheduler wakes the receiver's tasks
-        self.changed = Wakeup()  # there may be room to fetch
-        self.timer = Wakeup()  # there is something for `Scheduler.catch_up`
-        self.timer_sleep = trio.CancelScope()  # so that its alarm moves without waking it
-        self.idle_wait = trio.CancelScope()  # around the fetcher's wait for news from the broker
-        self.awaits_room = False  # room for a backlogged pool should end that wait too
+        self.supply = Supply()
+        #: For when there is something for `Scheduler.catch_up`.
+        self.timer = Alarm()
+        self._changed = Wakeup()
 
         self.telemetry = Telemetry(reporter, wiring.receiver.attributes, wiring.events)
         log = self.telemetry.broker_log
         self.broker = Broker(wiring.receiver, partial(on_answer, self), log)
         self.leases = Leases(self.broker, self.jobs, partial(on_leases_checked, self), log)
         self.reports = Reports(wiring.processed_listener, log)
-        self.targets = Targets(
-            wiring.router, config, wiring.dead_letters, nursery, self.changed.set
-        )
+        self.targets = Targets(wiring.router, config, wiring.dead_letters, nursery, self.changed)
         self.window = Window(self.targets.pools, self.broker.abilities)
 
     def count(self, first: int, last: int | None = None) -> int:
@@ -97,6 +87,11 @@ class Intake:
         """How near it is to a cap, which is at 1."""
         config = self.config
         return max(len(self.jobs) / config.max_in_flight, self.bytes / config.max_bytes_in_flight)
+
+    @property
+    def is_near_cap(self) -> bool:
+        """What is left of the caps is kept for handlers that have no backlog."""
+        return self.fullness >= 0.75
 
     @property
     def is_crowded(self) -> bool:
@@ -114,52 +109,47 @@ class Intake:
 
     def judge(self, job: Job) -> Verdict:
         return judge(
-            job.remember().crashes,
+            job.ensure_history().crashes,
             job.delivery.attempts,
             job.destination.retry.max_retries,
             crashes_stored=self.broker.abilities.stores_waits,
         )
 
-    def settled(
-        self, request: Request, jobs: list[Job], lost: Sequence[Delivery], now: float
-    ) -> tuple[int, int]:
-        """Account for the broker's answer. Returns how many were processed, and how many parked."""
-        telemetry, unrouted, taken = self.telemetry, self.targets.unrouted, jobs
+    def report_settled(
+        self, request: Request, jobs: list[Job], lost: Sequence[Delivery], unrouted: int
+    ) -> int:
+        """Count and announce the broker's answer. Returns how many are now in the failed store."""
+        telemetry, taken = self.telemetry, jobs
         if lost:
             telemetry.settled_too_late(len(gone := set(lost)))
             taken = [job for job in jobs if job.delivery not in gone]
         if request is Request.RELEASE or request is Request.DEFER:
             telemetry.count("messages.released", len(taken) if request is Request.RELEASE else 0)
-            return 0, 0
+            return 0
 
-        before = unrouted.finished
-        for job in jobs:
-            job.pool.finished += 1
-        self.window.measure(now)
         routed, others = taken, []
-        if (processed := len(jobs) - (unrouted.finished - before)) < len(jobs):
-            routed = [job for job in taken if job.pool is not unrouted]
-            others = [job for job in taken if job.pool is unrouted]
-        self.reports.processed(processed)
+        if unrouted:
+            routed = [job for job in taken if job.pool is not self.targets.unrouted]
+            others = [job for job in taken if job.pool is self.targets.unrouted]
+        self.reports.processed(len(jobs) - unrouted)
         if request is Request.ACK:
             telemetry.consumed(routed)
             telemetry.dead_lettered(others)
-            return processed, 0
+            return 0
         telemetry.parked(routed)
         telemetry.rejected(others)
-        return processed, len(taken)
+        return len(taken)
 
-    def forget_past_refusals(self) -> None:
-        self.refusing = {adapter: None for adapter in self.refusing if adapter.backlog}
-        pools = {adapter.backlog[0].pool for adapter in self.refusing}
-        for pool in self.targets.pools:
-            pool.refusing = pool in pools
+    def changed(self) -> None:
+        """There may be room to fetch, or nothing left to wait for."""
+        self._changed.set()
+        self.supply.room_changed()
 
-    def wake_timer_in(self, seconds: float) -> None:
-        self.timer_sleep.deadline = min(self.timer_sleep.deadline, trio.current_time() + seconds)
+    async def wait_changed(self) -> None:
+        await self._changed.wait()
 
     def fail(self, error: Exception) -> None:
         """Have the fetcher raise `error`, for the actor's supervision to decide on."""
         self.fatal = error
-        self.changed.set()
-        self.idle_wait.cancel()
+        self.changed()
+        self.supply.look_again()

@@ -23,7 +23,7 @@ class Job(Tracked):
     """A record. Only the scheduler changes its stage."""
 
     __slots__ = (
-        "blockers", "delivery", "destination", "history", "in_lanes", "intake", "max_batch",
+        "blockers", "delivery", "destination", "history", "intake_number", "keys", "max_batch",
         "pool", "route_key", "span", "stage", "unsampled_ids",
     )  # fmt: skip
 
@@ -34,18 +34,19 @@ class Job(Tracked):
     pool: Pool
     unsampled_ids: SpanContext
 
-    def __init__(self, source: Source[Any], intake: int, delivery: Delivery) -> None:
+    def __init__(self, source: Source[Any], intake_number: int, delivery: Delivery) -> None:
         self.message = _NOT_DECODED
         self.source = source
         self.context = None
         self.max_batch = None
-        #: The number of the receiver that fetched it.
-        self.intake = intake
+        #: Of the receiver that fetched it.
+        self.intake_number = intake_number
         self.delivery = delivery
         self.stage: int = DONE  # until it is admitted
         #: What it waits for: each lane in which it is not first, its retry, its turn as a suspect.
         self.blockers = 0
-        self.in_lanes = False
+        #: Of the lanes that it is in: that of the broker's key, that of the route's, or both.
+        self.keys: tuple[Hashable, ...] = ()
         self.route_key: Hashable = None
         self.span: Span | None = None
         self.history: History | None = None
@@ -58,20 +59,26 @@ class Job(Tracked):
     def envelope(self) -> Envelope:
         return Envelope(self.message, self.delivery)
 
+    @property
+    def must_return(self) -> bool:
+        """Whether it may not start again here."""
+        return self.delivery.recalled or (self.history is not None and self.history.given_up)
+
     def can_follow(self, head: "Job") -> bool:
         """Whether it may share a batch with `head`, which is first on the same keys."""
-        history, delivery = self.history, self.delivery
+        history = self.history
         return (
             self.stage == WAITING
-            and (delivery.key, self.route_key) == (head.delivery.key, head.route_key)
-            and self.intake == head.intake
+            and self.keys == head.keys
+            and self.blockers == len(self.keys)
+            and self.intake_number == head.intake_number
             and self.destination.adapter is head.destination.adapter
             and self.max_batch == head.max_batch
-            and not delivery.recalled
+            and not self.must_return
             and not (history is not None and history.crashes and not history.counted_ahead)
         )
 
-    def remember(self) -> "History":
+    def ensure_history(self) -> "History":
         self.history = self.history or History()
         return self.history
 
@@ -82,6 +89,8 @@ class History:
     def __init__(self) -> None:
         #: When its next attempt is due, on Trio's clock.
         self.due = -math.inf
+        #: Its lease may be lost, or an earlier message of its key has gone back to the broker.
+        self.given_up = False
         #: How often it has come straight back.
         self.repeats = 0
         #: How many crashes it has been in since an attempt last came to an end.

@@ -53,6 +53,7 @@ class Scheduler(Source[Job]):
         self, message_limit: int | None, failure_limit: int | None, *, flush_when_dry: bool
     ) -> None:
         self.intakes: dict[int, Intake] = {}
+        self.lanes = Lanes[Job]()
         self.isolation = Isolation[Job]()
         self.priority = Priority()
         self.processed = self.failed_attempts = self.parked = 0
@@ -62,7 +63,6 @@ class Scheduler(Source[Job]):
         #: Whether a batch stops waiting to fill as soon as the broker has no more.
         self.flush_when_dry = flush_when_dry
         self._line: deque[Job] = deque()  # what is READY, in order
-        self._lanes = Lanes[Job]()  # by the route's key
         self._message_limit = message_limit
         self._failure_limit = failure_limit
         self._spent = 0  # of the message limit, confirmed by the broker or not
@@ -77,7 +77,7 @@ class Scheduler(Source[Job]):
         counts[stage] += 1
         job.stage = stage
         if self._ranked:
-            self.review_rank(self.intakes[job.intake])
+            self.review_rank(self.intakes[job.intake_number])
 
     def _move_all(self, intake: Intake, jobs: Iterable[Job], stage: int) -> None:
         """The same for a whole fetch or settlement, without a call for each message."""
@@ -115,30 +115,28 @@ class Scheduler(Source[Job]):
         intake.closed = True
         self.hand_back(intake, intake.jobs)
         intake.targets.flush()
-        intake.changed.set()
-        intake.idle_wait.cancel()
+        intake.changed()
+        intake.supply.look_again()
 
     def leave(self, intake: Intake) -> None:
         """What the receiver could not settle must not hold the others up."""
-        intake.expects_more = False
         self._forget(intake, list(intake.jobs))
-        self.review_rank(intake)
         del self.intakes[intake.number]
         self._moved_on()
 
     # 1. A fetched message is decoded and routed, and joins the lanes of its keys.
 
     def admit(
-        self, intake: Intake, deliveries: Sequence[Delivery], passed: Collection[Pool]
+        self, intake: Intake, deliveries: Sequence[Delivery], unwanted: Collection[Pool]
     ) -> None:
-        """Messages for the `passed` pools came only because the broker did not know their type."""
+        """Messages for the `unwanted` pools go back, and the broker then knows their type."""
         intake.telemetry.refresh()
         self._traced |= intake.telemetry.tracer is not None
         self._note_idle_time()
         receiver, targets, number = intake.broker.receiver, intake.targets, intake.number
         decode, size_limit = receiver.serializer.decode, receiver.max_message_size
         jobs, known, line = intake.jobs, targets.by_class, self._line
-        ready, unwanted, waiting, size = [], [], intake.count(WAITING), 0
+        ready, returns, waiting, size = [], [], intake.count(WAITING), 0
         for delivery in deliveries:
             job = Job(self, number, delivery)
             jobs[job] = None
@@ -165,17 +163,17 @@ class Scheduler(Source[Job]):
                 self._join_lanes(intake, job)
             if delivery.suspect or delivery.attempts or delivery.delay or delivery.crashes:
                 if not self._take_up_history(intake, job):
-                    unwanted.append(job)
+                    returns.append(job)
             elif job.blockers:
                 self._move(job, WAITING)
             else:
                 ready.append(job)
                 line.append(job)
-            if passed and to.pool in passed:
-                unwanted.append(job)
+            if unwanted and to.pool in unwanted:
+                returns.append(job)
         self._move_all(intake, ready, READY)
         intake.bytes += size
-        self.hand_back(intake, jobs if intake.closed or intake.fatal else unwanted)
+        self.hand_back(intake, jobs if intake.closed or intake.fatal else returns)
         self._advance()
         if intake.count(WAITING) > waiting:
             for inbox in targets.inboxes():
@@ -199,20 +197,22 @@ class Scheduler(Source[Job]):
         self._park(intake, job, failure)
 
     def _join_lanes(self, intake: Intake, job: Job) -> None:
-        """A message joins both of its lanes at once, so no two can ever wait for each other."""
-        job.in_lanes = True
-        if (key := job.delivery.key) is not None and not intake.lanes.join(key, job):
-            job.blockers += 1
-        if job.route_key is not None and not self._lanes.join(job.route_key, job):
-            job.blockers += 1
-            # Key order comes before rank, so a lower message at the front of the lane must run.
-            if self._ranked and (first := self._lanes.first(job.route_key)).stage == PAUSED:
-                del self.intakes[first.intake].paused[first]
+        """The broker's key counts within its queue, and the route's key across the whole group."""
+        if (key := job.delivery.key) is not None:
+            job.keys = ((intake.number, key),)
+        if job.route_key is not None:
+            job.keys += ((None, job.route_key),)
+        job.blockers += self.lanes.join(job)
+        # Key order comes before rank, so a lower message at the front of the lane must run.
+        if self._ranked and job.route_key is not None:
+            first = self.lanes.first(job.keys[-1])
+            if first.stage == PAUSED:
+                del self.intakes[first.intake_number].paused[first]
                 self._line_up(first)
 
     def _take_up_history(self, intake: Intake, job: Job) -> bool:
         """Go on where an earlier holder left off. False if it should wait in the broker."""
-        delivery, history = job.delivery, job.remember()
+        delivery, history = job.delivery, job.ensure_history()
         if delivery.attempts:  # it is not batched, so that it cannot drag others down again
             job.max_batch = 1
         if delivery.delay > 0:
@@ -272,13 +272,13 @@ class Scheduler(Source[Job]):
 
     def _offer(self, job: Job) -> bool:
         """False if the target has refused it for now."""
-        self.intakes[job.intake].telemetry.open_span(job)
+        self.intakes[job.intake_number].telemetry.open_span(job)
         result = job.destination.adapter.offer(job)
         return result is _ACCEPTED or self._refused(job, result)
 
     def _refused(self, job: Job, result: EnqueueResult) -> bool:
         """Keep it at the front of the target's backlog, unless the target is gone."""
-        intake, adapter = self.intakes[job.intake], job.destination.adapter
+        intake, adapter = self.intakes[job.intake_number], job.destination.adapter
         self._move(job, OFFERED)
         if adapter.inbox is not None:
             if not adapter.inbox.accepting:
@@ -290,7 +290,7 @@ class Scheduler(Source[Job]):
         job.pool.refusing = True
         if adapter not in intake.refusing:
             intake.refusing[adapter] = None
-            intake.wake_timer_in(intake.config.poll_interval)
+            intake.timer.set_in(intake.config.poll_interval)
         return False
 
     def catch_up(self, intake: Intake) -> float:
@@ -300,16 +300,19 @@ class Scheduler(Source[Job]):
             backlog = adapter.backlog
             while backlog and ((job := backlog.popleft()).stage != OFFERED or self._offer(job)):
                 pass
-        intake.forget_past_refusals()
+        intake.refusing = {adapter: None for adapter in intake.refusing if adapter.backlog}
+        for pool in intake.targets.pools:
+            pool.refusing = any(adapter.backlog[0].pool is pool for adapter in intake.refusing)
         for job in intake.timetable.pop_due(self._now()):
+            intake.window.retry_is_due(job.pool)
             self._unblock(job)
         if intake.paused and not (self.priority.outranks(intake.rank) or intake.leases.in_doubt):
             paused, intake.paused = intake.paused, {}
             for job in paused:
                 self._line_up(job)
-            intake.idle_wait.cancel()  # only an empty fetch flushes the batch that they begin
+            intake.supply.look_again()  # only an empty fetch flushes the batch that they begin
         self._advance()
-        intake.changed.set()
+        intake.changed()
         # A target that has refused a message may never say that it has room again.
         poll = self._now() + intake.config.poll_interval if intake.refusing else math.inf
         return min(intake.timetable.next_due, self.isolation.changes_at, poll)
@@ -318,7 +321,7 @@ class Scheduler(Source[Job]):
 
     def _isolate(self, job: Job) -> bool:
         """False if it may start as it is."""
-        history, intake = job.remember(), self.intakes[job.intake]
+        history, intake = job.ensure_history(), self.intakes[job.intake_number]
         if not history.crashes or history.counted_ahead:
             return False
         verdict = intake.judge(job)
@@ -338,7 +341,7 @@ class Scheduler(Source[Job]):
             job.max_batch = 1
             job.blockers += 1
             self._move(job, WAITING)
-            intake.changed.set()
+            intake.changed()
         return True
 
     def _give_turns(self) -> bool:
@@ -348,51 +351,52 @@ class Scheduler(Source[Job]):
         for job in isolation.next_turns(self._now(), others_running=others_running):
             job.blockers -= 1
             if job is isolation.alone:
-                self.intakes[job.intake].telemetry.runs_alone(job)
-            self._count_ahead(self.intakes[job.intake], job)
+                self.intakes[job.intake_number].telemetry.runs_alone(job)
+            self._count_ahead(self.intakes[job.intake_number], job)
         if isolation.changes_at != changes_at:
             for intake in self.intakes.values():
                 intake.timer.set()
         return isolation.holds_others_back
 
     def _count_ahead(self, intake: Intake, job: Job) -> None:
-        job.remember().counted_ahead = True
+        job.ensure_history().counted_ahead = True
         self._move(job, COUNTING)
-        intake.broker.ask(Request.COUNT, job)
+        intake.broker.ask(Request.COUNT_CRASH, job)
 
     # A message gives way to a receiver of a higher rank, even from a mailbox.
 
     def review_rank(self, intake: Intake) -> None:
         if intake.rank is not None:
-            has_work = intake.expects_more or intake.count(PAUSED, OFFERED) > 0
+            expects_more = intake.supply.expects_more and not intake.closed
+            has_work = expects_more or intake.count(PAUSED, OFFERED) > 0
             if self.priority.update(intake, intake.rank, has_work=has_work):
                 for each in self.intakes.values():
                     each.timer.set()
-                    each.changed.set()
+                    each.changed()
 
     def _is_outranked(self, job: Job) -> bool:
-        rank = self.intakes[job.intake].rank
+        rank = self.intakes[job.intake_number].rank
         if rank is None or not self.priority.outranks(rank) or job is self.isolation.alone:
             return False
-        lane = () if job.route_key is None else self._lanes.from_back(job.route_key)
-        ranks = (self.intakes[each.intake].rank for each in lane)
+        lane = () if job.route_key is None else self.lanes.from_back(job.keys[-1])
+        ranks = (self.intakes[each.intake_number].rank for each in lane)
         return not any(other is not None and other < rank for other in ranks)
 
     def _pause(self, job: Job) -> None:
-        intake = self.intakes[job.intake]
+        intake = self.intakes[job.intake_number]
         intake.telemetry.close_span(job, "released")
         self._move(job, PAUSED)
         intake.paused[job] = None
-        intake.changed.set()
+        intake.changed()
 
     # 3. An actor takes it, if it is still ours.
 
     def start(self, item: Job) -> bool:
         if item.stage > RUNNING:  # it was handed back
             return False
-        intake = self.intakes[item.intake]
+        intake = self.intakes[item.intake_number]
         leases = intake.leases
-        if item.delivery.recalled:
+        if item.delivery.recalled or (item.history is not None and item.must_return):
             self._move(item, WAITING)
             self.answer_recall(intake)
         elif self._now() >= leases.ends or time.time() >= leases.ends_by_wall:
@@ -408,23 +412,19 @@ class Scheduler(Source[Job]):
 
     def may_start(self, job: Job) -> bool:
         """For a handler that has waited with the message in hand."""
-        ours = job.stage == RUNNING and not job.delivery.recalled
-        return ours and not self.intakes[job.intake].leases.in_doubt
+        ours = job.stage == RUNNING and not job.must_return
+        return ours and not self.intakes[job.intake_number].leases.in_doubt
 
     def companions(self, item: Job, room: int) -> list[Job]:
         """The messages right behind `item` on its keys may share its batch."""
-        if not item.in_lanes or item.blockers or self.isolation.holds_others_back:
+        if not item.keys or item.blockers or self.isolation.holds_others_back:
             return []
-        intake, found = self.intakes[item.intake], []
-        keys = [(intake.lanes, item.delivery.key), (self._lanes, item.route_key)]
-        lanes = [each.lane(key) for each, key in keys if key is not None]
-        behind = itertools.dropwhile(lambda row: row[0].stage == RUNNING, zip(*lanes, strict=False))
-        for row in itertools.islice(behind, int(min(room, self.budget))):
-            job = row[0]
-            # The rows differ if another message comes between them in one of the lanes.
-            if row[-1] is not job or job.blockers != len(lanes) or not job.can_follow(item):
-                break
-            found.append(job)
+        intake = self.intakes[item.intake_number]
+        behind = itertools.dropwhile(
+            lambda job: job.stage == RUNNING, self.lanes.in_step(item.keys)
+        )
+        fitting = itertools.takewhile(lambda job: job.can_follow(item), behind)
+        found = list(itertools.islice(fitting, int(min(room, self.budget))))
         for job in found:
             self._move(job, RUNNING)
             intake.telemetry.open_span(job)
@@ -438,7 +438,7 @@ class Scheduler(Source[Job]):
         if item.blockers:  # only sharing a batch kept it behind the one before it
             self._try_again(item, "released")
             return False
-        self.intakes[item.intake].targets.follow(item.pool, to)
+        self.intakes[item.intake_number].targets.follow(item.pool, to)
         return True
 
     # 4. The attempt ends.
@@ -446,7 +446,7 @@ class Scheduler(Source[Job]):
     def handled(self, item: Job) -> None:
         if item.stage > RUNNING:  # its receiver has ended
             return
-        intake = self.intakes[item.intake]
+        intake = self.intakes[item.intake_number]
         self._move(item, ACKING)
         if item.pool is intake.targets.unrouted:
             intake.telemetry.close_span(item, "dead_lettered")
@@ -455,17 +455,21 @@ class Scheduler(Source[Job]):
             if item.span is not None:
                 intake.telemetry.close_span(item, "acked")
         intake.broker.acks.put(item)
-        if item.in_lanes:
-            self._leave_lanes(intake, item)
+        if item.keys:
+            self._leave_lanes(item)
         if self._line or self.isolation.active:
             self._advance()
         if intake.closed:
-            intake.changed.set()
+            intake.changed()
 
     def failed(self, item: Job, error: BaseException, in_hand: int) -> None:
         if item.stage > RUNNING:
             return
-        intake, delivery, history = self.intakes[item.intake], item.delivery, item.remember()
+        intake, delivery, history = (
+            self.intakes[item.intake_number],
+            item.delivery,
+            item.ensure_history(),
+        )
         outcome = after_failure(
             error := bare(error), delivery.attempts, in_hand, item.destination.retry
         )
@@ -489,7 +493,7 @@ class Scheduler(Source[Job]):
             item.pool.finished += 1
             intake.window.measure(self._now())
             if self._wait(intake, item, wait):
-                intake.broker.ask(Request.RECORD, item)
+                intake.broker.ask(Request.STORE, item)
             else:
                 self.hand_back(intake, [item])
         if uses_attempt:
@@ -502,48 +506,51 @@ class Scheduler(Source[Job]):
 
     def unfinished(self, item: Job) -> None:
         if item.stage <= RUNNING:
-            closed = self.intakes[item.intake].closed
-            self._try_again(item, "released", 0 if closed else item.remember().next_pause())
+            closed = self.intakes[item.intake_number].closed
+            self._try_again(item, "released", 0 if closed else item.ensure_history().next_pause())
 
     def undelivered(self, item: Job, at: Inbox) -> None:
         if item.stage > RUNNING:
             return
-        if item.remember().turned_away_by is at:
-            self._give_up(self.intakes[item.intake], item, at)
+        if item.ensure_history().turned_away_by is at:
+            self._give_up(self.intakes[item.intake_number], item, at)
         else:  # the second try may be routed or forwarded elsewhere
-            item.remember().turned_away_by = at
+            item.ensure_history().turned_away_by = at
             self._try_again(item, "released")
 
-    def is_stuck(self, job: Job) -> None:
+    def record_stuck(self, job: Job) -> None:
         """The process will be ended for its handler, so count the attempt while we can."""
         if job.stage == RUNNING:
-            job.remember().stuck = True
-            self.intakes[job.intake].broker.ask(Request.RECORD, job)
+            job.ensure_history().stuck = True
+            self.intakes[job.intake_number].broker.ask(Request.STORE, job)
 
     def _try_again(self, job: Job, outcome: str, pause: float = 0) -> None:
         """Offer it again with no attempt used."""
-        intake = self.intakes[job.intake]
+        intake = self.intakes[job.intake_number]
         intake.telemetry.close_span(job, outcome)
         if not self._wait(intake, job, pause, may_defer=False):
             self.hand_back(intake, [job])
         elif self.isolation.has_turn(job):  # the process lived, so put its true count back
-            job.remember().counted_ahead = False
-            intake.broker.ask(Request.RECORD, job)
+            job.ensure_history().counted_ahead = False
+            intake.broker.ask(Request.STORE, job)
         self.progressed_at = self._now()
-        intake.changed.set()
+        intake.changed()
 
     def _wait(self, intake: Intake, job: Job, seconds: float, *, may_defer: bool = True) -> bool:
         """Have it wait for `seconds`. False if that should be in the broker."""
-        due = job.remember().due = self._now() + seconds
+        due = job.ensure_history().due = self._now() + seconds
         self._move(job, WAITING)
-        if intake.closed or job.delivery.recalled:
+        if intake.closed or job.must_return:
             return False
         is_long = seconds > SHORT_WAIT or (seconds > 0 and intake.is_crowded)
         if is_long and may_defer and intake.can_defer(job):
-            return False
+            # Its followers go with it, and the broker would not keep them in a route's order.
+            followers = self._with_followers(intake, [job]) if intake.targets.has_route_keys else ()
+            if all(each.route_key is None for each in followers):
+                return False
         job.blockers += 1
         intake.timetable.add(job, due)
-        intake.wake_timer_in(seconds)
+        intake.timer.set_in(seconds)
         return True
 
     def _reroute(self, intake: Intake, job: Job, stopped: Inbox) -> None:
@@ -580,19 +587,19 @@ class Scheduler(Source[Job]):
 
     def _park(self, intake: Intake, job: Job, failure: Failure) -> None:
         """Its lanes stay blocked until the copy is safe."""
-        job.remember().failure = failure
+        job.ensure_history().failure = failure
         self._spent += job.pool is not intake.targets.unrouted
         self._move(job, PARKING)
         intake.broker.ask(Request.PARK, job)
 
     def answer_recall(self, intake: Intake) -> None:
-        self.hand_back(intake, [job for job in intake.jobs if job.delivery.recalled])
+        self.hand_back(intake, [job for job in intake.jobs if job.must_return])
         intake.targets.flush()
 
     def _leases_checked(self, intake: Intake, lost: list[Job]) -> None:
-        lost = [job for job in lost if job.stage <= RUNNING and not job.delivery.recalled]
+        lost = [job for job in lost if job.stage <= RUNNING and not job.must_return]
         for job in lost:
-            job.delivery.recalled = True
+            job.ensure_history().given_up = True
         if lost:
             intake.telemetry.leases_lost(len(lost))
             self.hand_back(intake, lost)
@@ -601,21 +608,17 @@ class Scheduler(Source[Job]):
 
     def hand_back(self, intake: Intake, jobs: Iterable[Job]) -> None:
         """Return those that have not started, and all that would else overtake them on a key."""
-        stack, stages = [job for job in jobs if job.stage < RUNNING], set()
-        if not stack:
+        returned = self._with_followers(intake, [job for job in jobs if job.stage < RUNNING])
+        if not returned:
             return
-        returned: list[Job] = []
-        while stack:  # from the back of each lane, so that none is unblocked on the way
-            job = stack[-1]
-            if job.stage < RUNNING and (followers := self._followers(intake, job)):
-                stack += followers
-            elif stack.pop().stage < RUNNING:
-                stages.add(job.stage)
-                self._move(job, RETURNING)
-                self._leave_lanes(intake, job)
-                returned.append(job)
-        now = self._now()
-        for job in reversed(returned):
+        for job in returned:
+            if job.stage == RUNNING:  # it shares a batch, and goes back later if that fails
+                job.ensure_history().given_up = True
+        returned = [job for job in returned if job.stage < RUNNING]
+        stages, now = {job.stage for job in returned}, self._now()
+        self._move_all(intake, returned, RETURNING)  # first, so that none is unblocked on the way
+        for job in returned:
+            self._leave_lanes(job)
             intake.telemetry.close_span(job, "released")
             intake.paused.pop(job, None)
             waits = job.history is not None and job.history.due > now
@@ -634,27 +637,17 @@ class Scheduler(Source[Job]):
                 inbox.withdraw(lambda item: isinstance(item, Job) and item.stage > RUNNING)
         if stages - {WAITING} or self._line:
             intake.timer.set()  # this may be the middle of another message's step
-        intake.changed.set()
+        intake.changed()
 
-    def _followers(self, intake: Intake, job: Job) -> list[Job]:
-        """Those behind it that have not started. One in its batch goes back later, if it fails."""
-        if not job.in_lanes:
-            return []
-        keys = [(intake.lanes, job.delivery.key), (self._lanes, job.route_key)]
-        behind = [each for lanes, key in keys if key is not None for each in lanes.behind(key, job)]
-        own = [each for each in behind if each.intake == job.intake]
-        for each in own:
-            each.delivery.recalled |= each.stage == RUNNING
-        return [each for each in own if each.stage < RUNNING]
+    def _with_followers(self, intake: Intake, jobs: list[Job]) -> list[Job]:
+        number = intake.number
+        return self.lanes.with_followers(
+            jobs, lambda each: each.intake_number == number and each.stage <= RUNNING
+        )
 
-    def _leave_lanes(self, intake: Intake, job: Job) -> None:
-        if not job.in_lanes:
-            return
-        job.in_lanes = False
-        key, route_key = job.delivery.key, job.route_key
-        if key is not None and (successor := intake.lanes.leave(key, job)):
-            self._unblock(successor)
-        if route_key is not None and (successor := self._lanes.leave(route_key, job)):
+    def _leave_lanes(self, job: Job) -> None:
+        successors, job.keys = self.lanes.leave(job), ()
+        for successor in successors:
             self._unblock(successor)
 
     # 6. The broker answers.
@@ -662,23 +655,33 @@ class Scheduler(Source[Job]):
     def _answered(
         self, intake: Intake, request: Request, jobs: list[Job], lost: Sequence[Delivery]
     ) -> None:
-        if request is Request.COUNT:
+        if request is Request.COUNT_CRASH:
             for job in jobs:
                 if job.stage == COUNTING:
                     self._line_up(job)
-        elif request is Request.RECORD:
+        elif request is Request.STORE:
             for job in jobs:
-                if self.isolation.has_turn(job) and not job.remember().counted_ahead:
+                if self.isolation.has_turn(job) and not job.ensure_history().counted_ahead:
                     self.isolation.end_turn(job)
         else:
             self._forget(intake, jobs)
-            processed, parked = intake.settled(request, jobs, lost, self._now())
-            self.processed += processed
-            self.parked += parked
+            unrouted = 0
+            if request is Request.ACK or request is Request.PARK:
+                unrouted = self._count_finished(intake, jobs)
+                self.processed += len(jobs) - unrouted
+            self.parked += intake.report_settled(request, jobs, lost, unrouted)
         # A successor may now begin a batch, which only another empty fetch would flush.
-        if self.flush_when_dry or (intake.freed_a_key and not intake.jobs):
-            intake.idle_wait.cancel()
+        if self.flush_when_dry or (intake.supply.outdated and not intake.jobs):
+            intake.supply.look_again()
         self._moved_on()
+
+    def _count_finished(self, intake: Intake, jobs: list[Job]) -> int:
+        """Returns how many of them had no route."""
+        before = intake.targets.unrouted.finished
+        for job in jobs:
+            job.pool.finished += 1
+        intake.window.measure(self._now())
+        return intake.targets.unrouted.finished - before
 
     def _forget(self, intake: Intake, jobs: list[Job]) -> None:
         held, size, keyed = intake.jobs, 0, False
@@ -688,11 +691,11 @@ class Scheduler(Source[Job]):
             size += job.delivery.size
             if job.delivery.key is not None:  # the broker may have kept its successor from us
                 keyed = True
-            if job.in_lanes:
-                self._leave_lanes(intake, job)
+            if job.keys:
+                self._leave_lanes(job)
         intake.bytes -= size
         if keyed:
-            intake.freed_a_key, intake.ran_dry = True, False
+            intake.supply.may_have_more()
         if self.isolation.active:
             for job in jobs:
                 self.isolation.end_turn(job)
@@ -702,9 +705,7 @@ class Scheduler(Source[Job]):
         self._advance()
         self.progressed_at = self._now()
         for intake in self.intakes.values():
-            intake.changed.set()
-            if intake.awaits_room:
-                intake.idle_wait.cancel()
+            intake.changed()
         self.changed.set()
 
     def _note_idle_time(self) -> None:

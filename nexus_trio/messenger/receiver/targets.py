@@ -121,8 +121,7 @@ class Targets:
     """The targets of one receiver, in pools.
 
     A broker can only tell messages apart by type. So each target has a pool of its own only if the
-    router looks at nothing but the class. Routes with a key share one, since a key's order holds
-    across routes.
+    router looks at nothing but the class.
     """
 
     def __init__(
@@ -137,24 +136,26 @@ class Targets:
         self._config = config
         self._nursery = nursery
         self._on_growth = on_growth
-        #: For messages with no route. It has no slots.
-        self.unrouted = Pool()
-        self.shared = Pool()
-        self.pools = [self.unrouted, self.shared]
-        self.by_class: dict[type, Destination] = {}
-        # By `id(target)`, since a target need not be hashable.
-        self._adapters: dict[Pool, dict[int, Adapter]] = {self.shared: {}}
-        self._own_pools: dict[int, Pool] = {}
         self._map = router if isinstance(router, MapMessageRouter) else None
         self._is_by_class = self._map is not None and self._map.routes_by_class
-
         routes = self._map.routes if self._map else ()
         keyed = {id(route.target) for route in routes if route.key}
         self.has_route_keys = bool(keyed)
+
+        #: For messages with no route. It has no slots.
+        self.unrouted = Pool()
+        self._shared = Pool(keyed=self.has_route_keys and not self._is_by_class)
+        # These two go by `id(target)`, since a target need not be hashable.
+        self._own_pools = {
+            target: Pool(keyed=target in keyed)
+            for target in [id(route.target) for route in routes if self._is_by_class]
+        }
+        self._adapters: dict[Pool, dict[int, Adapter]] = {
+            pool: {} for pool in (self._shared, *self._own_pools.values())
+        }
+        self.pools = [self.unrouted, *self._adapters]
+        self.by_class: dict[type, Destination] = {}
         for route in routes:
-            if self._is_by_class and id(route.target) not in keyed.union(self._own_pools):
-                self.pools.append(pool := self._own_pools.setdefault(id(route.target), Pool()))
-                self._adapters[pool] = {}
             self._destination(route.target, route.message_type)
         self.dead_letters: Destination | None = None
         if dead_letters is not None and config.unroutable_policy is UnroutablePolicy.DEAD_LETTERS:
@@ -188,7 +189,7 @@ class Targets:
                     slots += 1
                 elif not adapter.backlog and (not in_use or len(adapters) > 10_000):
                     del adapters[key]
-            is_used = pool is not self.shared or self.has_route_keys or not self._own_pools
+            is_used = pool is not self._shared or not self._own_pools
             pool.slots = max(slots, 1) if is_used else 0
 
     def any_is_free(self) -> bool:
@@ -199,9 +200,9 @@ class Targets:
             for adapter in adapters.values()
         )
 
-    def inboxes(self, pool: Pool | None = None) -> list[Inbox]:
-        chosen = self._adapters.values() if pool is None else [self._adapters[pool]]
-        return [each.inbox for adapters in chosen for each in adapters.values() if each.inbox]
+    def inboxes(self) -> list[Inbox]:
+        adapters = (each for of_pool in self._adapters.values() for each in of_pool.values())
+        return [each.inbox for each in adapters if each.inbox]
 
     def flush(self) -> None:
         """Nothing more will be offered for now, so batches should not wait to fill."""
@@ -209,7 +210,7 @@ class Targets:
             inbox.flush()
 
     def _destination(self, target: Target, cls: type) -> Destination:
-        pool = self._own_pools.get(id(target), self.shared)
+        pool = self._own_pools.get(id(target), self._shared)
         pool.types.add(type_name(cls))
         adapters = self._adapters[pool]
         key = id(inbox_of(target) if isinstance(target, ActorRef) else target)

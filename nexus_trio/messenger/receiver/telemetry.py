@@ -181,7 +181,7 @@ class Telemetry:
     def parked(self, jobs: Sequence[Job]) -> None:
         self.count("messages.parked", len(jobs))
         for job in jobs:
-            failure = job.remember().failure
+            failure = job.ensure_history().failure
             assert failure is not None
             self._emit(MessageParked(job.message, failure.error, job.delivery.attempts))
 

@@ -20,6 +20,8 @@ class Entry:
     message: Outgoing
     type_name: str | None
     size: int
+    #: Its order among the ready messages.
+    place: int
     attempts: int = 0
     suspect: bool = False
     crashes: int = 0
@@ -52,10 +54,11 @@ class MemoryBroker:
         self.deferred: list[tuple[float, int]] = []  # a heap
         self.failed: dict[str, FailedMessage] = {}
         self.news = Wakeup()
-        self._ready: dict[str | None, list[int]] = {}  # a heap for each type
+        self._ready: dict[str | None, list[tuple[int, int]]] = {}  # by type, heaps of (place, id)
         self._by_key: dict[bytes, OrderedDict[int, Entry]] = {}
         self._next_expiry = math.inf  # or earlier
         self._ids = itertools.count(1)
+        self._places = itertools.count()
 
     def add(self, message: Outgoing, delay: float = 0) -> None:
         id = next(self._ids)
@@ -65,7 +68,8 @@ class MemoryBroker:
             return
         name = message.headers.get("type")
         size = size_of(message.body, message.headers, message.key)
-        entry = self.entries[id] = Entry(id, message, name if isinstance(name, str) else None, size)
+        name = name if isinstance(name, str) else None
+        entry = self.entries[id] = Entry(id, message, name, size, next(self._places))
         if message.key is not None:
             self._by_key.setdefault(message.key, OrderedDict())[id] = entry
         self._offer(entry)
@@ -118,7 +122,7 @@ class MemoryBroker:
             self.add(heapq.heappop(self.delayed)[2])
         while self.deferred and self.deferred[0][0] <= now:
             entry = self.entries[heapq.heappop(self.deferred)[1]]
-            entry.deferred = False
+            entry.deferred, entry.place = False, next(self._places)
             self._offer(entry)
         if self._next_expiry <= now:
             for entry in [entry for entry in self.leased.values() if entry.expires <= now]:
@@ -135,7 +139,7 @@ class MemoryBroker:
         fronts = [(ids[0], name) for name, ids in self._ready.items() if name not in skip]
         heapq.heapify(fronts)
         while fronts:
-            id, name = heapq.heappop(fronts)
+            (_, id), name = heapq.heappop(fronts)
             heapq.heappop(ids := self._ready[name])
             if ids:
                 heapq.heappush(fronts, (ids[0], name))
@@ -162,5 +166,5 @@ class MemoryBroker:
     def _offer(self, entry: Entry) -> None:
         key = entry.message.key
         if key is None or next(iter(self._by_key[key])) == entry.id:
-            heapq.heappush(self._ready.setdefault(entry.type_name, []), entry.id)
+            heapq.heappush(self._ready.setdefault(entry.type_name, []), (entry.place, entry.id))
             self.news.set()

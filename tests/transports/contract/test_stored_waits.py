@@ -286,3 +286,18 @@ async def test_skipped_messages_do_not_end_a_wait(clock, broker, transport):
             rounds += 1
     assert rounds < 20
     assert raw_numbers(await take(transport, 1)) == [1]
+
+
+async def test_a_retry_that_falls_due_comes_after_what_was_ready(clock, broker, transport):
+    needs(broker, "defers")
+    keyed = broker.orders_keys_across_workers
+    await transport.send_many(notes(2), key=lambda note: "k" if keyed and note.number else None)
+    retries = await take(transport, 2)
+    await transport.send_many([Note(2), Note(3)])
+    for retry in retries:
+        retry.delay = 0.1
+    await transport.defer(retries)
+    with trio.fail_after(PATIENCE):
+        while (await transport.statistics()).delayed:
+            await trio.sleep(0.05)
+    assert numbers([(await take(transport, 1))[0] for _ in range(4)])[:2] == [2, 3]

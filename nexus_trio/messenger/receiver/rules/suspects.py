@@ -63,8 +63,9 @@ class Isolation(Generic[T]):
     def has_turn(self, item: T) -> bool:
         return item in self._turns
 
-    def is_waiting(self, item: T) -> bool:
-        return any(item in queue for queue in self._waiting.values())
+    def concerns(self, item: T) -> bool:
+        """Whether it has a turn, or waits for one."""
+        return item in self._turns or any(item in queue for queue in self._waiting.values())
 
     @property
     def holds_others_back(self) -> bool:
@@ -75,17 +76,18 @@ class Isolation(Generic[T]):
         self.active = True
 
     def end_turn(self, item: T) -> None:
+        self.remove(item)
         self._turns.pop(item, None)
         if self.alone is item:
             self.alone = None
-        if not self._waiting[Verdict.ALONE]:
-            self._stop_draining()
         self.active = bool(self._turns) or any(self._waiting.values())
 
     def remove(self, item: T) -> None:
         """It waits no longer. A turn that it has goes on until `end_turn`."""
         for queue in self._waiting.values():
             queue.pop(item, None)
+        if not self._waiting[Verdict.ALONE]:
+            self._stop_draining()
 
     def next_turns(self, now: float, *, others_running: bool) -> list[T]:
         """The suspects that may start now. Those that are nearest to a verdict go first."""

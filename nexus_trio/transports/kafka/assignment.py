@@ -82,7 +82,8 @@ class Assignment:
         deliveries: list[Delivery] = []
         try:
             self.notify()
-            await self.commit()
+            if not all(partition.is_in_lead(its) for partition, its in taken.items()):
+                await self.commit()
             await self._confirm(list(taken))
             for partition in [each for each in taken if each.may_hand_over(taken[each])]:
                 deliveries += taken.pop(partition)

@@ -26,6 +26,8 @@ _LEAST_GAP_BITS = 3
 _HEAD_BITS, _RUN_BITS, _HISTORY_BITS = 800, 40, 100
 _AMPLE_BITS = 4000 * MESSAGE_BITS
 _LONGEST_WAIT = 1e12
+#: How many offsets a commit calls suspect in advance, so that a trickle never waits for one.
+LEAD = 8
 
 
 class _Precision(NamedTuple):
@@ -61,6 +63,8 @@ class Fitted(NamedTuple):
     precision: int = 0
     #: Whether all but the due times is stored as it is.
     exact: bool = True
+    #: The offsets past the frontier that it calls suspect in advance.
+    lead: range = range(0)
 
 
 def gap_bits(gap: int) -> int:
@@ -68,17 +72,22 @@ def gap_bits(gap: int) -> int:
     return 2 * gap.bit_length() + 2
 
 
-def fit(ledger: Ledger, held: int, precision: int = 0) -> Fitted:
-    """`held` is how many deliveries a crash would make suspects. It is 0 at a clean end."""
+def fit(ledger: Ledger, held: int | None, precision: int = 0) -> Fitted:
+    """`held` is how many deliveries a crash would make suspects.
+
+    It is `None` before the first delivery and at a clean end.
+    """
     offsets = list(ledger.pending)
     runs = runs_of(offsets, ledger.frontier)
     free = MAX_METADATA * _BITS_PER_CHARACTER
     room = free - _HEAD_BITS - MESSAGE_BITS * len(offsets) - _RUN_BITS * len(runs)
     plain = not ledger.histories and ledger.tail_end <= ledger.frontier
-    if plain and not offsets:
-        return Fitted("", room)
-    if plain and held in (0, len(offsets)) and (room > _AMPLE_BITS or len(runs) < 16):
-        return Fitted(version_1(offsets[0], runs, [], ledger.frontier if held else 0), room)
+    if plain and (room > _AMPLE_BITS or len(runs) < 16):
+        if held == len(offsets):
+            lead = range(ledger.frontier, ledger.frontier + LEAD)
+            return Fitted(version_1(ledger.offset, runs, [], lead.stop), room, lead=lead)
+        if not held:
+            return Fitted(version_1(ledger.offset, runs, [], 0) if offsets else "", room)
 
     snapshot = _Snapshot(ledger, offsets, runs, bool(held))
     room -= _HISTORY_BITS * len(ledger.histories)

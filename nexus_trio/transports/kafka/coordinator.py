@@ -19,23 +19,30 @@ class Coordinator:
     def __init__(self, consumer: Any, settings: Settings) -> None:
         self._consumer = consumer
         self._timeout, self._lease = settings.membership_timeout, settings.lease
-        self._confirmed_at = -math.inf
+        #: When the last heartbeat that found no rebalance was sent, by each clock.
+        self._confirmed_at = (-math.inf, -math.inf)
 
-    def fence_commits(self) -> None:
-        """Call this once the consumer has started.
-
-        A consumer that was put out of its group commits as a non-member, which an empty group
-        accepts. It would undo the commits of those that had its partitions meanwhile.
-        """
+    def attach(self) -> None:
+        """Call this once the consumer has started."""
         coordinator = self._consumer._coordinator
-        send = coordinator._do_commit_offsets
+        commit, heartbeat = coordinator._do_commit_offsets, coordinator._do_heartbeat
 
-        async def send_as_member(assignment: Any, offsets: Any) -> None:
+        async def commit_as_member(assignment: Any, offsets: Any) -> None:
+            # A consumer that was put out of its group commits as a non-member, which an empty
+            # group accepts. It would undo the commits of those that had its partitions meanwhile.
             if coordinator.generation < 0 or not assignment.active:
                 raise errors.UnknownMemberIdError(coordinator.group_id)
-            await send(assignment, offsets)
+            await commit(assignment, offsets)
 
-        coordinator._do_commit_offsets = send_as_member
+        async def timed_heartbeat() -> bool:
+            sent_at = time.monotonic(), time.time()
+            answered: bool = await heartbeat()
+            if answered and not coordinator._rejoin_needed_fut.done():
+                self._confirmed_at = sent_at
+            return answered
+
+        coordinator._do_commit_offsets = commit_as_member
+        coordinator._do_heartbeat = timed_heartbeat
 
     async def confirm(self) -> bool:
         """True if the partitions stay ours for a lease from this call. If not, a rebalance is due.
@@ -44,17 +51,16 @@ class Coordinator:
         heartbeat that finds none, the group waits a whole `membership_timeout` before it moves on.
         """
         coordinator = self._consumer._coordinator
-        needed_until = time.monotonic() + self._lease
+        lease_ends = time.monotonic() + self._lease
         while not coordinator._rejoin_needed_fut.done():
-            if self._confirmed_at + self._timeout >= max(needed_until, time.monotonic()):
+            if self._seconds_left() > max(lease_ends - time.monotonic(), 0):
                 return True
             await coordinator.ensure_coordinator_known()
-            sent_at = time.monotonic()
-            answered = await coordinator._do_heartbeat()
-            if coordinator._rejoin_needed_fut.done():
-                break
-            if answered:
-                self._confirmed_at = sent_at
-            else:
+            if not await coordinator._do_heartbeat():
                 await asyncio.sleep(coordinator._retry_backoff_ms / 1000)
         return False
+
+    def _seconds_left(self) -> float:
+        # The monotonic clock stands still while the machine sleeps, and the other can be set back.
+        steady, wall = self._confirmed_at
+        return self._timeout - max(time.monotonic() - steady, time.time() - wall)

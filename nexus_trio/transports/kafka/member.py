@@ -56,7 +56,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             async with talking_to(self._settings):
                 await start(self._consumer)
-            self.assignment.coordinator.fence_commits()
+            self.assignment.coordinator.attach()
             topics = [self._settings.topic, self._settings.failed_topic]
             self._consumer.subscribe(topics, listener=self)
             await Poller(self._consumer, self._clients, self.assignment).run()

@@ -19,8 +19,8 @@ logger = logging.getLogger("nexus_trio.kafka")
 class Partition:
     """A delivery's receipt starts with its partition and offset, so a late one finds no new owner.
 
-    Each commit calls what the receiver holds suspect, and the one at a clean end does not. Nothing
-    is handed over before such a commit, so after a crash the suspects are exactly what was held.
+    Nothing is handed over before a commit calls it suspect, and the commit at a clean end takes
+    that back. So a new owner that finds suspects knows of the crash, and of what was held.
     """
 
     def __init__(self, name: TopicPartition, ledger: Ledger, id_prefix: str) -> None:
@@ -33,12 +33,14 @@ class Partition:
         self.held = 0
         self.owned = True
         self.delivering = True
-        self._ending = False
+        self._may_crash = False  # true from the first delivery until a clean end
         self._changes, self._saved_changes = 1, 0
         self._id_prefix = id_prefix
         self._awaited = deque(ledger.pending)  # left by the last owner, and not fetched yet
         self._discarded_from: int | None = None
-        _, self._room, self._precision, _ = fit(ledger, 0)
+        self._fitted = fit(ledger, None)  # the last snapshot
+        self._room = self._fitted.room
+        self._saved_lead = range(0)
         self._warned = False
 
     # From the broker
@@ -100,9 +102,8 @@ class Partition:
         return (
             f"partition {self.name.partition} of {self.name.topic} has filled the {MAX_METADATA:,} "
             f"bytes of Kafka's commit metadata with {len(ledger.pending):,} unfinished messages "
-            f"from offset {ledger.offset} on ({waiting:,} wait for a retry, and "
-            f"{len(ledger.pending) - waiting:,} for their key or their handler); it goes on as "
-            "they finish, so fix what holds them up, shorten the retry delays, or add partitions"
+            f"from offset {ledger.offset} on, {waiting:,} of them waiting for a retry; it goes on "
+            "as they finish, so fix what holds them up, shorten the retry delays, or add partitions"
         )
 
     @property
@@ -133,6 +134,7 @@ class Partition:
         ledger.frontier, self._room = frontier, room
         self.buffered_bytes -= max_bytes - left
         self.held += len(taken)
+        self._may_crash = True
         self._changes += 1
         return taken, left
 
@@ -144,6 +146,11 @@ class Partition:
             history = ledger.histories.get(offset, NO_HISTORY)
             delivery.attempts, delivery.crashes, delivery.suspect, due = history
             delivery.delay = max(due - now, 0)
+
+    def is_in_lead(self, taken: list[Delivery]) -> bool:
+        """Whether the broker has these as suspects already, even if a commit is on its way."""
+        ends = taken[0].receipt[1], taken[-1].receipt[1]
+        return all(offset in self._saved_lead and offset in self._fitted.lead for offset in ends)
 
     def may_hand_over(self, taken: list[Delivery]) -> bool:
         """False if these would overtake what was handed back or recalled since they were taken."""
@@ -203,19 +210,22 @@ class Partition:
 
     def snapshot(self) -> tuple[OffsetAndMetadata, int]:
         """What to commit, and what to pass to `saved` once that is done."""
-        held = 0 if self._ending else self.held
-        metadata, self._room, self._precision, exact = fit(self.ledger, held, self._precision)
-        if not exact and not self._warned:
+        held = self.held if self._may_crash else None
+        self._fitted = fitted = fit(self.ledger, held, self._fitted.precision)
+        self._room = fitted.room
+        if not fitted.lead:
+            self._saved_lead = range(0)  # a commit that fails may still have been stored
+        if not fitted.exact and not self._warned:
             self._warned = True
             logger.warning(
                 "The counts of %d unfinished messages of %s-%d differ too much to fit a commit. "
                 "Its next owner may find some rounded up, and repeat some finished messages",
                 len(self.ledger.pending), *self.name,
             )  # fmt: skip
-        return OffsetAndMetadata(self.ledger.offset, metadata), self._changes
+        return OffsetAndMetadata(self.ledger.offset, fitted.metadata), self._changes
 
     def saved(self, changes: int) -> None:
-        self._saved_changes = changes
+        self._saved_changes, self._saved_lead = changes, self._fitted.lead
 
     # The end
 
@@ -228,7 +238,7 @@ class Partition:
                 delivery.recalled = True
 
     def end_cleanly(self) -> None:
-        self._ending = True
+        self._may_crash = False
         self._changes += 1
 
     def disown(self) -> None:

@@ -36,7 +36,8 @@ class Owner:
         if not self.partition.ready:
             return []
         taken, _ = self.partition.take(limit, 2**30)
-        self.commit()
+        if not self.partition.is_in_lead(taken):
+            self.commit()
         self.held.update(dict.fromkeys(taken))
         return taken
 

@@ -10,6 +10,7 @@ import pytest
 
 from nexus_trio import ConfigurationError
 from nexus_trio.transports.kafka import columns
+from nexus_trio.transports.kafka.budget import LEAD
 from nexus_trio.transports.kafka.ledger import History
 from nexus_trio.transports.kafka.metadata import restore
 from nexus_trio.transports.kafka.records import Note, deliveries_of, take_note
@@ -46,7 +47,10 @@ def test_each_owner_finds_exactly_what_the_last_one_committed(seed):
                 (owner.hand_back if step == "back" else owner.record)([held])
                 owner.commit()
             case "crash":
-                for offset in offsets(owner.held):
+                saved = restore(*owner.committed)
+                ahead = range(saved.frontier, saved.tail_end)
+                assert len(ahead) <= LEAD
+                for offset in {*offsets(owner.held), *ahead} & known.keys():
                     attempts, crashes, _, delay = known[offset]
                     known[offset] = attempts, crashes, True, delay
                 owner = owner.heir()
@@ -56,6 +60,18 @@ def test_each_owner_finds_exactly_what_the_last_one_committed(seed):
         saved = restore(*owner.committed)
         assert {offset for offset in log if saved.is_finished(offset)} == finished
     assert sorted([*finished, *offsets(owner.drain())]) == log
+
+
+def test_a_trickle_waits_for_no_commit_and_is_suspect_all_the_same():
+    owner = Owner(range(100))
+    for _ in range(3):
+        owner.finish(owner.get_all(1))
+        owner.commit()
+    committed = owner.committed
+    [running] = owner.get_all(1)
+    assert owner.committed is committed
+    [again] = owner.heir().get_all(1)
+    assert (again.id, again.suspect) == (running.id, True)
 
 
 def test_nothing_is_handed_over_past_a_message_that_came_back_meanwhile():

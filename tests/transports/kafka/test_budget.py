@@ -76,7 +76,7 @@ def test_a_partition_stops_while_all_its_waits_still_fit(share, least):
     fails = (lambda o: o % 5 == 0) if share == "even" else (lambda o: rng.random() < share)
     run_until_blocked(owner, fails, lambda: rng.uniform(540, 660))
     assert len(owner.held) >= least
-    assert f"{len(owner.held):,} wait for a retry" in owner.partition.why_blocked()
+    assert f"{len(owner.held):,} of them waiting for a retry" in owner.partition.why_blocked()
 
     # They go separate ways, and there is still room to say so.
     owner.finish([delivery for delivery in owner.held if rng.random() < 0.3])
@@ -139,4 +139,5 @@ def test_version_1_is_written_whenever_it_can_say_everything(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 1005.0)
     assert version() == "nexus-trio/1"
     owner.finish(list(owner.held))
+    owner.stop()
     assert version() == ""

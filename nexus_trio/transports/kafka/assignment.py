@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,10 @@ from .partition import Partition
 from .settings import Settings
 
 logger = logging.getLogger("nexus_trio.kafka")
+
+# A commit with thousands of waits takes milliseconds to encode. A rest after it leaves most of
+# the processor to the handlers, and the next commit then serves more messages.
+_COSTLY_SECONDS, _REST_FACTOR, _LONGEST_REST = 0.003, 4, 0.2
 
 Settlement: TypeAlias = Callable[[Partition, list[Delivery]], None]
 
@@ -36,6 +41,9 @@ class Assignment:
         #: Why a partition gives no more. Trio's thread reads it.
         self.blocked_by: str | None = None
         self._told_of_block = False
+        #: The receiver has asked for messages, and has had none since.
+        self.is_awaited = True
+        self._last_cost = self._next_commit_at = 0.0
 
     def notify(self) -> None:
         """Call this after any change to a partition."""
@@ -74,6 +82,8 @@ class Assignment:
                 limit -= len(taken[partition])
                 # To the back, so that each partition gets its turn.
                 self.partitions[partition.name] = self.partitions.pop(partition.name)
+        self.is_awaited = not taken
+        self.notify()
         if not taken:
             if self.trouble is not None:
                 raise self.trouble.with_traceback(None)
@@ -81,7 +91,6 @@ class Assignment:
 
         deliveries: list[Delivery] = []
         try:
-            self.notify()
             if not all(partition.is_in_lead(its) for partition, its in taken.items()):
                 await self.commit()
             await self._confirm(list(taken))
@@ -120,9 +129,13 @@ class Assignment:
     async def commit(self) -> None:
         """Save every partition that has changed. Calls that queue up share one request."""
         async with talking_to(self._settings), self._committing:
-            owned = list(self.partitions.values())
-            if not (changed := {p: p.snapshot() for p in owned if p.unsaved}):
+            if not any(partition.unsaved for partition in self.partitions.values()):
                 return
+            if (rest := self._next_commit_at - time.monotonic()) > 0:
+                await asyncio.sleep(rest)
+            owned, began = list(self.partitions.values()), time.thread_time()
+            changed = {p: p.snapshot() for p in owned if p.unsaved}
+            self._rest_after(time.thread_time() - began)
             self.notify()  # a snapshot finds out how much room a partition has
             try:
                 await self._consumer.commit({p.name: commit for p, (commit, _) in changed.items()})
@@ -132,6 +145,12 @@ class Assignment:
             else:
                 for partition, (_, changes) in changed.items():
                     partition.saved(changes)
+
+    def _rest_after(self, cost: float) -> None:
+        """One costly commit alone may have been a run of the garbage collector."""
+        usual, self._last_cost = min(cost, self._last_cost), cost
+        if usual > _COSTLY_SECONDS:
+            self._next_commit_at = time.monotonic() + min(_REST_FACTOR * usual, _LONGEST_REST)
 
     # Gaining and losing partitions
 

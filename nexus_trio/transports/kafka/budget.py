@@ -121,7 +121,7 @@ class _Snapshot:
         @functools.cache
         def row(history: History, held: bool) -> _Row:
             attempts, crashes, suspect, due = history
-            wait = math.ceil(min(max(due - now, 0), _LONGEST_WAIT) * TICKS_PER_SECOND)
+            wait = math.ceil(min(due - now, _LONGEST_WAIT) * TICKS_PER_SECOND) if due > now else 0
             return attempts, crashes, suspect or (held and running), bool(attempts or due), wait
 
         history_of = ledger.histories.get
@@ -202,8 +202,8 @@ def _merge(rows: list[_Row], precision: _Precision) -> tuple[list[Entry], dict[_
         group = (-(-attempts // step), crashes, suspect, is_retry)
         if group != last_group or wait > latest:
             last_group, latest = group, wait * share + slack * TICKS_PER_SECOND
-        else:
-            attempts = max(attempts, table.pop()[0])
+        elif (merged := table.pop()[0]) > attempts:
+            attempts = merged
         place_of[row] = len(table)
         table.append((attempts, crashes, suspect, wait))
     return table, place_of

@@ -12,6 +12,7 @@ from aiokafka.conn import collect_hosts, create_conn
 from ..._util.errors import ConfigurationError, NexusError
 from ...kafka._connections import keep_passwords_out_of_the_log
 from ...messenger.errors import MessageError, TransportError
+from .copies import free_prefetch
 from .ledger import Ledger
 from .lifetime import forget, start, stop
 from .metadata import restore
@@ -107,6 +108,8 @@ class Clients:
             try:
                 yield self._reader
             finally:
+                for name in self._reader.assignment():
+                    free_prefetch(self._reader, name)
                 self._reader.unsubscribe()  # or it would go on fetching
 
     async def write(

@@ -39,6 +39,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def wait(self) -> None:
         """Return when a `get` has something to give or to raise."""
+        self.assignment.is_awaited = True
+        self.assignment.notify()
         await self.assignment.until(lambda: self.fatal or self.assignment.has_news())
 
     async def close(self) -> None:

@@ -13,6 +13,7 @@ from aiokafka import TopicPartition, errors
 
 from .assignment import Assignment
 from .clients import Clients, talking_to
+from .copies import free_prefetch, return_freed_memory
 from .ledger import Ledger
 from .partition import Partition
 from .records import Record, is_stray, parked_again, take_note
@@ -26,6 +27,8 @@ _BLOCKED_RECORDS = 20_000
 # aiokafka counts in records, and compressed ones grow as it hands them over. So we ask for slices.
 _SLICE_RECORDS = 250
 _SLICE_BYTES = 2**20
+#: aiokafka makes several copies of a record, so ones this large are not read ahead.
+_LARGE_BYTES = 4 * 2**20
 _POLL_SECONDS = 1
 _BLOCKED_POLL_SECONDS = 0.05
 _WORTH_A_SEEK = 10_000
@@ -40,6 +43,7 @@ class Poller:
         self._assignment = assignment
         self._partitions = assignment.partitions
         self._slice = 1
+        self._records_are_large = False
 
     async def run(self) -> None:
         while True:
@@ -57,10 +61,15 @@ class Poller:
                 await self._assignment.until(self._room)
         room, blocked = self._room(), [p for p in self._partitions.values() if p.blocked]
         self._limit_buffers(blocked)
+        if room and self._records_are_large:
+            return_freed_memory()
         for name in self._consumer.assignment():
             partition = self._partitions.get(name)
-            wanted = room and partition and partition.delivering and not partition.blocked
-            (self._consumer.resume if wanted else self._consumer.pause)(name)
+            if room and partition and partition.delivering and not partition.blocked:
+                self._consumer.resume(name)
+            else:
+                self._consumer.pause(name)
+                free_prefetch(self._consumer, name)
 
         # Even with everything paused: a member that does not poll is put out of the group.
         seconds = 0 if not room else _BLOCKED_POLL_SECONDS if blocked else _POLL_SECONDS
@@ -68,8 +77,14 @@ class Poller:
             self._consumer.pause(*self._consumer.assignment())
         await asyncio.sleep(0)  # `getmany` does not yield when it has records at hand
 
+    def _seek(self, name: TopicPartition, offset: int) -> None:
+        free_prefetch(self._consumer, name)
+        self._consumer.seek(name, offset)
+
     def _room(self) -> int:
         """How many more bytes may be buffered."""
+        if self._records_are_large and not self._assignment.is_awaited:
+            return 0
         flowing = [partition for partition in self._partitions.values() if not partition.blocked]
         if sum(len(partition.buffer) for partition in flowing) >= _BUFFER_RECORDS:
             return 0
@@ -82,7 +97,7 @@ class Poller:
         ):
             for partition in blocked:
                 if partition.buffer:
-                    self._consumer.seek(partition.name, partition.discard_buffer())
+                    self._seek(partition.name, partition.discard_buffer())
 
     async def _read(self, seconds: float, room: int) -> bool:
         """Buffer what comes within `seconds`, up to `room`. True if aiokafka has no more."""
@@ -92,6 +107,7 @@ class Poller:
             fetched = await self._consumer.getmany(timeout_ms=seconds * 1000, max_records=asked)
             if count := sum(map(len, fetched.values())):
                 size = await self._receive(fetched)
+                self._records_are_large = size >= count * _LARGE_BYTES
                 fitting = _SLICE_BYTES * count // (size + 1)
                 self._slice = max(min(2 * asked, _SLICE_RECORDS, fitting), 1)
                 seconds, room, total = 0, room - size, total + count
@@ -109,20 +125,23 @@ class Poller:
             position = records[-1].offset + 1
             if name.topic == self._settings.topic:
                 size += partition.receive(records)
+                if records[-1].serialized_value_size >= _LARGE_BYTES:
+                    self._seek(name, position)  # so that aiokafka lets go of its copy
+                    return_freed_memory()
             else:
                 # Stop short of a stray, so that no commit passes it before it is safe.
                 if stray := self._first_stray(partition, records):
                     strays.append((partition, stray))
-                    self._consumer.seek(name, position := stray.offset)
+                    self._seek(name, position := stray.offset)
                 requeued = [r for r in records if r.offset < position and self._is_requeued(r)]
                 size += partition.receive(requeued, timestamps=False)
             partition.reached(position)
             if partition.next_wanted > position + _WORTH_A_SEEK:
-                self._consumer.seek(name, partition.next_wanted)
+                self._seek(name, partition.next_wanted)
         for partition, stray in strays:
             await self._clients.write(stray.topic, [parked_again(stray)], 0)
             if partition.delivering:
-                self._consumer.seek(partition.name, stray.offset + 1)
+                self._seek(partition.name, stray.offset + 1)
         return size
 
     def _first_stray(self, partition: Partition, records: list[Record]) -> Record | None:
@@ -149,7 +168,7 @@ class Poller:
                     partition.ledger.unfinished(position, begin), *name, begin,
                 )  # fmt: skip
             partition.reached(begin)
-            self._consumer.seek(name, begin)
+            self._seek(name, begin)
         else:
             logger.error(
                 "Offset %d is past the end of %s-%d, which was truncated or made anew; "

@@ -1,9 +1,12 @@
 """A partition against a plain model, and the stored formats. No broker is needed."""
 
+import base64
 import gc
+import json
 import random
 import time
 import weakref
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -136,6 +139,18 @@ def test_commit_metadata_of_version_1_is_read():
     ledger = restore(100, METADATA_1)
     assert (list(ledger.pending), ledger.frontier) == ([100, 101, 107], 120)
     assert ledger.histories == {100: History(0, 0, True), 101: History(2, 0, True)}
+
+
+def test_version_1_is_written_as_its_first_readers_expect():
+    owner = Owner(range(100, 120), (100, ""))
+    first, second, *rest = owner.get_all()
+    second.attempts = 2
+    owner.record([second])
+    owner.finish([delivery for delivery in rest if delivery.id != "107"])
+    owner.commit()
+    prefix, _, text = owner.committed[1].partition(":")
+    saved = json.loads(zlib.decompress(base64.b85decode(text)))
+    assert (prefix, saved) == ("nexus-trio/1", [int(first.id), [2, 5, 1, 12], [0, 2, 0], 108])
 
 
 def test_version_1_can_name_suspects_past_its_frontier():

@@ -1,11 +1,20 @@
 """Records from and for programs that use librdkafka."""
 
 import json
+import time
 from unittest.mock import ANY
 
 import pytest
 
-from nexus_trio import ConfigurationError, Endpoint, MessageError, Tombstone, Worker
+from nexus_trio import (
+    ConfigurationError,
+    Endpoint,
+    Envelope,
+    Failure,
+    MessageError,
+    Tombstone,
+    Worker,
+)
 from tests.support.brokers import PATIENCE, Note, notes, take
 
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]
@@ -43,6 +52,22 @@ async def test_it_reads_ours_in_every_codec(topic):
     assert [(json.loads(r.value()), r.key(), dict(r.headers())) for r in topic.read(5)] == [
         ({"number": 1, "text": codec * 999}, b"k", headers) for codec in CODECS
     ]
+
+
+async def test_their_record_keeps_its_first_place_and_time_through_the_failed_topic(topic):
+    topic.create()
+    producer, sent_at = topic.producer(), int(time.time()) - 60
+    headers = [("twice", b"1"), ("twice", b"2")]
+    producer.produce(topic.topic, b'{"number": 1}', headers=headers, timestamp=sent_at * 1000)
+    assert not producer.flush(PATIENCE)
+    async with topic.open() as transport:
+        for _ in range(3):
+            [delivery] = await take(transport, 1)
+            envelope = Envelope(None, delivery)
+            assert (envelope.message_id, envelope.sent_at) == ("0-0", sent_at)
+            assert envelope.headers == {"twice": "2"}
+            await transport.reject([Failure(delivery, "no")])
+            await transport.requeue_failed(None)
 
 
 async def test_keys_land_where_javas_partitioner_puts_them(topic):

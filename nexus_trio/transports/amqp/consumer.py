@@ -235,13 +235,16 @@ class Consumer:
             receipt.settled = True
 
     def ack_tags(self, tags: set[int]) -> None:
-        """One frame covers all that are older than the oldest which stays."""
+        """One frame covers all that are older than the oldest which stays.
+
+        The others go oldest first, as the broker searches for each from its oldest unacked one.
+        """
         for tag in tags:
             self._forget(tag)
         stays = next(iter(self.unacked), 2**64)
-        frames = [Basic.Ack(tag) for tag in tags if tag > stays]
+        frames = [Basic.Ack(tag) for tag in sorted(tags) if tag > stays]
         if prefix := max((tag for tag in tags if tag < stays), default=0):
-            frames.append(Basic.Ack(prefix, multiple=True))
+            frames.insert(0, Basic.Ack(prefix, multiple=True))
         self.line.send(frames)
 
     def requeue(self, deliveries: Iterable[Delivery]) -> None:

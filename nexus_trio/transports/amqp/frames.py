@@ -7,6 +7,7 @@ unroutable copy that has none, or shares one.
 
 import asyncio
 import io
+import struct
 from collections.abc import Callable
 
 import pamqp.frame
@@ -21,6 +22,7 @@ MAIN = 1
 #: A content header's class, weight and body size, which come before the properties.
 PREAMBLE = 12
 
+_HEAD = struct.Struct(">BHI")  # a frame's kind, channel and size
 _WITH_CONTENT = {Basic.Deliver.index, Basic.GetOk.index, Basic.Return.index}
 _WITHOUT_CONTENT = {Basic.Ack.index, Basic.Nack.index, Basic.GetEmpty.index}
 _CLOSES = {(0, Connection.Close.index), (MAIN, Channel.Close.index)}
@@ -37,7 +39,7 @@ class FrameSplitter(asyncio.StreamReader):
         super().__init__()
         self._listener = listener
         self._on_end = on_end
-        self._unread = bytearray()
+        self._unread = b""
         self._method = 0
         self._arguments = self._properties = b""
         self._body: io.BytesIO | None = None  # of a message that takes several frames
@@ -47,16 +49,16 @@ class FrameSplitter(asyncio.StreamReader):
         self.content_frames = 0
 
     def feed_data(self, data: bytes) -> None:  # type: ignore[override]
-        unread, at, passed = self._unread, 0, []
-        unread += data
-        while True:
-            kind, channel, size = pamqp.frame.frame_parts(bytes(unread[at : at + 7]))
-            if size is None or (end := at + size + 8) > len(unread):
+        unread, at, passed = self._unread + data, 0, []
+        available = len(unread)
+        while at + _HEAD.size <= available:
+            kind, channel, size = _HEAD.unpack_from(unread, at)
+            if (end := at + size + 8) > available:
                 break
-            if not self._take(kind, channel, bytes(unread[at + 7 : end - 1])):
+            if not self._take(kind, channel, unread[at + 7 : end - 1]):
                 passed.append(unread[at:end])
             at = end
-        del unread[:at]
+        self._unread = unread[at:]
         # aiormq must hear that the broker is alive, even when it sends nothing but messages.
         super().feed_data(b"".join(passed) or (_HEARTBEAT if self.logged_in else b""))
 

@@ -5,6 +5,7 @@ nanoseconds), and writes back less than it reads (long names, doubles, binary te
 are only cut apart here, and a copy is made of the very same bytes.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -30,11 +31,8 @@ class Properties:
 
     @classmethod
     def split(cls, raw: bytes) -> Self:
-        flags, at = int.from_bytes(raw[:2]), 2
-        fields, headers = {}, {}
-        for name, bit, kind in _LAYOUT:
-            if not flags & bit:
-                continue
+        fields, headers, at = {}, {}, 2
+        for name, kind in _present(raw[:2]):
             if kind == "table":
                 size = 4 + int.from_bytes(raw[at : at + 4])
                 headers = split_table(raw[at + 4 : at + size])
@@ -69,6 +67,11 @@ class Properties:
     def rename(self, old: bytes, new: bytes) -> None:
         if old in self.headers:
             self.headers[new] = self.headers.pop(old)
+
+
+@functools.lru_cache(maxsize=64)
+def _present(flags: bytes) -> list[tuple[str, str]]:
+    return [(name, kind) for name, bit, kind in _LAYOUT if int.from_bytes(flags) & bit]
 
 
 def split_table(raw: bytes) -> dict[bytes, bytes]:

@@ -3,8 +3,10 @@
 from collections import Counter
 
 import pytest
+import trio
 
-from nexus_trio import Failure
+from nexus_trio import Failure, Outgoing
+from nexus_trio.transports.sqlite.sweeps import SLICE_ROWS
 from tests.support.brokers import PLENTY, Note, Sqlite, notes, take
 
 
@@ -67,3 +69,79 @@ async def test_a_fetch_takes_as_few_statements_for_many_keys_as_for_one(tmp_path
             assert len(await transport.get(100, PLENTY)) == 100
             counts.append(len(statements))
     assert counts[0] == counts[1]
+
+
+async def steps_beside(folder, crowd, count):
+    """The steps of a send and of fetches, when `count` rows are in the way."""
+    folder.mkdir()
+    broker, steps = Sqlite(folder), []
+    async with broker.open() as transport:
+        await crowd(broker, transport, count)
+        await transport._database.call(
+            lambda db: db.set_progress_handler(lambda: steps.append(None), 1)
+        )
+        totals = []
+        for call in (
+            lambda: transport.get(10, PLENTY, {"Note"}),
+            lambda: transport.publish([Outgoing(b"", {"type": "Wanted"}, b"a")] * 10),
+            lambda: transport.get(10, PLENTY, {"Note"}),
+            lambda: transport.get(10, PLENTY, {"Wanted"}),
+            lambda: transport.get(10, PLENTY),
+        ):
+            await call()
+            totals.append(len(steps))
+            steps.clear()
+    return totals
+
+
+async def two_types(broker, transport, count):
+    await transport.publish([Outgoing(b"", {"type": name}) for name in ("Note", "Other")] * count)
+
+
+async def skipped_backlog(broker, transport, count):
+    await transport.send_many(notes(count))
+
+
+async def waiting_retries(broker, transport, count, delay=3600):
+    await transport.send_many(notes(count))
+    held = await take(transport, count)
+    for delivery in held:
+        delivery.delay = delay
+    await transport.defer(held)
+
+
+async def due_retries(broker, transport, count):
+    await waiting_retries(broker, transport, count, delay=0)
+
+
+async def due_delays(broker, transport, count):
+    await transport.send_many(notes(count), delay=1e-9)
+
+
+async def due_delays_of_the_key(broker, transport, count):
+    await transport.send_many(notes(count), key="a", delay=1e-9)
+    await trio.sleep(0.002)  # SQLite's own clock counts whole milliseconds
+
+
+async def expired_leases(broker, transport, count):
+    await transport.send_many(notes(count))
+    await take(transport, count)
+    await broker.lose_leases(transport)
+
+
+@pytest.mark.parametrize(
+    "crowd",
+    [
+        two_types,
+        skipped_backlog,
+        waiting_retries,
+        due_retries,
+        due_delays,
+        due_delays_of_the_key,
+        expired_leases,
+    ],
+)
+async def test_no_call_does_more_for_more_rows_that_wait_or_fall_due(tmp_path, crowd):
+    few = await steps_beside(tmp_path / "few", crowd, 5 * SLICE_ROWS)
+    many = await steps_beside(tmp_path / "many", crowd, 25 * SLICE_ROWS)
+    assert many == pytest.approx(few, rel=0.05)

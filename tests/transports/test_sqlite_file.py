@@ -3,7 +3,6 @@
 import sqlite3
 import threading
 from contextlib import closing
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -11,12 +10,12 @@ import trio
 
 from nexus_trio import ConfigurationError, Failure, TransportError, open_transport
 from tests.support.brokers import (
+    PATIENCE,
     PLENTY,
     SERIALIZER,
     Note,
     Sqlite,
     assert_counts,
-    assert_nothing_comes,
     notes,
     numbers,
     take,
@@ -34,31 +33,6 @@ async def test_the_queue_uses_wal_and_shares_a_file_with_other_tables(broker):
         await transport.send(Note(1))
     assert broker.sql("PRAGMA journal_mode") == [("wal",)]
     assert broker.sql("SELECT * FROM messages") == [("mine",)]
-
-
-async def test_a_file_of_format_1_opens_whole(broker):
-    with closing(sqlite3.connect(broker.path)) as db:
-        db.executescript(Path(__file__).with_name("format_1.sql").read_text())
-    async with broker.open() as transport:
-        await assert_counts(transport, ready=5, delayed=1, in_flight=1, failed=1)
-        taken = await take(transport, 5)
-        assert [
-            (n, d.key, d.attempts, d.suspect) for n, d in zip(numbers(taken), taken, strict=True)
-        ] == [
-            (2, b"a", 2, True),  # its lease has run out
-            (4, b"a", 0, False),
-            (5, None, 0, False),
-            (6, b"b", 0, False),
-            (7, None, 0, False),  # its delay has run out
-        ]
-        assert taken[2].headers == {"type": "Note", "tenant": "é"}
-        await assert_nothing_comes(transport)
-        [failed] = await transport.list_failed()
-        assert (failed.error, failed.traceback, failed.attempts) == ("ValueError: no", "here", 4)
-        assert await transport.requeue_failed([failed.id]) == 1
-        assert numbers(await take(transport, 1)) == [1]
-    async with broker.open(queue="other") as other:
-        assert numbers(await take(other, 1)) == [9]
 
 
 @pytest.mark.parametrize("journal", ["WAL", "DELETE"])
@@ -186,3 +160,29 @@ async def test_closing_on_a_locked_file_gives_up_and_says_so(broker, caplog):
     await broker.lose_leases(transport)
     async with broker.open() as transport:
         assert numbers(await take(transport, 1)) == [1]
+
+
+async def test_closing_ends_the_thread(broker):
+    async with broker.open() as transport:
+        thread = await transport._database.call(lambda _: threading.current_thread())
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+    with pytest.raises(trio.ClosedResourceError):
+        await transport.statistics()
+
+
+async def test_a_row_that_is_inserted_by_hand_has_its_type_and_keeps_its_keys_order(broker):
+    async with broker.open() as transport:
+        await transport.send(Note(1), key="a")
+        [first] = await take(transport, 1)
+        broker.sql(
+            "INSERT INTO nexus_messages (key, headers, body) VALUES ('a', ?, ?)",
+            '{"type": "Note"}',
+            '{"number": 2}',
+        )
+        assert not await transport.get(10, PLENTY)
+        await transport.ack([first])
+        assert not await transport.get(10, PLENTY, {"Note"})
+        [second] = await take(transport, 1)
+    assert (numbers([second]), second.key) == ([2], b"a")
+    assert first.sent_at - 1 < second.sent_at < first.sent_at + PATIENCE

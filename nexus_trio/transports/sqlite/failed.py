@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from sqlite3 import Connection
 
 from ...messenger.failed import PAGE_MESSAGES, FailedMessage, FailedStore
 from ...messenger.transport import id_set
 from ..page import Page
+from . import sweeps
+from .connection import Connection
 from .database import Database
 from .queue import Queue
-from .sql import IN_IDS, read_headers, to_json, transaction
+from .sql import IN_IDS, read_headers, to_json
 
 _MESSAGE_ID = "ifnull(message_id, id)"
 
@@ -70,9 +71,9 @@ class SqliteFailedStore(FailedStore):
     def _take_out(self, db: Connection, messages: Sequence[FailedMessage], requeue: bool) -> int:
         chosen = f"FROM nexus_failed WHERE queue = ? AND {IN_IDS}"
         values = (self._queue.name, _numbers([message.id for message in messages]))
-        with transaction(db):
+        with db.transaction():
             if requeue:
-                self._queue.let_due_messages_in(db)
+                sweeps.let_a_few_delays_in(db, self._queue.name)
                 kept = "queue, key, headers, body, sent_at"
                 db.execute(
                     f"""INSERT OR FAIL INTO nexus_messages ({kept}, message_id)

@@ -3,23 +3,30 @@
 from sqlite3 import Connection
 
 from . import clock, schema
-from .schema import KEY_AND_TYPE, LEASED, NO_TIME
+from .schema import KEY_AND_TYPE, LEASED, NO_TIME, NOW
 
 _CHUNK = 10_000
-_REFUSE = """SELECT RAISE(ABORT,
-    'a newer nexus-trio has upgraded this file to format 2; upgrade this process too')"""
+_OURS = {
+    "nexus_messages_by_state",
+    "nexus_messages_by_key",
+    "nexus_next_of_key",
+    "nexus_delayed_by_due",
+}
+_WHY = "'a newer nexus-trio has upgraded this file to format 2; upgrade this process too'"
+_REFUSE = f"SELECT RAISE(ABORT, {_WHY})"
 
 
 def upgrade(db: Connection) -> None:
     began = clock.uptime()
     to_uptime = began - clock.wall()
+    _rename(db, "nexus_delayed", "nexus_delays")
     users_own = _drop_indexes_and_triggers(db)
-    # In this mode a rename leaves alone the user's views and triggers that name the table.
-    db.execute("PRAGMA legacy_alter_table = ON")
-    db.execute("ALTER TABLE nexus_messages RENAME TO nexus_format_1")
-    db.execute("PRAGMA legacy_alter_table = OFF")
+    _rename(db, "nexus_delays", "nexus_delayed")
+    _rename(db, "nexus_messages", "nexus_format_1")
     for statement in schema.QUEUE_TABLES:
         db.execute(statement)
+    # The end of a lease, for the processes that still run code for format 1.
+    db.execute(f"ALTER TABLE nexus_messages ADD COLUMN expires REAL NOT NULL DEFAULT {NO_TIME}")
     db.execute(
         "INSERT INTO sqlite_sequence SELECT 'nexus_messages', seq FROM sqlite_sequence"
         " WHERE name = 'nexus_format_1'"
@@ -45,16 +52,22 @@ def upgrade(db: Connection) -> None:
     db.execute(f"UPDATE nexus_schema SET version = {schema.VERSION}")
 
 
+def _rename(db: Connection, table: str, name: str) -> None:
+    """In this mode only the table's own indexes and triggers follow it, and not others' views."""
+    db.execute("PRAGMA legacy_alter_table = ON")
+    db.execute(f"ALTER TABLE {table} RENAME TO {name}")
+    db.execute("PRAGMA legacy_alter_table = OFF")
+
+
 def _drop_indexes_and_triggers(db: Connection) -> list[str]:
     """Returns the SQL of the user's own, fit for the new tables."""
     found = db.execute(
         """SELECT type, name, sql FROM sqlite_master WHERE type IN ('index', 'trigger')
-        AND lower(tbl_name) = 'nexus_messages'"""
+        AND lower(tbl_name) IN ('nexus_messages', 'nexus_delays')"""
     ).fetchall()
-    ours = ("nexus_messages_by_state", "nexus_messages_by_key", "nexus_next_of_key")
     for kind, name, _ in found:
         db.execute('DROP {} "{}"'.format(kind, name.replace('"', '""')))
-    return [sql for _, name, sql in found if name not in ours]
+    return [sql for _, name, sql in found if name not in _OURS]
 
 
 def _move(db: Connection, source: str, target: str, columns: str) -> None:
@@ -82,11 +95,11 @@ _GUARDS = (
         UPDATE nexus_messages SET deadline = deadline + new.expires - old.expires
         WHERE id = new.id AND new.expires != {NO_TIME};
     END""",
-    # It moves due rows before each send. Without headers, the first of them is refused.
-    """CREATE VIEW nexus_delayed AS
-    SELECT id, queue, due, key, NULL AS headers, NULL AS body FROM nexus_delays""",
-    f"""CREATE TRIGGER nexus_format_1_move BEFORE INSERT ON nexus_messages
-    WHEN new.headers IS NULL AND new.body IS NULL BEGIN {_REFUSE}; END""",
+    # It moves due rows before each send, so reading one fails. An error that came later would leave
+    # its cursor open, and it could never write again. A view cannot RAISE, hence the bad JSON path.
+    f"""CREATE VIEW nexus_delayed AS SELECT id, queue, due, key,
+        CASE WHEN due > {NOW} THEN headers ELSE json_extract('{{}}', {_WHY}) END AS headers, body
+    FROM nexus_delays""",
     f"""CREATE TRIGGER nexus_format_1_delete INSTEAD OF DELETE ON nexus_delayed
     BEGIN {_REFUSE}; END""",
     """CREATE TRIGGER nexus_format_1_delay INSTEAD OF INSERT ON nexus_delayed

@@ -4,10 +4,8 @@ import itertools
 import math
 import operator
 import secrets
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from sqlite3 import Connection
 from typing import Any
 
 import msgspec
@@ -16,9 +14,11 @@ from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
 from . import clock, sweeps
+from .connection import Connection
 from .fetch import Fetch
+from .reader import Reader
 from .schema import BEHIND, DEFERRED, LEASED, NO_LEASE, NO_TIME, READY
-from .sql import IN_IDS, among, senders_transaction, to_json, transaction
+from .sql import IN_IDS, among, to_json
 from .sweeps import DUE_DELAYS, DUE_RETRIES, EXPIRED_LEASES, HAND_BACK, LEASES_OF_AN_EARLIER_BOOT
 
 _SENT = "queue, key, type, message_id, sent_at, headers, body"
@@ -28,12 +28,9 @@ _INSERT_DELAYED = f"INSERT OR FAIL INTO nexus_delays ({_SENT}, due) VALUES (?, ?
 _DEFER = f"UPDATE OR FAIL nexus_messages AS this SET lease = {NO_LEASE}, state = {DEFERRED}"
 _KEEP = "UPDATE OR FAIL nexus_messages AS this SET renewed = renewed"
 
-_SENDERS_SLICE = 100
-# The lock stays free this long between two slices, so that a waiting sender gets it.
-_GAP_SECONDS = 0.003
 _LONGEST_WAIT = 1e12  # JSON has no infinity
 
-_lease_of = operator.attrgetter("receipt")
+_id_of, _lease_of = operator.attrgetter("id"), operator.attrgetter("receipt")
 
 
 class Queue:
@@ -49,19 +46,16 @@ class Queue:
         self._first_lease = self._last_lease = -(secrets.randbits(29) + 2) << 32
         # No connection outlives a reboot, so one that has seen no earlier boot's lease never will.
         self._checked_for_a_reboot: Connection | None = None
+        self._reader: Reader | None = None
 
     def insert(self, db: Connection, batch: Sequence[Outgoing], delay: float) -> None:
-        with senders_transaction(db):
+        with db.senders_transaction():
             if delay:
                 due = clock.wall() + delay
                 db.executemany(_INSERT_DELAYED, ((*row, due) for row in self._rows(batch)))
             else:
-                self.let_due_messages_in(db)
+                sweeps.let_a_few_delays_in(db, self.name)
                 db.executemany(_INSERT, self._rows(batch))
-
-    def let_due_messages_in(self, db: Connection) -> None:
-        """Before rows are added. If there are many, a trigger keeps each key's order."""
-        sweeps.sweep(db, self.name, DUE_DELAYS, _SENDERS_SLICE)
 
     def take(
         self, db: Connection, limit: int, max_bytes: int, skip: Collection[str]
@@ -70,36 +64,35 @@ class Queue:
         if limit <= 0 or max_bytes <= 0:
             return []
         # Look before locking, so that idle workers are in nobody's way.
-        fetch, overdue = Fetch(db, self.name, limit, max_bytes, skip), self._overdue(db)
+        fetch, overdue = Fetch(db, self.name, skip), self._overdue(db)
         if not (overdue or fetch.finds_any()):
             return []
-        with transaction(db):
+        with db.transaction():
             unfinished = [kind for kind in overdue if sweeps.sweep(db, self.name, kind)]
             self._last_lease = lease = self._last_lease + 1
-            deliveries = fetch.choose(lease)
-            those, values = among([delivery.id for delivery in deliveries])
+            deliveries = self._reader_of(db).read(fetch.choose(limit), max_bytes, lease)
+            deliveries.sort(key=_id_of)
+            those, values = among(list(map(_id_of, deliveries)))
             db.execute(
                 f"""UPDATE OR FAIL nexus_messages
                 SET state = {LEASED}, lease = ?, renewed = ?, deadline = ? WHERE {those}""",
                 (lease, *self._term(), *values),
             )
-        if unfinished:
-            self.is_catching_up = True
-            time.sleep(_GAP_SECONDS)
+        self.is_catching_up = bool(unfinished)
         return deliveries
 
     def ack(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        with transaction(db):
+        with db.transaction():
             deleted = 0
             for lease, same in itertools.groupby(sorted(deliveries, key=_lease_of), _lease_of):
-                those, values = among([delivery.id for delivery in same])
+                those, values = among(list(map(_id_of, same)))
                 deleted += db.execute(
                     f"DELETE FROM nexus_messages WHERE {those} AND lease = ?", (*values, lease)
                 ).rowcount
             if deleted == len(deliveries):
                 return []
             db.rollback()  # to find out which were lost, which is too rare to ask beforehand
-        with transaction(db):
+        with db.transaction():
             ours, lost = _split_by_lease(db, deliveries)
             db.execute(f"DELETE FROM nexus_messages WHERE {IN_IDS}", (_ids(ours),))
         return lost
@@ -107,7 +100,7 @@ class Queue:
     def park(self, db: Connection, failures: Sequence[Failure]) -> list[Delivery]:
         by_delivery = {failure.delivery: failure for failure in failures}
         copied = "id, queue, key, headers, body, sent_at, message_id"
-        with transaction(db):
+        with db.transaction():
             ours, lost = _split_by_lease(db, list(by_delivery))
             now = clock.wall()
             db.executemany(
@@ -142,7 +135,7 @@ class Queue:
             db.execute(f"{HAND_BACK} WHERE {held}", values)
 
     def renew(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        with transaction(db):
+        with db.transaction():
             ours, lost = _split_by_lease(db, deliveries)
             db.execute(
                 f"UPDATE OR FAIL nexus_messages SET renewed = ?, deadline = ? WHERE {IN_IDS}",
@@ -176,6 +169,11 @@ class Queue:
                 message.sent_at, to_json(dict(message.headers)), message.body,
             )  # fmt: skip
 
+    def _reader_of(self, db: Connection) -> Reader:
+        if self._reader is None or self._reader.db is not db:
+            self._reader = Reader(db)
+        return self._reader
+
     def _overdue(self, db: Connection) -> list[str]:
         kinds = [EXPIRED_LEASES, DUE_RETRIES, DUE_DELAYS]
         if self._checked_for_a_reboot is not db:
@@ -195,7 +193,7 @@ def _store(
     db: Connection, update: str, attempts: Mapping[Delivery, int], now: float
 ) -> list[Delivery]:
     """Run `update` on the rows that are still ours, and save what their deliveries say."""
-    with transaction(db):
+    with db.transaction():
         ours, lost = _split_by_lease(db, list(attempts))
         alike: defaultdict[tuple[Any, ...], dict[Any, float]] = defaultdict(dict)
         for d in ours:

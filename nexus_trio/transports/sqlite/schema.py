@@ -17,7 +17,7 @@ READY, BEHIND, LEASED, DEFERRED = 2, 3, 4, 5
 # these stand-ins, take as much room as a real lease or time, which is thus written in place.
 NO_LEASE, NO_TIME = -(2**62), -0.5
 
-_NOW = "(julianday('now') - 2440587.5) * 86400"
+NOW = "(julianday('now') - 2440587.5) * 86400"
 _TYPE_HEADER = """ifnull(CASE WHEN json_valid(CAST(headers AS TEXT))
     THEN json_extract(CAST(headers AS TEXT), '$.type') END, '')"""
 
@@ -35,7 +35,7 @@ def free_state(row: str) -> str:
 
 # The body is last, so that reading the other columns never walks through it.
 _MESSAGE = f"""
-        sent_at REAL DEFAULT ({_NOW}) CHECK (typeof(sent_at) IN ('real', 'null')),
+        sent_at REAL DEFAULT ({NOW}) CHECK (typeof(sent_at) IN ('real', 'null')),
         message_id TEXT,
         type TEXT NOT NULL DEFAULT '',
         key BLOB,
@@ -43,7 +43,7 @@ _MESSAGE = f"""
         body BLOB"""
 
 QUEUE_TABLES = (
-    # `renewed` and `deadline` are uptimes. `expires` is the lease that format 1 gave the row.
+    # `renewed` and `deadline` are uptimes. The other times are on the wall clock.
     f"""CREATE TABLE nexus_messages (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         queue TEXT NOT NULL DEFAULT 'default',
@@ -51,7 +51,6 @@ QUEUE_TABLES = (
         lease INTEGER NOT NULL DEFAULT {NO_LEASE},
         renewed REAL NOT NULL DEFAULT {NO_TIME},
         deadline REAL NOT NULL DEFAULT {NO_TIME},
-        expires REAL NOT NULL DEFAULT {NO_TIME},
         due REAL NOT NULL DEFAULT {NO_TIME} CHECK (typeof(due) = 'real'),
         attempts INTEGER NOT NULL DEFAULT 0,
         crashes INTEGER NOT NULL DEFAULT 0,
@@ -108,7 +107,7 @@ INDEXES_AND_TRIGGERS = (
     # them through their table. So does every later one, even if the clock is set back meanwhile.
     f"""CREATE TRIGGER nexus_follow_due_delays BEFORE INSERT ON nexus_messages
     WHEN new.key IS NOT NULL AND new.due = {NO_TIME} AND (
-        EXISTS (SELECT 1 {_DELAYS_OF_KEY} AND follows = 0 AND due <= {_NOW})
+        EXISTS (SELECT 1 {_DELAYS_OF_KEY} AND follows = 0 AND due <= {NOW})
         OR EXISTS (SELECT 1 {_DELAYS_OF_KEY} AND follows = 1)
     )
     BEGIN
@@ -116,7 +115,7 @@ INDEXES_AND_TRIGGERS = (
             (queue, follows, due, sent_at, message_id, type, key, headers, body)
         VALUES (
             new.queue, 1,
-            max({_NOW}, ifnull((SELECT max(due) {_DELAYS_OF_KEY} AND follows = 1), 0)),
+            max({NOW}, ifnull((SELECT max(due) {_DELAYS_OF_KEY} AND follows = 1), 0)),
             new.sent_at, new.message_id, new.type, new.key, new.headers, new.body
         );
         SELECT RAISE(IGNORE);

@@ -3,12 +3,10 @@
 A million can do so at once, and one writer stops all others, so each sweep takes only a slice.
 """
 
-import bisect
 import itertools
+from contextlib import closing
 from sqlite3 import Connection
 from typing import Any
-
-import msgspec
 
 from . import clock
 from .schema import BEHIND, DEFERRED, LEASED, NO_LEASE, READY, free_state
@@ -19,8 +17,10 @@ HAND_BACK = f"""UPDATE OR FAIL nexus_messages AS this
 
 _MOVED = "queue, due, sent_at, message_id, type, key, headers, body"
 
-SLICE_ROWS = 1000
-_SLICE_BYTES = 4 * 2**20
+# Rows that are due together may lie far apart, and each then writes several pages.
+SLICE_ROWS = 250
+_SLICE_BYTES = 2 * 2**20
+_FEW = 50
 
 _LEASED = f"nexus_messages WHERE queue = :queue AND state = {LEASED}"
 EXPIRED_LEASES = f"{_LEASED} AND deadline <= :uptime"
@@ -43,18 +43,10 @@ def overdue(db: Connection, queue: str, kinds: list[str]) -> list[str]:
     return list(itertools.compress(kinds, found))
 
 
-def sweep(db: Connection, queue: str, kind: str, rows: int = SLICE_ROWS) -> bool:
+def sweep(db: Connection, queue: str, kind: str) -> bool:
     """Put the rows of one kind that have waited longest into the queue. True if more remain."""
     has_due_time = kind in (DUE_DELAYS, DUE_RETRIES)
-    [(found, sizes)] = db.execute(
-        f"""SELECT json_group_array(id), json_group_array(size) FROM (
-            SELECT id, ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers) AS size
-            FROM {kind} ORDER BY {"due" if has_due_time else "deadline"}, id LIMIT {rows + 1}
-        )""",
-        moment(queue),
-    ).fetchall()
-    totals = list(itertools.accumulate(msgspec.json.decode(sizes)))
-    ids = msgspec.json.decode(found)[: min(rows, bisect.bisect(totals, _SLICE_BYTES) + 1)]
+    ids, more_remain = _slice(db, queue, kind, "due" if has_due_time else "deadline")
     if not ids:
         return False
     those, values = among(ids)
@@ -68,7 +60,29 @@ def sweep(db: Connection, queue: str, kind: str, rows: int = SLICE_ROWS) -> bool
         db.execute(f"DELETE FROM nexus_delays WHERE {those}", values)
     else:
         db.execute(f"{HAND_BACK}{'' if has_due_time else ', suspect = 1'} WHERE {those}", values)
-    return len(ids) < len(totals)
+    return more_remain
+
+
+def _slice(db: Connection, queue: str, kind: str, time: str) -> tuple[list[int], bool]:
+    size = "ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers)"
+    ids: list[int] = []
+    total = 0
+    query = f"SELECT id, {size} FROM {kind} ORDER BY {time}, id"
+    with closing(db.execute(query, moment(queue))) as rows:
+        for id, bytes_in_row in rows:
+            if len(ids) == SLICE_ROWS or total >= _SLICE_BYTES:
+                return ids, True
+            ids.append(id)
+            total += bytes_in_row
+    return ids, False
+
+
+def let_a_few_delays_in(db: Connection, queue: str) -> None:
+    """Before rows are added. Many are left to the workers, and a trigger keeps each key's order."""
+    query = f"SELECT count(*) FROM (SELECT 1 FROM {DUE_DELAYS} LIMIT {_FEW + 1})"
+    [(count,)] = db.execute(query, moment(queue)).fetchall()
+    if 0 < count <= _FEW:
+        sweep(db, queue, DUE_DELAYS)
 
 
 def state_at_the_back(queue: str, key: str) -> str:

@@ -1,0 +1,55 @@
+"""The thread that a connection lives in."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Thread
+from typing import TypeVar
+
+import trio
+
+from ..._bridge.clock import hold_the_clock
+
+T = TypeVar("T")
+
+
+class OwnThread:
+    """Like `trio.to_thread`, but always the same thread.
+
+    The C allocator keeps freed memory for each thread. Trio's threads take turns with the user's
+    `def` handlers, so each of them would come to keep room for a fetch of large bodies.
+    """
+
+    def __init__(self) -> None:
+        self._turn = trio.Lock()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        Thread(target=self._serve, name="nexus-trio sqlite", daemon=True).start()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """If this is cancelled, the work was not started."""
+        result: Future[T] = Future()
+        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def job() -> None:
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        with hold_the_clock():
+            async with self._turn:
+                self._jobs.put(job)
+                with trio.CancelScope(shield=True):
+                    await done.wait()
+        return result.result()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # or its messages would stay in memory until the next one comes

@@ -1,0 +1,126 @@
+"""Many messages that fall due together, and sharing the write lock and the log with senders."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from nexus_trio import Outgoing
+from nexus_trio.transports.sqlite import connection
+from nexus_trio.transports.sqlite.connection import Connection
+from nexus_trio.transports.sqlite.sweeps import SLICE_ROWS
+from tests.support.brokers import PATIENCE, PLENTY, Note, Sqlite, notes, numbers, take
+
+AT_ONCE = 1e-9
+
+
+@pytest.fixture
+def broker(tmp_path):
+    return Sqlite(tmp_path)
+
+
+async def test_a_send_stays_behind_the_due_messages_of_its_key(broker):
+    count = 3 * SLICE_ROWS
+    async with broker.open() as transport:
+        await transport.send_many(notes(count), key="a", delay=AT_ONCE)
+        await trio.sleep(0.002)  # SQLite's own clock counts whole milliseconds
+        seen = []
+        for number in range(count, count + 5):
+            await transport.send(Note(number), key="a")
+            seen += await take(transport, 1)
+            await transport.ack(seen[-1:])
+        while batch := await transport.get(1000, PLENTY):
+            await transport.ack(batch)
+            seen += batch
+    assert numbers(seen) == list(range(count + 5))
+    assert len({delivery.message_id for delivery in seen}) == count + 5
+
+
+async def test_a_worker_does_not_sleep_on_a_due_message_behind_many_that_it_skips(broker):
+    async with broker.open() as sender, broker.open() as transport:
+        await sender.send_many(notes(3 * SLICE_ROWS), delay=AT_ONCE)
+        await sender.publish([Outgoing(b"wanted", {})], delay=AT_ONCE)
+        with trio.fail_after(PATIENCE):
+            while not (batch := await transport.get(10, PLENTY, {"Note"})):
+                await transport.wait(3600, {"Note"})
+    assert [delivery.body for delivery in batch] == [b"wanted"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Outgoing(b"x" * 60_000, {}),
+        Outgoing(b"", {"x": "x" * 60_000}),
+        Outgoing(b"", {}, b"x" * 60_000),
+    ],
+    ids=["body", "headers", "key"],
+)
+async def test_a_fetch_moves_only_a_few_megabytes_of_due_messages(broker, message):
+    async with broker.open() as transport:
+        await transport.publish([message] * 100, delay=AT_ONCE)
+        await take(transport, 1)
+    assert 50 < broker.sql("SELECT count(*) FROM nexus_delays")[0][0] < 99
+
+
+def test_a_busy_writer_leaves_the_lock_free_after_each_turn(broker, monkeypatch):
+    now, pauses = [1000.0], []
+
+    def sleep(seconds):
+        broker.sql("BEGIN IMMEDIATE")  # the lock is free indeed
+        now[0] += seconds
+        pauses.append(seconds)
+
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    with closing(Connection(str(broker.path))) as db:
+        for _ in range(31):
+            with db.transaction():
+                now[0] += 0.01
+    assert pauses == [pytest.approx(0.003)] * 10
+
+
+def test_a_sender_tries_for_the_lock_many_times_as_often_as_a_worker(broker):
+    with (
+        closing(Connection(str(broker.path))) as holder,
+        closing(Connection(str(broker.path))) as db,
+    ):
+        statements = []
+        db.set_trace_callback(statements.append)
+        with holder.transaction(), pytest.raises(sqlite3.OperationalError, match="locked"):
+            db.senders_transaction().__enter__()
+        assert statements.count("BEGIN IMMEDIATE") >= 100
+        assert db.execute("PRAGMA busy_timeout").fetchall() == [(100,)]
+
+
+@pytest.mark.parametrize("kind", [Connection.transaction, Connection.senders_transaction])
+def test_the_log_stays_short_though_no_commit_gets_to_empty_it(broker, monkeypatch, kind):
+    monkeypatch.setattr(connection, "LONGEST_LOG", 100_000)  # far below SQLite's own threshold
+    with closing(Connection(str(broker.path))) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.tune()
+        db.execute("CREATE TABLE padding (text)")
+        for _ in range(40):
+            with kind(db):
+                db.execute("INSERT INTO padding VALUES (zeroblob(30000))")
+            assert Path(f"{broker.path}-wal").stat().st_size < 300_000
+
+
+def test_a_long_read_makes_few_commits_wait(broker, monkeypatch):
+    monkeypatch.setattr(connection, "LONGEST_LOG", 800_000)
+    with (
+        closing(Connection(str(broker.path))) as db,
+        closing(Connection(str(broker.path))) as reader,
+    ):
+        db.execute("PRAGMA journal_mode = WAL")
+        db.tune()
+        db.execute("CREATE TABLE padding AS SELECT zeroblob(900000)")
+        reader.execute("BEGIN")
+        reader.execute("SELECT count(*) FROM padding").fetchall()
+        statements = []
+        db.set_trace_callback(statements.append)
+        for _ in range(50):
+            with db.transaction():
+                db.execute("INSERT INTO padding VALUES (1)")
+    assert 0 < sum("wal_checkpoint" in statement for statement in statements) < 5

@@ -65,6 +65,17 @@ async def test_a_fetch_moves_only_a_few_megabytes_of_due_messages(broker, messag
     assert 50 < broker.sql("SELECT count(*) FROM nexus_delays")[0][0] < 99
 
 
+@pytest.mark.parametrize("skip", [(), {"Other"}])
+async def test_retries_that_keep_falling_due_take_turns_when_bytes_run_short(broker, skip):
+    async with broker.open() as transport:
+        await transport.send_many(notes(3))
+        seen = []
+        for _ in range(9):
+            seen += await transport.get(10, 1, skip)
+            await transport.defer(seen[-1:])
+    assert numbers(seen) == [0, 1, 2] * 3
+
+
 def test_a_busy_writer_leaves_the_lock_free_after_each_turn(broker, monkeypatch):
     now, pauses = [1000.0], []
 

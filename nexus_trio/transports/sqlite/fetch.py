@@ -1,12 +1,13 @@
 """Choosing the rows of one fetch. No body is read here."""
 
+import itertools
 import math
 from collections.abc import Collection
 from sqlite3 import Connection
 
 import msgspec
 
-from .schema import BEHIND, READY
+from .schema import BEHIND, PLACE, READY
 from .sql import to_json
 
 _ARE_READY = f"queue = :queue AND state = {READY}"
@@ -49,9 +50,9 @@ class Fetch:
         return bool(found.fetchall())
 
     def choose(self, limit: int) -> list[list[int]]:
-        """Groups of ids. If bytes run short, the earlier groups come first."""
-        oldest = f"(SELECT id FROM {self._ready} ORDER BY id LIMIT :limit)"
-        ready = sorted(self._columns(["id"], oldest, limit=limit)[0])
+        """Ascending runs of ids. If bytes run short, the earlier runs come first."""
+        oldest = f"(SELECT id FROM {self._ready} ORDER BY {PLACE}, id LIMIT :limit)"
+        ready = self._columns(["id"], oldest, limit=limit)[0]
         # Settling a key writes a page of the index, for one of its messages as for several. So
         # a large fetch takes fewer keys, and more of each: nobody else could have taken those.
         count = limit // _DEPTH if limit >= _LARGE_FETCH else limit
@@ -59,10 +60,10 @@ class Fetch:
         keyed = f"{_HEADS} WHERE head.key IS NOT NULL"
         heads = self._columns(["head.id"], keyed, heads=to_json(first))[0] if room else []
         if not heads:
-            return [ready]
+            return _runs(ready)
         share = math.ceil(room / len(heads)) if len(ready) < count else _DEPTH - 1
         followers = self._followers(heads, share)[:room]
-        return [first, followers, ready[count : limit - len(followers)]]
+        return [*_runs(first), followers, *_runs(ready[count : limit - len(followers)])]
 
     def _followers(self, heads: list[int], share: int) -> list[int]:
         is_free = f"follower.state = {BEHIND} AND follower.type {self._is_wanted}"
@@ -83,3 +84,10 @@ class Fetch:
         query = f"SELECT {arrays} FROM {source}"
         [row] = self._db.execute(query, {**self._values, **values}).fetchall()
         return [msgspec.json.decode(array) for array in row]
+
+
+def _runs(ids: list[int]) -> list[list[int]]:
+    if ids == sorted(ids):
+        return [ids]
+    starts = [n for n in range(1, len(ids)) if ids[n] < ids[n - 1]]
+    return [ids[start:end] for start, end in itertools.pairwise([0, *starts, len(ids)])]

@@ -17,6 +17,9 @@ READY, BEHIND, LEASED, DEFERRED = 2, 3, 4, 5
 # these stand-ins, take as much room as a real lease or time, which is thus written in place.
 NO_LEASE, NO_TIME = -(2**62), -0.5
 
+#: The order of the ready rows. A retry that falls due gets a `place` behind the others.
+PLACE = "ifnull(place, id)"
+
 NOW = "(julianday('now') - 2440587.5) * 86400"
 _TYPE_HEADER = """ifnull(CASE WHEN json_valid(CAST(headers AS TEXT))
     THEN json_extract(CAST(headers AS TEXT), '$.type') END, '')"""
@@ -52,6 +55,7 @@ QUEUE_TABLES = (
         renewed REAL NOT NULL DEFAULT {NO_TIME},
         deadline REAL NOT NULL DEFAULT {NO_TIME},
         due REAL NOT NULL DEFAULT {NO_TIME} CHECK (typeof(due) = 'real'),
+        place INTEGER,
         attempts INTEGER NOT NULL DEFAULT 0,
         crashes INTEGER NOT NULL DEFAULT 0,
         suspect INTEGER NOT NULL DEFAULT 0,{_MESSAGE}
@@ -85,12 +89,12 @@ FAILED_TABLE = (
 _DELAYS_OF_KEY = "FROM nexus_delays WHERE queue = new.queue AND key = CAST(new.key AS BLOB)"
 
 INDEXES_AND_TRIGGERS = (
-    f"CREATE INDEX nexus_messages_ready ON nexus_messages (queue) WHERE state = {READY}",
+    f"CREATE INDEX nexus_messages_ready ON nexus_messages (queue, {PLACE}) WHERE state = {READY}",
     f"""CREATE INDEX nexus_messages_leased ON nexus_messages (queue, deadline)
         WHERE state = {LEASED}""",
     f"""CREATE INDEX nexus_messages_deferred ON nexus_messages (queue, due)
         WHERE state = {DEFERRED}""",
-    f"""CREATE INDEX nexus_messages_by_type ON nexus_messages (queue, state, type)
+    f"""CREATE INDEX nexus_messages_by_type ON nexus_messages (queue, state, type, {PLACE})
         WHERE state = {READY} OR state = {BEHIND} OR state = {DEFERRED}""",
     "CREATE INDEX nexus_messages_by_key ON nexus_messages (queue, key) WHERE key IS NOT NULL",
     "CREATE INDEX nexus_delays_by_due ON nexus_delays (queue, due)",

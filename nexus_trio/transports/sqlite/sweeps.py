@@ -15,6 +15,7 @@ from .sql import among
 HAND_BACK = f"""UPDATE OR FAIL nexus_messages AS this
     SET lease = {NO_LEASE}, state = {free_state("this")}"""
 
+_OURS = "name = 'nexus_messages'"
 _MOVED = "queue, due, sent_at, message_id, type, key, headers, body"
 
 # Rows that are due together may lie far apart, and each then writes several pages.
@@ -58,8 +59,13 @@ def sweep(db: Connection, queue: str, kind: str) -> bool:
             values,
         )
         db.execute(f"DELETE FROM nexus_delays WHERE {those}", values)
+    elif kind == DUE_RETRIES:
+        # The place is an id that no row will get: behind all so far, and ahead of all to come.
+        db.execute(f"UPDATE sqlite_sequence SET seq = seq + 1 WHERE {_OURS}")
+        place = f"(SELECT seq FROM sqlite_sequence WHERE {_OURS})"
+        db.execute(f"{HAND_BACK}, place = {place} WHERE {those}", values)
     else:
-        db.execute(f"{HAND_BACK}{'' if has_due_time else ', suspect = 1'} WHERE {those}", values)
+        db.execute(f"{HAND_BACK}, suspect = 1 WHERE {those}", values)
     return more_remain
 
 

@@ -180,7 +180,7 @@ class Rabbit(Broker):
         self.dsn = f"amqp://guest:guest@{server.address}/%2f/{self.queue}"
 
     def dsn_with_lease(self, seconds):
-        return self.dsn
+        return f"{self.dsn}?heartbeat={int(seconds) + 1}"
 
     async def lose_leases(self, transport):
         await transport._call(transport.session.consumer.line.close)

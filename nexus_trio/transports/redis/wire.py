@@ -63,16 +63,20 @@ def decode(id: str, raw: bytes) -> Delivery:
         raw = raw[raw.find(b'"') + 1 : -2]
     try:
         message = _decode(raw)
-        read = _read_headers if len(message.headers) > _LARGEST_CACHED else _read_cached_headers
-        headers, key, binary, origin = read(bytes(message.headers))
-        body = message.body.encode()
+        text, raw_headers = message.body, bytes(message.headers)
+        message_id, sent_at = message.nexus_id, message.nexus_sent_at
+        del raw, message  # or a large body would be in memory three times
+        read = _read_headers if len(raw_headers) > _LARGEST_CACHED else _read_cached_headers
+        headers, key, binary, origin = read(raw_headers)
+        body = text.encode()
         if binary:
             body = base64.b64decode(body, validate=True)
     except (ValueError, RecursionError) as error:
         raise MessageError(
             f'the entry has no field "message" with JSON of a "body" and "headers": {error}'
         ) from None
-    message_id, sent_at = origin or (message.nexus_id, message.nexus_sent_at)
+    if origin is not None:
+        message_id, sent_at = origin
     return Delivery(
         id, None if TOMBSTONE in headers else body, headers, key,
         message_id=message_id, sent_at=sent_at or time_of(id), size=size,

@@ -74,6 +74,14 @@ async def test_a_jump_in_size_does_not_overshoot_the_bytes(transport):
     assert (numbers(rest), any(d.suspect for d in rest)) == ([2, 3, 4, 5], False)
 
 
+@pytest.mark.parametrize("handed_back", [False, True])
+async def test_a_fetch_stops_if_another_as_large_would_not_fit(transport, handed_back):
+    await transport.send_many([Note(n, "x" * 5000) for n in range(3)])
+    if handed_back:
+        await transport.release(await take(transport, 3))
+    assert numbers(await transport.get(10, 6000)) == [0]
+
+
 async def test_entries_are_kept_or_capped_on_request(broker):
     async with broker.open(delete_after_ack="false", stream_max_entries=200) as transport:
         await transport.send_many(notes(50))

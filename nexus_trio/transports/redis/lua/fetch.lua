@@ -15,10 +15,12 @@ local places = {} -- by name, for those that have one
 
 local ancient = string.format('%.0f', now / 2) -- an idle time that only queued entries reach
 
-local function has_room() return room > 0 and bytes_left > 0 end
+-- A worker needs several copies of what it fetches, so there must be room for one like the last.
+local last_size = 1
+local function has_room() return room > 0 and bytes_left >= last_size end
 
 local function reserve(size)
-  room, bytes_left = room - 1, bytes_left - size
+  room, bytes_left, last_size = room - 1, bytes_left - size, size + 1
 end
 
 local function message_in(fields)

@@ -55,10 +55,12 @@ class Consumer:
         return await self._settle("park", list(rows), rows.__getitem__)
 
     async def release(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return await self._settle("hand_back", deliveries, lambda d: (*_row(d, d.attempts), True))
+        return await self._settle("hand_back", deliveries, lambda d: _row(d, d.attempts))
 
     async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return await self._settle("hand_back", deliveries, lambda d: (*_row(d, d.attempts), False))
+        return await self._settle(
+            "hand_back", deliveries, lambda d: _row(d, d.attempts, defer=True)
+        )
 
     async def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return await self._settle("renew", deliveries, keep=True)
@@ -207,9 +209,9 @@ class Consumer:
                     await self._return_strays()
 
 
-def _row(delivery: Delivery, attempts: int) -> tuple[int, int, int, str]:
+def _row(delivery: Delivery, attempts: int, *, defer: bool = False) -> Sequence[Any]:
     count = wire.delivery_count(attempts, delivery.suspect)
-    return count, delivery.crashes, milliseconds(delivery.delay), delivery.type_name or ""
+    return count, delivery.crashes, milliseconds(delivery.delay), delivery.type_name or "", defer
 
 
 def _failure_row(error: str, traceback: str, attempts: int) -> tuple[str, str, int]:

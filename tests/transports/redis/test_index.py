@@ -111,6 +111,32 @@ async def test_cancelled_waits_open_no_connection(own_broker):
         assert connections() - before <= 2  # this test's own, and the one for blocking
 
 
+# Turns
+
+
+@pytest.mark.parametrize("set_aside", [False, True])
+async def test_a_retry_goes_between_what_was_sent_before_and_after_it_fell_due(
+    transport, set_aside
+):
+    await transport.send_many(notes(3))
+    await defer(transport, await take(transport, 1), 0.05)
+    await assert_counts(transport, ready=3)
+    await trio.sleep(0.01)  # ids count in milliseconds
+    await transport.send_many(map(Note, range(3, 6)))
+    if set_aside:
+        assert not await transport.get(1, PLENTY, {"Note"})
+    seen = await drain(transport, 6)
+    assert seen.index(0) in (2, 3)  # a fetch must read one later entry to know that it is time
+
+
+async def test_a_message_released_with_a_delay_keeps_its_turn(transport):
+    await transport.send_many(notes(3))
+    taken = await take(transport, 2)
+    taken[0].delay = DAY
+    await transport.release(taken)
+    assert await drain(transport, 3) == [0, 1, 2]
+
+
 # Keys
 
 

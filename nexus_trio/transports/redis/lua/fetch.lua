@@ -71,6 +71,19 @@ local function claim(entries)
   return claimed
 end
 
+-- Queues the retries that were due by `time`, and returns whether there were any.
+local function wake(time)
+  local due = index.due(time, BATCH)
+  if #due > 0 then reconcile(index.load(due), true) end
+  more = more or #due == BATCH
+  return #due > 0
+end
+
+-- When the last entry that the group has read was added.
+local function read_until()
+  return tonumber(string.match(field(our_group(stream), 'last-delivered-id'), '%d+'))
+end
+
 local function take_ready()
   local chosen = {}
   for _, type in ipairs(index.ready_types(skipped, 200)) do
@@ -184,14 +197,14 @@ if has_room() then
   if index.sweep then
     more = true
   else
-    local due = index.due(now, BATCH)
-    if #due > 0 then reconcile(index.load(due), true) end
-    more = #due == BATCH
+    -- A retry goes after all that was sent before it fell due, read or not.
+    if index.exists then wake(math.min(now, read_until())) end
     take_ready()
     if not take_new() then
       more = true -- the room stays free for other keys, which may be further on
-    elseif has_room() and #firsts > 0 then
-      take_followers()
+    else
+      if has_room() and wake(now) then take_ready() end
+      if has_room() and #firsts > 0 then take_followers() end
     end
     if next(places) then sort_oldest_first() end
   end

@@ -1,6 +1,6 @@
 -- uses: common index moves holding deleting
 -- Queues entries, and defers those with a delay. Returns nil if it must be called again.
--- A row is as for `apply_row`, and then whether the entry is to sit out its delay in a worker.
+-- `apply_row` says what a row is.
 
 local stream_is_capped = options.max_entries ~= '0'
 
@@ -42,7 +42,6 @@ local function hand_back(key, ids)
   for i, entry in ipairs(index.load_or_add(safe)) do
     if entry then
       apply_row(entry, rows[entry.name], now)
-      entry.wakes_at_once = rows[entry.name][5]
       table.insert(entry.due > 0 and later or at_once, entry)
     else -- it has left the stream
       redis.call('XACK', key, group, (select(2, locate(safe[i]))))

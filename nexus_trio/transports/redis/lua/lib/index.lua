@@ -9,14 +9,14 @@
 
 local records = KEYS[5] -- a hash, from an entry's name to the rest of the table that `load` gives
 local lines = KEYS[6] -- key .. place .. name, sorted as bytes: each key's entries in their order
-local ready = KEYS[7] -- type .. place .. name, sorted as bytes
+local ready = KEYS[7] -- type .. turn .. name, sorted as bytes
 local deferred = KEYS[8] -- names, scored by when they wake
 local held = KEYS[9] -- a set of names
 local summary = KEYS[10] -- a hash: the format, the sizes of the five above, and a sweep's position
 
 local index = {}
 local FORMAT = '2'
-local NAME_AT = 33 -- a key, a type and a place take 16 bytes each
+local NAME_AT = 33 -- a key, a type, a place and a turn take 16 bytes each
 local END = '\255' -- sorts after any place
 
 -- Plumbing
@@ -54,7 +54,12 @@ local function digest(text)
 end
 
 local function line_member(entry) return entry.key .. entry.place .. entry.name end
-local function ready_member(entry) return entry.type .. entry.place .. entry.name end
+
+-- A retry has its turn as if it had been sent when it woke, or retries could keep the rest out.
+local function ready_member(entry)
+  local turn = entry.wakes > 0 and struct.pack('>dd', entry.wakes, 0) or entry.place
+  return entry.type .. turn .. entry.name
+end
 
 local function place_of(name)
   local ms, number = string.match(name, '(%d+)-(%d+)')
@@ -115,15 +120,15 @@ function index.counts()
 end
 
 -- In the order of `names`, with false for one that is not indexed. `count` is the delivery count,
--- and `due` is when its retry may run.
+-- `due` is when its retry may run, and `wakes` is the same unless it is to wait in a worker.
 function index.load(names)
   local entries = index.exists and call_with('HMGET', records, names) or {}
   for i = 1, #names do
     if entries[i] then
-      local place, key, type, size, count, crashes, due = cmsgpack.unpack(entries[i])
+      local place, key, type, size, count, crashes, due, wakes = cmsgpack.unpack(entries[i])
       entries[i] = {
         name = names[i], place = place, key = key, type = type, size = size, count = count,
-        crashes = crashes, due = due,
+        crashes = crashes, due = due, wakes = wakes,
       }
     else
       entries[i] = false

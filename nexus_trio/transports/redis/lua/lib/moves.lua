@@ -4,7 +4,8 @@ local function save(entries)
   local values = {}
   for i, e in ipairs(entries) do
     values[2 * i - 1] = e.name
-    values[2 * i] = cmsgpack.pack(e.place, e.key, e.type, e.size, e.count, e.crashes, e.due)
+    values[2 * i] =
+      cmsgpack.pack(e.place, e.key, e.type, e.size, e.count, e.crashes, e.due, e.wakes)
   end
   call_with('HSET', records, values)
 end
@@ -87,7 +88,7 @@ function index.describe(name, message)
   return {
     name = name, key = key and digest(tostring(key)) or '',
     type = digest(type(headers.type) == 'string' and headers.type or ''),
-    size = #message, count = 1, crashes = 0, due = 0,
+    size = #message, count = 1, crashes = 0, due = 0, wakes = 0,
   }
 end
 
@@ -129,14 +130,16 @@ function index.load_or_add(names)
   return entries
 end
 
--- Takes what a worker says of an entry, as a row of {delivery count, crashes, delay, type}.
+-- Takes what a worker says of an entry, as a row of {delivery count, crashes, delay, type, and
+-- whether it is to wait out that delay here}.
 local function apply_row(entry, row, now)
-  local count, crashes, delay, type_name = unpack(row)
+  local count, crashes, delay, type_name, waits_here = unpack(row)
   entry.count, entry.crashes, entry.due = count, crashes, delay > 0 and now + delay + 1 or 0
+  entry.wakes = waits_here and entry.due or 0
   if type_name ~= '' then entry.type = digest(type_name) end
 end
 
--- Stores changed fields. A ready entry must not change its type.
+-- Stores changed fields. A ready entry must not change its type, or when it wakes.
 function index.update(entries)
   index.begin_writing()
   save(entries)
@@ -169,14 +172,14 @@ function index.queue(entries)
   advance(entries)
 end
 
--- They wake when they are `due`, unless they are to do their waiting in a worker.
+-- These stay out of the queue until they wake.
 function index.defer(entries)
   local now, names, by_lease, scored = now_ms(), names_of(entries), {}, {}
   for i, entry in ipairs(entries) do
     local _, power = math.frexp(math.max(entry.due - now, 1000))
     by_lease[power] = by_lease[power] or {}
     table.insert(by_lease[power], entry)
-    scored[2 * i - 1], scored[2 * i] = entry.wakes_at_once and '0' or entry.due, entry.name
+    scored[2 * i - 1], scored[2 * i] = entry.wakes, entry.name
   end
   for power, some in pairs(by_lease) do
     assign(some, DEFERRED .. string.format('%.0f', 2 ^ power))

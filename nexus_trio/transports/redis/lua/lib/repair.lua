@@ -22,8 +22,9 @@ local function reconcile(entries, waking)
     if state ~= believed[i] or entry.is_new then
       table.insert(moves[state], entry)
       if pending then entry.count, changed[#changed + 1] = pending[4], entry end
-      if state == 'deferred' and entry.due == 0 then
+      if state == 'deferred' and entry.is_new then
         entry.due = now + lease_of(pending[2]) - pending[3] -- the latest that it can have been
+        entry.wakes = entry.due
       end
     end
   end

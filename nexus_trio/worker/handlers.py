@@ -98,7 +98,8 @@ class _Run:
                 slot.deadline = math.inf
                 error = HandlerTimeoutError(f"it took more than {options.timeout:g} s")
                 ctx.fail(error.with_traceback(where))
-            del where
+                del error
+            del where  # a traceback keeps its frames, and they keep the message
 
     async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot) -> None:
         call, timekeeper, timeout = self._make_call(slot), self.timekeeper, self._options.timeout
@@ -143,18 +144,28 @@ class _Run:
         return call_with_context
 
     async def _call_in_thread(self, slot: Slot, *arguments: Any) -> None:
-        def call() -> list[Any]:
+        # Not through Trio, which refuses a bare coroutine, and keeps an error in a reference cycle.
+        results: list[Any] = []
+        errors: list[BaseException] = []
+
+        def call() -> None:
             slot.thread = threading.get_ident()
-            return [self._handler.function(*arguments)]  # Trio refuses a bare coroutine
+            try:
+                results.append(self._handler.function(*arguments))
+            except BaseException as error:
+                errors.append(error)
 
         slot.in_thread = True
         try:
             async with thread_turn():
-                [result] = await trio.to_thread.run_sync(
+                await trio.to_thread.run_sync(
                     call, limiter=self._threads, thread_name=self._ctx.self.path
                 )
         finally:
             slot.in_thread = False
+        if errors:
+            raise errors.pop()
+        result = results.pop()
         if inspect.isawaitable(result):  # a plain decorator around an async function
             await result
 

@@ -1,16 +1,19 @@
 """Large messages and the size of the process. A receiver holds 64 MiB at most."""
 
+import gc
+import logging
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import trio
 
-from nexus_trio import Outgoing, Worker
+from nexus_trio import Outgoing, RetryPolicy, Worker
 from tests.support.brokers import Rabbit, Redis, Sqlite
 from tests.support.fleet import Fleet
 from tests.support.messages import Order, orders
 from tests.support.processes import Project, peak_mib
-from tests.support.workers import send, started
+from tests.support.workers import drain, send, started
 
 SHAPES = {
     "headers": (5000, 0, {"note": "x" * 60_000}),
@@ -55,3 +58,29 @@ async def test_an_idle_worker_keeps_no_message_alive(autojump_clock, kind):
     async with started(worker):
         await trio.sleep(61)
         assert [reference() for reference in seen] == [None] * 25
+
+
+@pytest.mark.parametrize("how", ["async", "def", "nursery", "timeout"])
+async def test_a_failure_keeps_no_message_alive_until_a_collection(how, caplog):
+    worker, seen = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+
+    def in_thread(order: Order):
+        seen.append(weakref.ref(order))
+        raise ValueError
+
+    async def in_task(order: Order):
+        seen.append(weakref.ref(order))
+        if how == "timeout":
+            await trio.sleep_forever()
+        async with trio.open_nursery() if how == "nursery" else nullcontext():
+            raise ValueError
+
+    worker.handler(timeout=0.01 if how == "timeout" else 60)(in_thread if how == "def" else in_task)
+    caplog.set_level(logging.CRITICAL, "nexus_trio")  # a captured record would keep its error
+    await send(worker, orders(5))
+    gc.disable()
+    try:
+        await drain(worker)
+        assert [reference() for reference in seen] == [None] * 5
+    finally:
+        gc.enable()

@@ -7,7 +7,7 @@ from collections import Counter
 from ...lifecycle.thresholds import format_bytes
 from .intake import Intake
 from .job import Job
-from .rules.stages import RUNNING, WAITING
+from .rules.stages import ACKING, RETURNING, RUNNING, WAITING
 from .rules.window import types_of
 
 logger = logging.getLogger("nexus_trio.messenger")
@@ -47,6 +47,8 @@ class Blockage:
             return None
         if reason := intake.broker.blocked_by():
             return reason
+        if 2 * intake.count(ACKING, RETURNING) > len(intake.jobs):
+            return None  # room is on its way, and a broker that does not answer shows as away
         if intake.fullness >= 0.9 or self._keyed_are_starved():
             cap = f"max_in_flight, {config.max_in_flight:,} messages"
             if len(intake.jobs) / config.max_in_flight < intake.fullness:

@@ -1,12 +1,8 @@
 """Getting rid of the copies that aiokafka makes of a record on its way from the socket."""
 
-import ctypes
-import sys
 from typing import Any
 
 from aiokafka import TopicPartition
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def free_prefetch(consumer: Any, name: TopicPartition) -> None:
@@ -18,9 +14,3 @@ def free_prefetch(consumer: Any, name: TopicPartition) -> None:
     answer = getattr(consumer._fetcher._records.get(name), "_partition_records", None)
     if answer is not None and answer._records_iterator is not None:
         answer._records_iterator.close()
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what a thread frees for that thread: about 60 MiB after records of 15 MiB."""
-    if _malloc_trim is not None:
-        _malloc_trim(0)

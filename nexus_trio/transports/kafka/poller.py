@@ -11,9 +11,10 @@ from typing import Any
 
 from aiokafka import TopicPartition, errors
 
+from ..._util.allocator import return_freed_memory
 from .assignment import Assignment
 from .clients import Clients, talking_to
-from .copies import free_prefetch, return_freed_memory
+from .copies import free_prefetch
 from .ledger import Ledger
 from .partition import Partition
 from .records import Record, is_stray, parked_again, take_note

@@ -5,9 +5,9 @@ from sqlite3 import Connection
 
 import msgspec
 
+from ..._util.allocator import LARGE_BLOCK, return_large_blocks
 from ...messenger.envelope import Delivery
 from . import clock
-from .allocator import LARGE_BLOCK, return_large_blocks
 from .sql import among, read_headers
 
 # The four columns that most messages leave at their defaults share one argument.

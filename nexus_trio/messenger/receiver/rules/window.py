@@ -198,10 +198,10 @@ class Window:
         return not self._gets_past and any(pool.backlogged for pool in self.pools)
 
     def in_the_way(self) -> list[Pool]:
-        """The pools to fetch past: they are full, and another has a free slot."""
+        """The pools that are full while another has a free slot."""
         common = [pool for pool in self.pools if pool.slots and not pool.backlogged]
         full = [pool for pool in common if pool.extra >= 0 or pool.refusing]
-        if not self._gets_past or len(full) == len(common):
+        if len(full) == len(common):
             return []
         return [pool for pool in full if pool.recent_rate < _FAST]
 

@@ -16,6 +16,7 @@ from .clients import talking_to
 from .coordinator import Coordinator
 from .ledger import Ledger
 from .partition import Partition
+from .records import REQUEUED_PREFIX
 from .settings import Settings
 
 logger = logging.getLogger("nexus_trio.kafka")
@@ -135,6 +136,8 @@ class Assignment:
                 await asyncio.sleep(rest)
             owned, began = list(self.partitions.values()), time.thread_time()
             changed = {p: p.snapshot() for p in owned if p.unsaved}
+            if not changed:  # they were dropped during the rest
+                return
             self._rest_after(time.thread_time() - began)
             self.notify()  # a snapshot finds out how much room a partition has
             try:
@@ -155,7 +158,7 @@ class Assignment:
     # Gaining and losing partitions
 
     def own(self, name: TopicPartition, ledger: Ledger) -> None:
-        prefix = f"{name.partition}-" if name.topic == self._settings.topic else "requeued-"
+        prefix = f"{name.partition}-" if name.topic == self._settings.topic else REQUEUED_PREFIX
         self.partitions[name] = Partition(name, ledger, prefix)
         self._consumer.seek(name, ledger.offset)
         self._consumer.resume(name)

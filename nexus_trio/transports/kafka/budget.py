@@ -2,7 +2,11 @@
 
 A message costs next to nothing when it is delivered, and more once it and its neighbours have met
 different fates. So room for that is set aside before it is delivered. What is not needed for it
-makes the due times more exact. Whatever is rounded is rounded up.
+makes the due times more exact.
+
+No fixed room covers all that can become of a message, so a commit may have to leave detail out. It
+then errs on the safe side. A due time is never stored earlier, or a retry would run early. A count
+is never stored higher, or the next owner would park a message that has attempts left.
 """
 
 import functools
@@ -31,14 +35,17 @@ LEAD = 8
 
 
 class _Precision(NamedTuple):
-    """Entries are merged into the latest of them if they are this close."""
+    """Due times are merged into the latest of them if they are this close."""
 
     share_of_wait: float
     seconds: float
-    attempts: int = 1
+    #: If set, only this many of the oldest messages are stored with more than one attempt. Those
+    #: use up their attempts however often the worker restarts, and so make room for the next.
+    oldest: int | None = None
 
 
-_ONE_DUE_TIME = _Precision(0, math.inf)
+#: Room is set aside for this one. Those after it are for when that was not enough.
+_ROUGH = _Precision(10, 60)
 _PRECISIONS = [
     _Precision(0, 0.7),
     _Precision(0.01, 0.7),
@@ -46,9 +53,9 @@ _PRECISIONS = [
     _Precision(0.1, 2),
     _Precision(0.3, 5),
     _Precision(1, 15),
-    _Precision(10, 60),
-    _ONE_DUE_TIME,
-    *(_Precision(0, math.inf, attempts) for attempts in (2, 4, 16)),
+    _ROUGH,
+    *(_ROUGH._replace(oldest=count) for count in (8000, 6000, 4000, 2000, 1000, 100)),
+    _Precision(0, math.inf, oldest=100),
 ]
 
 #: An `Entry` that also says, before its wait, whether it is a retry. Others never get a wait.
@@ -108,8 +115,7 @@ def fit(ledger: Ledger, held: int | None, precision: int = 0) -> Fitted:
         else:
             snapshot.lengthen_tail()
     chosen = _PRECISIONS[precision]
-    exact = chosen.attempts == 1 and len(snapshot.offsets) == len(offsets)
-    return Fitted(snapshot.as_version_2(chosen), room, precision, exact)
+    return Fitted(snapshot.as_version_2(chosen), room, precision, exact=chosen.oldest is None)
 
 
 class _Snapshot:
@@ -128,8 +134,7 @@ class _Snapshot:
         self._rows = [
             row(history_of(o, NO_HISTORY), d is not None) for o, d in ledger.pending.items()
         ]
-        self._distinct = sorted(set(self._rows))
-        self._first, self.offsets, self._runs = ledger.offset, offsets, runs
+        self._first, self._offsets, self._runs = ledger.offset, offsets, runs
         self._with_history = len(ledger.histories)
         self._tail: tuple[int, Entry] | None = None
         if ledger.tail_end > ledger.frontier:
@@ -141,20 +146,20 @@ class _Snapshot:
         """For the ledger as it is, and for what may yet become of its messages."""
         count, known = len(self._rows), self._with_history
         bare = len(version_2(self._first, self._runs, [], [], None)) * _BITS_PER_CHARACTER
-        whole = len(self.as_version_2(_ONE_DUE_TIME)) * _BITS_PER_CHARACTER
+        whole = len(self.as_version_2(_ROUGH)) * _BITS_PER_CHARACTER
         regular = max(_LEAST_GAP_BITS * (len(self._runs) // 2) - bare, 0)
         to_come = MESSAGE_BITS * (count - known) + _CHANGE_BITS * known
         return _HEAD_BITS + regular + max(bare + MESSAGE_BITS * count, whole + to_come)
 
     def as_version_1(self) -> str | None:
         """It has no crashes and no waits, and its suspects are all that is below some offset."""
-        if any(crashes or wait for _, crashes, _, _, wait in self._distinct):
+        if any(crashes or wait for _, crashes, _, _, wait in self._rows):
             return None
         suspects = [row[2] for row in self._rows]
         count = suspects.count(True)
         if not all(suspects[:count]):
             return None
-        below = self.offsets[count - 1] + 1 if count else 0
+        below = self._offsets[count - 1] + 1 if count else 0
         if self._tail is not None:
             below, entry = self._tail
             if count < len(suspects) or entry != (0, 0, True, 0):
@@ -164,24 +169,26 @@ class _Snapshot:
 
     def as_version_2(self, precision: _Precision) -> str:
         if precision not in self._encoded:
-            table, place_of = _merge(self._distinct, precision)
-            places = list(map(place_of.__getitem__, self._rows))
+            rows = self._rows
+            if (oldest := precision.oldest) is not None:
+                rows = rows[:oldest] + [(min(row[0], 1), *row[1:]) for row in rows[oldest:]]
+            table, place_of = _merge(sorted(set(rows)), precision)
+            places = list(map(place_of.__getitem__, rows))
             self._encoded[precision] = version_2(self._first, self._runs, table, places, self._tail)
         return self._encoded[precision]
 
     def lengthen_tail(self) -> None:
-        """The last resort: the newest offsets share the highest counts and the latest due time.
+        """The last resort: the newest offsets lose their counts, and share the latest due time.
 
         The next owner repeats those of them that were finished.
         """
         keep = len(self._rows) * 7 // 8
         end, entry = self._tail or (self._frontier, (0, 0, False, 0))
         entries = [entry, *map(_entry, self._rows[keep:])]
-        attempts, crashes, suspect, wait = map(max, zip(*entries, strict=True))
-        self._tail = end, (attempts, crashes, suspect, wait)
-        self._frontier, self.offsets = self.offsets[keep], self.offsets[:keep]
-        self._rows, self._runs = self._rows[:keep], runs_of(self.offsets, self._frontier)
-        self._distinct = sorted(set(self._rows))
+        _, _, suspects, waits = zip(*entries, strict=True)
+        self._tail = end, (0, 0, any(suspects), max(waits))
+        self._frontier, self._offsets = self._offsets[keep], self._offsets[:keep]
+        self._rows, self._runs = self._rows[:keep], runs_of(self._offsets, self._frontier)
         self._encoded.clear()
 
 
@@ -190,20 +197,17 @@ def _entry(row: _Row) -> Entry:
 
 
 def _merge(rows: list[_Row], precision: _Precision) -> tuple[list[Entry], dict[_Row, int]]:
-    """A table in which each of the sorted rows has an entry that is no lower, and its place."""
-    share, slack, step = 1 + precision.share_of_wait, precision.seconds, precision.attempts
-    if step > 1:
-        rows = sorted(rows, key=lambda row: (-(-row[0] // step), *row[1:]))
+    """A table in which each of the sorted rows has an entry that is no earlier, and its place."""
+    share, slack = 1 + precision.share_of_wait, precision.seconds * TICKS_PER_SECOND
     table: list[Entry] = []
     place_of = {}
     last_group, latest = None, 0.0
     for row in rows:
-        attempts, crashes, suspect, is_retry, wait = row
-        group = (-(-attempts // step), crashes, suspect, is_retry)
-        if group != last_group or wait > latest:
-            last_group, latest = group, wait * share + slack * TICKS_PER_SECOND
-        elif (merged := table.pop()[0]) > attempts:
-            attempts = merged
+        group, wait = row[:4], row[4]
+        if group == last_group and wait <= latest:
+            table.pop()
+        else:
+            last_group, latest = group, wait * share + slack
         place_of[row] = len(table)
-        table.append((attempts, crashes, suspect, wait))
+        table.append(_entry(row))
     return table, place_of

@@ -24,6 +24,7 @@ from .records import (
     Headers,
     Note,
     Record,
+    first_place,
     identified,
     noted,
     own_headers,
@@ -46,7 +47,7 @@ class ParkedRecord(FailedMessage):
 
 def _parked(record: Record, note: Note) -> ParkedRecord:
     headers, message_id, sent_at = read_headers(record.headers)
-    message_id = message_id or note.id
+    message_id = message_id or first_place(note, record.topic)
     return ParkedRecord(
         note.id, record.value, headers, record.key, note.error, note.traceback, note.attempts,
         note.failed_at, record.offset, identified(record.headers, message_id, sent_at),
@@ -130,8 +131,7 @@ class FailedTopic:
                 "parked", id=str(delivery.id), error=failure.error, traceback=failure.traceback,
                 attempts=delivery.attempts, failed_at=time.time(),
             )  # fmt: skip
-            message_id = delivery.message_id or note.id
-            headers = identified(own_headers(delivery), message_id, delivery.sent_at)
+            headers = identified(own_headers(delivery), delivery.message_id, delivery.sent_at)
             drafts.append(noted(note, delivery.body, delivery.key, headers))
         await self._write(drafts)
 

@@ -219,7 +219,7 @@ class Partition:
             self._warned = True
             logger.warning(
                 "The counts of %d unfinished messages of %s-%d differ too much to fit a commit. "
-                "Its next owner may find some rounded up, and repeat some finished messages",
+                "Its next owner may give the newest of them more attempts, or repeat finished ones",
                 len(self.ledger.pending), *self.name,
             )  # fmt: skip
         return OffsetAndMetadata(self.ledger.offset, fitted.metadata), self._changes

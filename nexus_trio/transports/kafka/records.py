@@ -22,6 +22,8 @@ NOTE_HEADER = "X-Nexus-Failed"
 ID_HEADER = "X-Nexus-Message-Id"
 #: The time of sending, in seconds since the epoch, where the record's timestamp is not that.
 SENT_AT_HEADER = "X-Nexus-Sent-At"
+#: A delivery's id is its partition and offset, or this and its offset in the failed topic.
+REQUEUED_PREFIX = "requeued-"
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -93,7 +95,7 @@ def parked_again(stray: Record) -> Draft:
     )
     note = Note(
         1, "parked", old.topic, old.group,
-        id=f"requeued-{stray.offset}", error=error, failed_at=time.time(),
+        id=f"{REQUEUED_PREFIX}{stray.offset}", error=error, failed_at=time.time(),
     )  # fmt: skip
     return noted(note, None if old.null else stray.value, stray.key, stray.headers[:-1])
 
@@ -151,6 +153,8 @@ def deliveries_of(
         if raw_id:
             size += len(raw_id)
             message_id = raw_id.decode("utf-8", "backslashreplace")
+        elif message_id is None:
+            message_id = f"{record.topic}-{record.partition}-{offset}"
         if stamp is None and timestamps and (record.timestamp or 0) > 0:
             stamp = record.timestamp / 1000
         deliveries.append(
@@ -160,6 +164,13 @@ def deliveries_of(
             )
         )  # fmt: skip
     return deliveries
+
+
+def first_place(note: Note, failed_topic: str) -> str:
+    """The id that a parked record had as a delivery, for one that was parked without it."""
+    if note.id.startswith(REQUEUED_PREFIX):
+        return f"{failed_topic}-0-{note.id.removeprefix(REQUEUED_PREFIX)}"
+    return f"{note.topic}-{note.id}"
 
 
 def own_headers(delivery: Delivery) -> Headers:

@@ -11,8 +11,9 @@ from nexus_trio.transports.kafka.partition import Partition
 
 def record(offset=0, headers=(), timestamp=None):
     return SimpleNamespace(
-        offset=offset, value=b"x", key=None, headers=headers, timestamp=timestamp
-    )
+        topic="t", partition=0, offset=offset, value=b"x", key=None, headers=headers,
+        timestamp=timestamp,
+    )  # fmt: skip
 
 
 class Owner:

@@ -106,7 +106,7 @@ def test_records_that_differ_only_in_their_ids_share_their_headers():
     ]
     found = deliveries_of(records, None, "", timestamps=True)
     assert [(d.message_id, d.sent_at) for d in found] == [
-        ("a", 1.5), ("b", None), (None, None), ("\\xff", 7.25), (None, 1.5),
+        ("a", 1.5), ("b", None), ("t-0-2", None), ("\\xff", 7.25), ("t-0-4", 1.5),
     ]  # fmt: skip
     assert [d.headers for d in found] == [{"type": "A"}] * 5
     assert found[0].headers is found[1].headers is found[2].headers

@@ -108,19 +108,44 @@ def test_recycles_do_not_push_a_wait_further_and_further_out():
 
 
 @pytest.mark.parametrize("most", [20, 5000])
-def test_counts_too_varied_to_fit_are_rounded_up_and_never_down(most, caplog):
+def test_attempts_too_varied_to_fit_are_never_raised_and_nothing_is_repeated(most, caplog):
     rng, owner = random.Random(0), Owner(range(10_000))
     owner.finish([delivery for delivery in owner.get_all() if rng.random() < 0.1])
     fail(owner, owner.held, lambda: rng.uniform(1, 900), lambda: rng.randint(1, most))
+    again = owner.heir().drain()
+    assert offsets(again) == offsets(owner.held)
+    pairs = list(zip(owner.held, again, strict=True))
+    assert all(1 <= new.attempts <= old.attempts and new.delay >= old.delay for old, new in pairs)
+    # The oldest still use up their attempts, however often the worker restarts.
+    assert all(new.attempts == old.attempts for old, new in pairs[:100])
+    assert "differ too much to fit a commit" in caplog.text
+
+
+def test_no_suspect_is_given_the_crashes_of_another():
+    rng, owner = random.Random(0), Owner(range(10_000))
+    owner.finish([delivery for delivery in owner.get_all() if rng.random() < 0.1])
+    for delivery in owner.held:
+        delivery.crashes = rng.randint(0, 5)
+    fail(owner, owner.held, lambda: rng.choice([0, 60]), lambda: rng.randint(0, 3))
     heir = owner.heir()
     heir.get_all(100)
     heir.stop()
     again = {delivery.id: delivery for delivery in heir.heir().drain()}
     for old in owner.held:
-        assert old.attempts <= again[old.id].attempts <= most
-        assert again[old.id].delay >= old.delay
-    assert (len(again) == len(owner.held)) == (most == 20)
-    assert "differ too much to fit a commit" in caplog.text
+        new = again.pop(old.id)
+        assert new.crashes <= old.crashes
+        assert new.attempts <= old.attempts
+        assert new.delay >= old.delay
+    assert {(repeated.attempts, repeated.crashes) for repeated in again.values()} == {(0, 0)}
+
+
+def test_a_few_long_waits_do_not_hold_up_thousands_of_short_ones():
+    rng, owner = random.Random(0), Owner(range(10_000))
+    owner.finish([delivery for delivery in owner.get_all() if rng.random() < 0.2])
+    waits = iter(rng.choices([5, 300, 30 * 86_400], [50, 50, 1], k=len(owner.held)))
+    fail(owner, owner.held, lambda: next(waits), lambda: rng.randint(0, 3))
+    for old, new in zip(owner.held, owner.heir().drain(), strict=True):
+        assert old.delay <= new.delay <= 11 * old.delay + 61
 
 
 def test_version_1_is_written_whenever_it_can_say_everything(monkeypatch):

@@ -112,6 +112,22 @@ async def test_a_record_with_neither_key_nor_value_is_parked_and_requeued(topic)
     assert (again.body, again.key, again.headers) == (None, None, {"a": b"\xff"})
 
 
+async def test_a_message_that_was_parked_without_an_id_is_known_by_its_first_place(topic):
+    async with topic.open() as transport:
+        await transport.prepare()
+        producer = topic.producer()
+        for id in ("0-7", "requeued-3"):
+            note = {"version": 1, "kind": "parked", "topic": topic.topic, "group": topic.group}
+            headers = {"X-Nexus-Failed": json.dumps({**note, "id": id})}
+            producer.produce(topic.failed_topic, b"{}", headers=headers)
+        producer.flush()
+        failed = await transport.list_failed()
+        await transport.requeue_failed(["0-7", "requeued-3"])
+        again = await take(transport, 2)
+    places = [f"{topic.topic}-0-7", f"{topic.failed_topic}-0-3"]
+    assert [m.message_id for m in failed] == [d.message_id for d in again] == places
+
+
 async def test_the_commands_show_retry_and_remove(topic, tmp_path):
     async with topic.open() as transport:
         await transport.publish([Outgoing(b"%d" % n, {"type": "Old"}) for n in range(3)])

@@ -64,7 +64,7 @@ async def test_their_record_keeps_its_first_place_and_time_through_the_failed_to
         for _ in range(3):
             [delivery] = await take(transport, 1)
             envelope = Envelope(None, delivery)
-            assert (envelope.message_id, envelope.sent_at) == ("0-0", sent_at)
+            assert (envelope.message_id, envelope.sent_at) == (f"{topic.topic}-0-0", sent_at)
             assert envelope.headers == {"twice": "2"}
             await transport.reject([Failure(delivery, "no")])
             await transport.requeue_failed(None)

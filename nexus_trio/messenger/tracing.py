@@ -1,19 +1,23 @@
 """Trace context in message headers."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import attrs
 import msgspec
 from opentelemetry import trace
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_current
+from opentelemetry.propagators.textmap import Getter
 
 from .._util.errors import describe
 from .._util.otel import get_tracer
 
 NEXUS_HEADER = "X-Nexus-Trace-Context"
 _W3C_HEADERS = ("traceparent", "tracestate", "baggage")
+# What the B3, Jaeger and OpenTracing propagators read, beyond the fields that they declare.
+_PREFIXES = ("x-b3-", "uberctx-", "ot-baggage-")
 
 
 @attrs.frozen
@@ -23,22 +27,48 @@ class TraceContextStamp:
     carrier: Mapping[str, str]
 
     def extract(self) -> Context:
-        from opentelemetry import propagate  # slow to import, and only tracing needs it
+        context: Context = _propagate().extract(self.carrier, Context(), _AnyCase())
+        return context
 
-        return propagate.extract(self.carrier, Context())
+
+class _AnyCase(Getter[Mapping[str, str]]):
+    def get(self, carrier: Mapping[str, str], key: str) -> list[str] | None:
+        return [value for name, value in carrier.items() if name.lower() == key.lower()] or None
+
+    def keys(self, carrier: Mapping[str, str]) -> list[str]:
+        return list(carrier)
+
+
+@cache
+def _propagate() -> Any:
+    from opentelemetry import propagate  # slow to import, and only tracing needs it
+
+    return propagate
+
+
+@lru_cache(maxsize=1)
+def _fields_of(propagator: Any) -> frozenset[str]:
+    return frozenset(map(str.lower, (*_W3C_HEADERS, "b3", *propagator.fields)))
+
+
+def propagated_headers(headers: Mapping[str, Any]) -> dict[str, str]:
+    """Those that the program's propagators may read, with their names in lower case."""
+    fields = _fields_of(_propagate().get_global_textmap())
+    return {
+        lower: value
+        for name, value in headers.items()
+        if ((lower := name.lower()) in fields or lower.startswith(_PREFIXES))
+        and isinstance(value, str)
+    }
 
 
 def read_trace_context(headers: Mapping[str, Any]) -> TraceContextStamp | None:
-    if isinstance(headers.get("traceparent"), str):
-        return TraceContextStamp(
-            {name: headers[name] for name in _W3C_HEADERS if isinstance(headers.get(name), str)}
-        )
-    if NEXUS_HEADER not in headers:
-        return None
-    try:
-        return TraceContextStamp(msgspec.json.decode(headers[NEXUS_HEADER], type=dict[str, str]))
-    except (msgspec.DecodeError, TypeError, UnicodeError):
-        return None  # a broken trace is no reason to refuse the message
+    carrier = propagated_headers(headers)
+    if "traceparent" not in carrier and NEXUS_HEADER in headers:
+        # A broken trace is no reason to refuse the message.
+        with suppress(msgspec.DecodeError, TypeError, UnicodeError):
+            carrier = msgspec.json.decode(headers[NEXUS_HEADER], type=dict[str, str]) | carrier
+    return TraceContextStamp(carrier) if carrier else None
 
 
 def sending_span(attributes: Mapping[str, str], count: int) -> AbstractContextManager[object]:
@@ -67,10 +97,7 @@ def _producing(tracer: trace.Tracer, attributes: Mapping[str, Any]) -> Iterator[
 
 def trace_headers() -> dict[str, str]:
     """The headers that carry the current trace on, in both the W3C's form and Nexus's."""
-    if not trace.get_current_span().get_span_context().is_valid:
-        return {}
-    from opentelemetry import propagate
-
     carrier: dict[str, str] = {}
-    propagate.inject(carrier)
-    return {**carrier, NEXUS_HEADER: msgspec.json.encode(carrier).decode()}
+    if get_current():  # baggage travels even without a span
+        _propagate().inject(carrier)
+    return {**carrier, NEXUS_HEADER: msgspec.json.encode(carrier).decode()} if carrier else {}

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Literal
 
 import attrs
@@ -84,7 +85,7 @@ class Measurements:
             # Queues of one name, in two files or on two brokers, must not share a series.
             transport.attributes = {**transport.attributes, "nexus.endpoint": name}
         self._durations: dict[str, Durations] = {}
-        self._lags: dict[str, int] = {}
+        self._lags: dict[str, int | None] = {}
         self.wanted = wanted or is_set_up(metrics.get_meter_provider())
 
     def durations_for(self, handler: str) -> Durations | None:
@@ -124,10 +125,10 @@ class Measurements:
     async def _keep_lag(self, name: str) -> None:
         measures_every.set(_LAG_SECONDS)
         while True:
-            try:
-                self._lags[name] = (await self._consumed[name].statistics()).ready
-            except NexusError:
-                self._lags.pop(name, None)  # no figure is better than an old one
+            lag = None
+            with trio.move_on_after(_LAG_SECONDS), suppress(NexusError):
+                lag = (await self._consumed[name].statistics()).ready
+            self._lags[name] = lag  # no figure is better than an old one
             await trio.sleep(_LAG_SECONDS)
 
     def _counters(self) -> Iterator[Metric]:
@@ -147,5 +148,6 @@ class Measurements:
             yield gauge("nexus.actor.mailbox.depth", {"nexus.actor.path": child.actor.path}, depth)
         for each in self._group.status():
             yield gauge("nexus.messenger.messages.in_flight", each.attributes, each.in_flight)
-        for name, lag in self._lags.items():
-            yield gauge("nexus.messenger.lag", self._consumed[name].attributes, lag)
+            lag = self._lags.get(each.attributes["nexus.endpoint"])
+            if lag is not None and each.trouble is None:
+                yield gauge("nexus.messenger.lag", each.attributes, lag)

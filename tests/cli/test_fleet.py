@@ -145,7 +145,7 @@ def test_a_paused_parent_does_not_blame_its_paused_child(project):
     stop(parent)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT])
 def test_a_signal_lets_running_handlers_finish(project, number):
     write_app(project, "await trio.sleep(0.5)")
     project.fill(1)

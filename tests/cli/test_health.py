@@ -3,6 +3,8 @@
 import importlib
 import json
 import signal
+import socket
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -57,6 +59,17 @@ def test_a_blocked_loop_is_not_live_until_it_runs_again(project, probe, mode):
     assert probe.codes() == (503, 503)
     project.write("go")
     probe.wait_for("idle")
+
+
+def test_clients_that_never_finish_their_request_keep_no_probe_out(project, probe):
+    project.app()
+    project.start("consume", "orders:worker", *probe.options)
+    probe.wait_for("idle")
+    with ExitStack() as stack:
+        for _ in range(100):
+            slow = stack.enter_context(socket.create_connection(("127.0.0.1", probe.port)))
+            slow.sendall(b"G")
+        assert [probe.get("/livez")[0] for _ in range(8)] == [200] * 8
 
 
 def test_a_port_that_is_taken_is_a_clear_error(project, probe):
@@ -170,6 +183,9 @@ V1, V2 = "memory/{}/memory.limit_in_bytes", "{}/memory.max"
         ("5:cpu:/c\n4:memory:/a:b\n0::/", {V1.format("a:b"): 3000, V1.format("c"): 1}, 3000),
         ("4:memory:/docker/abc", {V1.format("."): 4000}, 4000),  # mounted as the root
         ("4:memory:/", {V1.format("."): 9223372036854771712}, None),
+        ("0::/a", {V2.format("a"): 5000, "a/memory.high": 4500}, 4500),
+        ("0::/a", {V2.format("a"): 5000, "a/memory.high": "max"}, 5000),
+        ("4:memory:/pod/abc", {"memory/memory.stat": "rss 1\nhierarchical_memory_limit 60"}, 60),
         (None, {}, None),
     ],
 )

@@ -130,9 +130,30 @@ def test_with_nothing_set_the_sdk_is_not_imported(project):
     assert project.read("notes") == "False\n"
 
 
-def test_an_unknown_exporter_is_named(project):
-    project.env["OTEL_TRACES_EXPORTER"] = "pigeon"
-    assert "OTEL_TRACES_EXPORTER=pigeon" in project.run(*SEND, code=2).stderr
+NOT_INSTALLED = "import importlib.metadata as m; m.entry_points = lambda **_: []"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "before", "warning"),
+    [
+        ("TRACES_EXPORTER", "pigeon", "", "'pigeon': no such exporter is installed"),
+        ("METRICS_EXPORTER", "prometheus", "", "use --health"),
+        ("METRICS_EXPORTER", "NONE", "", None),
+        ("TRACES_EXPORTER", " OTLP,", "", None),
+        ("EXPORTER_OTLP_PROTOCOL", "http/json", "", "so http/protobuf is used"),
+        ("SERVICE_NAME", "orders", NOT_INSTALLED, "install nexus-trio[otlp]"),
+    ],
+)
+def test_a_setting_that_cannot_be_used_stops_no_worker(
+    project, collector, variable, value, before, warning
+):
+    project.app(before=before)
+    project.fill(1)
+    project.env[f"OTEL_{variable}"] = value
+    log = project.run("consume", "orders:worker", "--limit", "1").stderr
+    assert project.handled() == [0]
+    assert warning in log if warning else "WARNING" not in log
+    assert bool(collector.spans) == (value not in ("pigeon", "orders"))
 
 
 def test_the_span_of_a_failed_send_names_the_error_but_not_its_causes(project, collector):

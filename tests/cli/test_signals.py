@@ -1,6 +1,6 @@
 """SIGTERM and Ctrl-C, at each stage of a worker's life."""
 
-from signal import SIGINT, SIGTERM
+from signal import SIGINT, SIGQUIT, SIGTERM
 
 import pytest
 
@@ -35,7 +35,7 @@ def test_sigterm_repeats_no_message(project):
     assert sorted(project.handled()) == list(range(3000))
 
 
-@pytest.mark.parametrize("first", [SIGINT, SIGTERM])
+@pytest.mark.parametrize("first", [SIGINT, SIGTERM, SIGQUIT])
 def test_a_signal_lets_the_running_handler_finish_and_a_sigterm_adds_nothing(project, first):
     worker = start_busy(project, WAITS)
     worker.send_signal(first)

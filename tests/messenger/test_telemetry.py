@@ -5,6 +5,9 @@ import sys
 
 import pytest
 import trio
+from opentelemetry import baggage, context, propagate
+from opentelemetry.propagators.b3 import B3SingleFormat
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace import SpanKind, StatusCode
 
 from nexus_trio import AckPolicy, TraceContextStamp, UnrecoverableError
@@ -72,6 +75,51 @@ async def test_trace_context_is_read_from_either_header(autojump_clock, queue, h
         await rig.idle()
     (span,) = rig.telemetry.spans()
     assert (span.context.trace_id, span.parent.span_id) == (0xABC, 0xDEF)
+
+
+@pytest.fixture
+def with_b3():
+    before = propagate.get_global_textmap()
+    propagate.set_global_textmap(CompositePropagator([before, B3SingleFormat()]))
+    yield
+    propagate.set_global_textmap(before)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Traceparent": PARENT},
+        {"b3": f"{0xABC:032x}-{0xDEF:016x}-1"},
+        {"X-B3-TraceId": f"{0xABC:032x}", "X-B3-SpanId": f"{0xDEF:016x}", "X-B3-Sampled": "1"},
+    ],
+    ids=["capitals", "b3", "b3 in three headers"],
+)
+async def test_any_configured_propagator_is_read_in_any_case(
+    autojump_clock, queue, with_b3, headers
+):
+    await queue.send(Order(1), headers=headers)
+    async with open_rig(queue) as rig:
+        rig.receive(rig.actor())
+        await rig.idle()
+    (span,) = rig.telemetry.spans()
+    assert (span.context.trace_id, span.parent.span_id) == (0xABC, 0xDEF)
+
+
+async def test_baggage_travels_without_a_trace(autojump_clock, queue):
+    seen = []
+
+    async def handle(order):
+        seen.append(baggage.get_baggage("tenant"))
+
+    token = context.attach(baggage.set_baggage("tenant", "ada"))
+    await queue.send(Order(1))
+    context.detach(token)
+    await queue.send(Order(2), headers={"Baggage": "tenant=bob"})
+    await queue.send(Order(3))
+    async with open_rig(queue) as rig:
+        rig.receive(rig.actor(handle))
+        await rig.idle()
+    assert seen == ["ada", "bob", None]
 
 
 async def test_trace_context_is_written_in_both_forms(autojump_clock, queue):

@@ -152,3 +152,26 @@ async def test_a_suspect_that_waits_for_the_broker_is_not_stalled(autojump_clock
             await trio.sleep(1)
             assert HealthState.STALLED not in await states_over(handle, 50)
             assert handle.statistics().processed == 0
+
+
+@pytest.mark.parametrize("call", ["statistics", "get"])
+async def test_the_lag_is_absent_while_the_broker_is_silent(autojump_clock, monkeypatch, call):
+    def lags():
+        return [each.value for each in handle.metrics() if each.name == "nexus.messenger.lag"]
+
+    back, real = trio.Event(), getattr(MemoryTransport, call)
+
+    async def silent(*args):
+        await back.wait()
+        return await real(*args)
+
+    async with started(sleeper(), measure=True) as handle:
+        await trio.sleep(1)
+        assert lags() == [0]
+        monkeypatch.setattr(MemoryTransport, call, silent)
+        await handle.send(Job())
+        await trio.sleep(21)
+        assert lags() == []
+        back.set()
+        await trio.sleep(21)
+        assert lags() == [0]

@@ -17,6 +17,7 @@ from ..exits import ExitCode, report_error
 from ..reports import Phase, Report
 from ..running.deadline import guard_exit
 from ..running.process import WorkerProcess
+from ..running.signals import STOP_SIGNALS
 from .orders import Go, Order, Recycle, Start, line_of
 
 _PR_SET_PDEATHSIG = 1
@@ -78,7 +79,7 @@ def main() -> int:
             return ExitCode.USAGE
         return report_error(bare(error), as_json=start.settings.log_format == "json")
     finally:
-        for number in (signal.SIGTERM, signal.SIGINT):  # too late: let its exit hooks run
+        for number in STOP_SIGNALS:  # too late: let its exit hooks run
             signal.signal(number, signal.SIG_IGN)
         guard_exit(start.settings.logging)
     return ExitCode.OK

@@ -14,6 +14,7 @@ from ..._util.nurseries import open_plain_nursery
 from ..._util.wakeup import Wakeup
 from ..exits import ExitCode
 from ..monitoring.board import Board
+from ..running.signals import STOP_SIGNALS
 from ..settings import Settings
 from .plan import limits_for
 from .worker import ChildWorker
@@ -42,7 +43,7 @@ class Parent:
         self._usage_error: str | None = None
 
     async def run(self) -> ExitCode:
-        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+        numbers = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR1)
         with trio.open_signal_receiver(*numbers) as signals:
             async with open_plain_nursery() as self._nursery:
                 self._nursery.start_soon(self._obey, signals)

@@ -11,18 +11,20 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from ..._util.errors import ConfigurationError
+from ..._util.errors import ConfigurationError, describe
+from ..._util.otel import is_set_up
 
 logger = logging.getLogger("nexus_trio.cli")
 
 FLUSH_SECONDS = 3
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 @contextmanager
 def telemetry_from_environment() -> Iterator[Callable[[], None]]:
     """Enter it after the user's import. Gives the function that flushes, as leaving does."""
     # The API's own providers do nothing. Any other is the user's.
-    if _is_idle(trace.get_tracer_provider()) and (exporters := _exporters("traces")):
+    if not is_set_up(trace.get_tracer_provider()) and (exporters := _exporters("traces")):
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
@@ -30,7 +32,7 @@ def telemetry_from_environment() -> Iterator[Callable[[], None]]:
         for exporter in exporters:
             tracing.add_span_processor(BatchSpanProcessor(exporter))
         trace.set_tracer_provider(tracing)
-    if _is_idle(metrics.get_meter_provider()) and (exporters := _exporters("metrics")):
+    if not is_set_up(metrics.get_meter_provider()) and (exporters := _exporters("metrics")):
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
@@ -59,37 +61,45 @@ def _flush() -> None:
         logger.warning("The last telemetry was not exported within %d s", FLUSH_SECONDS)
 
 
-def _is_idle(provider: object) -> bool:
-    return type(provider).__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics"))
-
-
 def _exporters(signal: str) -> list[Any]:
-    """None unless asked for: by the exporter's name, or by an OTLP endpoint."""
+    """None unless asked for: by the exporter's name, or by an OTLP endpoint.
 
-    def otlp_setting(name: str) -> str | None:
-        own = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}")
-        return own or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
-
-    variable = f"OTEL_{signal.upper()}_EXPORTER"
-    names = os.environ.get(variable) or ("otlp" if otlp_setting("ENDPOINT") else "none")
-    if names.strip() == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+    A platform may set these variables for every program that it runs. So, as OpenTelemetry's
+    specification asks, a value that cannot be used gets a warning and stops nothing.
+    """
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return []
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    names = os.environ.get(variable) or ("otlp" if _otlp_setting(signal, "ENDPOINT") else "")
+    exporters = []
+    for name in dict.fromkeys(map(str.strip, names.lower().split(","))):
+        try:
+            exporters += [] if name in ("", "none") else [_load_exporter(signal, name)]
+        except Exception as error:
+            reason = error if isinstance(error, ConfigurationError) else describe(error)
+            logger.warning("No %s are exported to %r: %s", signal, name, reason)
+    return exporters
+
+
+def _load_exporter(signal: str, name: str) -> Any:
     from importlib.metadata import entry_points
 
-    protocol = otlp_setting("PROTOCOL") or "http/protobuf"
-    otlp = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}.get(protocol, protocol)
-    exporters = []
-    for name in map(str.strip, names.split(",")):
-        found = entry_points(
-            group=f"opentelemetry_{signal}_exporter", name=otlp if name == "otlp" else name
-        )
-        if not found:
-            what = f"OTLP over {protocol}" if name == "otlp" else f"{variable}={name}"
-            raise ConfigurationError(
-                f"no exporter is installed for {what}; nexus-trio[otlp] has http/protobuf and grpc"
-            )
-        exporters.append(next(iter(found)).load()())
-    return exporters
+    if name == "prometheus":  # its server would want one port in every worker process
+        raise ConfigurationError("use --health, which serves /metrics for all workers")
+    advice = f"no such exporter is installed; check OTEL_{signal.upper()}_EXPORTER"
+    if name == "otlp":
+        protocol = _otlp_setting(signal, "PROTOCOL").strip().lower() or "http/protobuf"
+        if protocol not in _OTLP_EXPORTERS:
+            logger.warning("OTLP over %r is not supported, so http/protobuf is used", protocol)
+        name, advice = _OTLP_EXPORTERS.get(protocol, "otlp_proto_http"), "install nexus-trio[otlp]"
+    for entry in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
+        return entry.load()()
+    raise ConfigurationError(advice)
+
+
+def _otlp_setting(signal: str, name: str) -> str:
+    own = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}")
+    return own or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 _INSTANCE = str(uuid.uuid4())

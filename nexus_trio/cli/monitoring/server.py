@@ -3,8 +3,9 @@
 import socket
 import socketserver
 import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -20,24 +21,26 @@ _CONNECTIONS = 32
 
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
-    request_queue_size = _CONNECTIONS
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, host: str, port: int, board: Board) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.board = board
-        self._room = threading.Semaphore(_CONNECTIONS)
+        self._open: deque[socket.socket] = deque()
         super().__init__((host, port), _Handler)
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """A probe is over at once, so when all places are taken, the oldest client loses its."""
+        self._open = deque(each for each in self._open if each.fileno() != -1)
+        if len(self._open) >= _CONNECTIONS:
+            with suppress(OSError):
+                self._open.popleft().shutdown(socket.SHUT_RDWR)
+        self._open.append(request)
+        super().process_request(request, client_address)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
+        with suppress(OSError):  # the client has gone
             super().finish_request(request, client_address)
-        except OSError:
-            pass  # the client has gone
-        finally:
-            self._room.release()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -13,6 +13,8 @@ import trio
 
 from .deadline import CLEAN_UP_SECONDS, HardDeadline
 
+#: Symfony's workers stop on SIGQUIT too, and their process managers may be set to send it.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 #: After a second Ctrl-C, the time to hand messages back.
 AT_ONCE_SECONDS = 1
 
@@ -42,7 +44,7 @@ class Stopper:
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         with ExitStack() as undo:
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
                 undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
             yield
 

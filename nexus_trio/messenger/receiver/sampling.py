@@ -13,7 +13,7 @@ from typing import Any, Self
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from ..tracing import NEXUS_HEADER, read_trace_context
+from ..tracing import NEXUS_HEADER, propagated_headers, read_trace_context
 from .job import jobs_in_hand
 
 _STANDARD = re.compile(
@@ -42,10 +42,9 @@ class ShortCut:
 
     def unsampled(self, headers: Mapping[str, Any]) -> Context | None:
         """The context to handle the message in, or `None` if it needs a real span."""
-        if "traceparent" in headers or NEXUS_HEADER in headers:
-            if "baggage" in headers or not _UNSAMPLED_PARENT.fullmatch(
-                str(headers.get("traceparent"))
-            ):
+        if (carrier := propagated_headers(headers)) or NEXUS_HEADER in headers:
+            is_plain = carrier.keys() <= {"traceparent", "tracestate"}
+            if not (is_plain and _UNSAMPLED_PARENT.fullmatch(carrier.get("traceparent", ""))):
                 return None
             return trace.set_span_in_context(_Unsampled(headers), _EMPTY)
         if (draw := random.getrandbits(64)) >= self._bound:

@@ -3,7 +3,8 @@
 AMQP limits the prefetch by count alone. When large messages follow small ones, far too many bytes
 are on their way before a cancel can stop them. They cannot be left in the socket, where they would
 block every answer, and rejecting them would count against their delivery limit. So whatever does
-not fit in memory waits in a temporary file.
+not fit in memory waits in a temporary file. The consumer is paused by then, and resumes only when
+the buffer is empty, so the file takes one prefetch at most.
 """
 
 import logging

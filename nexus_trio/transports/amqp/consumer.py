@@ -63,9 +63,9 @@ class Consumer:
         self.settings = settings
         self.retries = retries
         self._queues = settings.consumed
-        # A broker that crashed marks its whole backlog as redelivered, and suspects run one at a
-        # time. This process outlived the outage, so it trusts each queue up to its first fresh
-        # message. If one of those does kill it, the next process suspects them all.
+        # A broker that crashed marks its whole backlog as redelivered, and each suspect costs a
+        # copy and a crash. This process outlived the outage, so it trusts each queue up to its
+        # first fresh message. If one of those does kill it, the next process suspects them all.
         self._trusted = set(self._queues if after_outage else ())
         self._on_recall = on_recall
         self.line = Line(settings, self._hear, self._recall)

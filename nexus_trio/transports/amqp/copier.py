@@ -68,12 +68,15 @@ class Copier:
         async def defer(publisher: Publisher, chunk: list[Delivery]) -> str | None:
             return await self._defer(publisher, {d: progress[d] for d in chunk})
 
+        # New queues take a while, and other copies need not wait for that.
+        await self._set_up_retries(progress, max(each.wait for each in progress.values()))
         await self._in_chunks(progress, defer)
 
     async def record(self, progress: Mapping[Delivery, Progress]) -> None:
         async def swap(publisher: Publisher, chunk: list[Delivery]) -> None:
             await self._holding.swap(publisher, {d: progress[d] for d in chunk})
 
+        await self._holding.set_up(progress)
         await self._in_chunks(progress, swap)
 
     async def refresh(self, age: float) -> None:
@@ -84,7 +87,9 @@ class Copier:
                 await self._holding.swap(publisher, old)
 
         before = time.monotonic() - age
-        await self._in_chunks(self._consumer.held_since(before), swap)
+        if held := self._consumer.held_since(before):
+            await self._holding.set_up(held)
+            await self._in_chunks(held, swap)
 
     async def share_surplus(self) -> None:
         """Hand back what has lain in the buffer for too long."""
@@ -144,20 +149,23 @@ class Copier:
     async def _defer(
         self, publisher: Publisher, progress: Mapping[Delivery, Progress], *, at_once: bool = False
     ) -> str | None:
-        consumer, line, drafts = self._consumer, publisher.line, {}
-        used = {d.receipt.queue: consumer.retries[d.receipt.queue] for d in progress}
+        consumer, retries, drafts = self._consumer, self._consumer.retries, {}
         longest = 0 if at_once else max(each.wait for each in progress.values())
-        for retries in used.values():
-            await line.ask(retries.set_up(line, longest), line.patience)
+        await self._set_up_retries(progress, longest)
         for d in filter(consumer.holds, progress):
             wait = progress[d].wait
             content = messages.deferred(consumer.content_of(d), str(d.id), progress[d], wait)
-            drafts[d] = Draft(*used[d.receipt.queue].address(min(wait, longest)), content)
+            drafts[d] = Draft(*retries[d.receipt.queue].address(min(wait, longest)), content)
         try:
             return await self._move(publisher, drafts)
         finally:
             for delivery in filter(consumer.holds, drafts):
-                used[delivery.receipt.queue].distrust()
+                retries[delivery.receipt.queue].distrust()
+
+    async def _set_up_retries(self, deliveries: Iterable[Delivery], longest: float) -> None:
+        line = (await self._publisher()).line
+        for queue in {d.receipt.queue for d in deliveries}:
+            await self._consumer.retries[queue].set_up(line, longest)
 
     async def _move(self, publisher: Publisher, drafts: Mapping[Delivery, Draft]) -> str | None:
         """Ack each whose copy is confirmed. Returns why another's was not."""

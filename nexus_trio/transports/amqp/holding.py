@@ -11,18 +11,17 @@ broker that was down for long enough would delete them with the stand-ins inside
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import aiormq
 
 from ...messenger.envelope import Delivery
-from . import topology
+from . import quorum, topology
 from .consumer import HOLDING_TAG, MAX_PREFETCH, Consumer
 from .line import Line
 from .messages import Draft, Progress, stand_in
 from .publisher import Publisher
-from .retry_queues import dead_lettering
 
 _TTL_SECONDS = 0.2
 
@@ -31,13 +30,23 @@ class Holding:
     def __init__(self, consumer: Consumer) -> None:
         self._consumer = consumer
         self._names: dict[str, str] = {}  # of our holding queues, by work queue
+        self._claiming = asyncio.Lock()
         self._subscriptions = Counter[str]()  # by work queue too
         self._awaited: dict[str, asyncio.Future[int]] = {}  # delivery tags, by ticket
         self._swaps = itertools.count()
         consumer.on_stand_in = self._arrived
 
+    async def set_up(self, deliveries: Iterable[Delivery]) -> None:
+        """Claim the queues that a swap of these needs. A new one takes a while."""
+        line = self._consumer.line
+        async with self._claiming:
+            for queue in {d.receipt.queue for d in deliveries} - self._names.keys():
+                name = await line.ask(_claim(line, queue), line.patience)
+                await quorum.wait_saved(line, [name])
+                self._names[queue] = name
+
     async def swap(self, publisher: Publisher, records: Mapping[Delivery, Progress]) -> None:
-        """One call at a time. A delivery may be acked meanwhile."""
+        """After `set_up`, and one call at a time. A delivery may be acked meanwhile."""
         consumer, number = self._consumer, next(self._swaps)
         names = {q: await self._queue_for(q) for q in {d.receipt.queue for d in records}}
         tickets = {d: f"{d.id}.{number}" for d in records if consumer.holds(d)}
@@ -69,9 +78,7 @@ class Holding:
             self._consumer.ack_tags({tag})
 
     async def _queue_for(self, queue: str) -> str:
-        consumer, line = self._consumer, self._consumer.line
-        if queue not in self._names:
-            self._names[queue] = await line.ask(_claim(line, queue), line.patience)
+        consumer = self._consumer
         # A stand-in for which we have no credit would expire, and to this queue 0 means 2,000.
         while self._subscriptions[queue] * MAX_PREFETCH <= len(consumer.unacked):
             tag = f"{HOLDING_TAG}.{self._subscriptions.total()}"
@@ -84,12 +91,13 @@ class Holding:
 
 async def _claim(line: Line, queue: str) -> str:
     """The first holding queue that is free. It is ours until the connection ends."""
-    arguments = dead_lettering(_TTL_SECONDS, "", queue)
+    arguments = quorum.dead_lettering(_TTL_SECONDS, "", queue)
     names = (f"{topology.own_prefix(queue)}{number}" for number in itertools.count())
     while True:
         name = next(names)
+        await quorum.declare(line, name, arguments)
         async with line.side_channel() as channel:
-            found = await channel.queue_declare(name, durable=True, arguments=arguments)
+            found = await channel.queue_declare(name, passive=True)
             if not found.consumer_count:
                 # A quorum queue cannot be exclusive, so an empty classic one is its lock.
                 with suppress(aiormq.ChannelLockedResource):

@@ -13,11 +13,10 @@ exchange. The broker does all of this by its own clock, with no worker running.
 
 import math
 import time
-from typing import Any
 
 import aiormq
 
-from . import dead_letters, topology
+from . import dead_letters, quorum, topology
 from .line import Line
 from .messages import Content
 from .properties import Properties
@@ -30,28 +29,13 @@ _LONGEST = 2**22 - 1
 _DECLARE_AGAIN_SECONDS = 30
 
 
-def dead_lettering(seconds: float, exchange: str, key: str | None = None) -> dict[str, Any]:
-    """The arguments of a queue that passes its messages on after `seconds`.
-
-    Only a quorum queue keeps a dead letter until the next queue has it. A classic one loses it if
-    that queue is full, or is still starting after a crash of the broker.
-    """
-    return {
-        "x-queue-type": "quorum",
-        "x-message-ttl": round(seconds * 1000),
-        "x-dead-letter-strategy": "at-least-once",
-        "x-overflow": "reject-publish",  # which that strategy requires
-        "x-dead-letter-exchange": exchange,
-        **({} if key is None else {"x-dead-letter-routing-key": key}),
-    }
-
-
 class RetryQueues:
     """Those of one work queue. The lowest is made at the start, and others as waits need them."""
 
     def __init__(self, queue: str) -> None:
         self._queue = queue
         self._names = [f"{topology.own_prefix(queue)}retry.{step}" for step, _ in _STEPS]
+        self._exchanges = list(map(topology.exchange_name, self._names))
         self._seconds = {name: step[1] for name, step in zip(self._names, _STEPS, strict=True)}
         #: Why this user cannot have them.
         self.forbidden: str | None = None
@@ -65,7 +49,7 @@ class RetryQueues:
         seconds = _whole_seconds(delay)
         top = seconds.bit_length()
         path = [_STEPS[n][0] for n in range(top, -1, -1) if not n or seconds >> (n - 1) & 1]
-        return self._names[top], ".".join(path)
+        return self._exchanges[top], ".".join(path)
 
     def unwrap(self, content: Content) -> tuple[Content, float]:
         """The message without the traces of its way here, and how long it waited on that way."""
@@ -79,7 +63,7 @@ class RetryQueues:
     async def prepare(self, line: Line) -> None:
         self.distrust()
         try:
-            await self.set_up(line, 0)
+            await self._declare(line, 0)
         except aiormq.ChannelAccessRefused as error:
             self.forbidden = " ".join(map(str, error.args))
         else:
@@ -89,21 +73,28 @@ class RetryQueues:
         """Declare all that a wait of `delay` needs, from the bottom, so that none leads nowhere."""
         if time.monotonic() > self._declared_at + _DECLARE_AGAIN_SECONDS:
             self._declared, self._declared_at = 0, time.monotonic()
-        for number in range(self._declared, _whole_seconds(delay).bit_length() + 1):
-            name, (step, seconds) = self._names[number], _STEPS[number]
-            if number:
-                onward = {"alternate-exchange": self._names[number - 1]}
-                arguments = dead_lettering(seconds, self._names[number - 1])
-            else:
-                onward, arguments = {}, dead_lettering(seconds, "", self._queue)
-            async with line.side_channel() as channel:
-                await channel.exchange_declare(
-                    name, exchange_type="topic", durable=True, arguments=onward
-                )
-                await channel.queue_declare(name, durable=True, arguments=arguments)
-                await channel.queue_bind(name, name, f"#.{step}.#")
-            self._declared = number + 1
-            self.height = max(self.height, number + 1)
+        needed = _whole_seconds(delay).bit_length() + 1
+        if numbers := range(self._declared, needed):
+            for number in numbers:
+                await line.ask(self._declare(line, number))
+            await quorum.wait_saved(line, [self._names[number] for number in numbers])
+            self._declared = max(self._declared, needed)
+
+    async def _declare(self, line: Line, number: int) -> None:
+        name, exchange = self._names[number], self._exchanges[number]
+        step, seconds = _STEPS[number]
+        if number:
+            onward = {"alternate-exchange": self._exchanges[number - 1]}
+            arguments = quorum.dead_lettering(seconds, self._exchanges[number - 1])
+        else:
+            onward, arguments = {}, quorum.dead_lettering(seconds, "", self._queue)
+        await quorum.declare(line, name, arguments)
+        async with line.side_channel() as channel:
+            await channel.exchange_declare(
+                exchange, exchange_type="topic", durable=True, arguments=onward
+            )
+            await channel.queue_bind(name, exchange, f"#.{step}.#")
+        self.height = max(self.height, number + 1)
 
     def distrust(self) -> None:
         """Declare them again before their next use."""

@@ -1,6 +1,7 @@
 """Symfony's exchanges, queues and bindings, with the same arguments, and our failed queues."""
 
 import datetime
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from .settings import Settings
 
 _DELAY_PATTERN = "delay_%exchange_name%_%routing_key%_%delay%"
 _DAY_MS = 86_400_000
+_MAX_EXCHANGE_NAME = 127
 
 
 def failed_queue(queue: str) -> str:
@@ -22,6 +24,14 @@ def failed_queue(queue: str) -> str:
 def own_prefix(queue: str) -> str:
     """How the names of its holding and retry queues begin, so one permission covers them."""
     return f"{queue}.held."
+
+
+def exchange_name(name: str) -> str:
+    """For an exchange that is named after a queue, whose name may be twice as long."""
+    if len(name) <= _MAX_EXCHANGE_NAME:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+    return f"{name[: _MAX_EXCHANGE_NAME - len(digest) - 1]}.{digest}"
 
 
 async def set_up(line: Line, settings: Settings) -> None:

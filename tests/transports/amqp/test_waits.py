@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from pamqp.commands import Basic
 
 from nexus_trio import MessageError, Outgoing, TransportError, open_transport
-from nexus_trio.transports.amqp import holding, messages
+from nexus_trio.transports.amqp import holding, messages, quorum
 from nexus_trio.transports.amqp.publisher import Publisher
 from nexus_trio.transports.amqp.retry_queues import RetryQueues
 from tests.support.brokers import (
+    PATIENCE,
     SERIALIZER,
     Note,
     assert_counts,
@@ -139,25 +140,59 @@ async def test_a_full_queue_loses_neither_a_wait_nor_a_count(broker):
     assert again.delay > DAY - 60
 
 
-async def test_a_crash_of_the_broker_loses_no_wait(broker):
+async def test_a_crash_of_the_broker_loses_no_wait_in_queues_that_were_just_made(broker):
+    # A classic queue that crashes may undo its last acks, which would hide a loss.
     queues = {broker.queue: QUORUM}
     async with broker.open(queues=queues) as transport:
         await transport.send_many(notes(40))
         taken = await take(transport, 40)
-        # RabbitMQ 3.10 forgets a quorum queue that is under half a second old, so make them first.
-        await transport.record_attempts({taken[0]: 1})
-        await defer(transport, [taken.pop()], 1.2)
-        taken += await take(transport, 1)
-        await transport.record_attempts(dict.fromkeys(taken[:20], 1))
-        await defer(transport, taken[20:], 1.2)
+        await trio.sleep(quorum.SAVE_SECONDS)  # for the work queue
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(transport.record_attempts, dict.fromkeys(taken[:20], 1))
+            nursery.start_soon(defer, transport, taken[20:], 3)
         broker.server.kill()
     broker.server.start()
     async with broker.open(queues=queues) as heir:
-        attempts = {}
-        while len(attempts) < 40:  # a crash may also undo the last acks
-            [delivery] = await take(heir, 1)
-            attempts[numbers([delivery])[0]] = delivery.attempts
-    assert sorted(attempts) == list(range(40))
+        seen = set()
+        while len(seen) < 40:
+            seen.update(numbers(await take(heir, 1)))
+    assert seen == set(range(40))
+
+
+async def test_only_a_new_queue_is_waited_for(broker, other_client, monkeypatch):
+    monkeypatch.setattr(quorum, "SAVE_SECONDS", 0)
+
+    async def store(transport):
+        [delivery] = await take(transport, 1)
+        await transport.record_attempts({delivery: 1})
+        await defer(transport, [delivery], 60)
+
+    async with broker.open() as first:
+        await first.send_many(notes(4))
+        await store(first)
+    monkeypatch.setattr(quorum, "SAVE_SECONDS", DAY)
+    async with broker.open() as second:
+        with trio.fail_after(PATIENCE):
+            await store(second)
+    other_client("queue_delete", f"{broker.queue}.held.retry.2s")
+    async with broker.open() as third:
+        waiting, other = await take(third, 2)
+        with trio.move_on_after(0.5) as scope:
+            await defer(third, [waiting], 60)
+        assert scope.cancelled_caught
+        with trio.fail_after(PATIENCE):
+            assert not await third.release([other])
+    async with broker.open() as heir:
+        assert sorted(round(d.delay / 60) for d in await take(heir, 2)) == [0, 1]
+
+
+async def test_a_queue_with_the_longest_name_has_retries_too(broker):
+    async with broker.open(queues={broker.queue.ljust(200, "x"): {}}) as transport:
+        await transport.send(Note(1))
+        [delivery] = await take(transport, 1)
+        await transport.record_attempts({delivery: 1})
+        await defer(transport, [delivery], 3)
+        assert numbers(await take(transport, 1)) == [1]
 
 
 async def test_a_user_who_may_not_have_retry_queues_is_told_and_keeps_its_counts(broker, caplog):

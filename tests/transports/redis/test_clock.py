@@ -6,8 +6,10 @@ import pytest
 import trio
 
 from nexus_trio.transports.redis.clock import ServerClock
+from tests.conftest import running
 from tests.support.brokers import PLENTY, Note, Redis, take
 from tests.support.redis_server import RedisServer
+from tests.support.servers import Unavailable
 
 HOUR = 3600
 FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
@@ -52,6 +54,8 @@ class SteppingServer(RedisServer):
     """libfaketime adds the offset in a file to its wall clock."""
 
     def __init__(self, folder):
+        if FAKETIME is None:
+            raise Unavailable("libfaketime is missing: apt-get install libfaketime")
         super().__init__(folder, persistent=False)
         self.step(0)
 
@@ -69,10 +73,8 @@ class SteppingServer(RedisServer):
 
 
 @pytest.fixture
-def stepping(redis_server, tmp_path_factory):
-    if FAKETIME is None:
-        pytest.skip("libfaketime is missing: apt-get install libfaketime")
-    with SteppingServer(tmp_path_factory.mktemp("redis")) as server:
+def stepping(tmp_path_factory):
+    with running(SteppingServer, tmp_path_factory) as server:
         yield Redis(server)
 
 

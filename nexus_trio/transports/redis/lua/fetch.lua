@@ -27,9 +27,9 @@ local function message_in(fields)
   return fields[1] == 'message' and fields[2] or field(fields, 'message') or ''
 end
 
-local function deliver(name, fields, entry)
+local function deliver(name, message, fields, entry)
   taken = taken + 1
-  names[taken], messages[taken] = name, message_in(fields)
+  names[taken], messages[taken] = name, message
   local first_id = fields[3] and field(fields, 'first_id')
   if entry and (entry.count >= SUSPECT or entry.crashes > 0 or entry.due > now) then
     local delay = math.max(entry.due - now, 0)
@@ -56,8 +56,9 @@ local function claim(entries)
   local claimed, missed = {}, {}
   for _, entry in ipairs(entries) do
     local key, id = locate(entry.name)
-    if got[key][id] then
-      deliver(entry.name, got[key][id], entry)
+    local fields = got[key][id]
+    if fields then
+      deliver(entry.name, message_in(fields), fields, entry)
       places[entry.name], claimed[#claimed + 1] = entry.place, entry
     else
       local pending = pending_as(entry.name)
@@ -125,7 +126,7 @@ local function take_new()
       end
     end
     reserve(#message)
-    deliver(name, fields)
+    deliver(name, message, fields)
   end
 
   for _, key in ipairs(keys) do
@@ -169,10 +170,25 @@ local function take_followers()
   claim(chosen)
 end
 
+local function position(name)
+  if places[name] then return struct.unpack('>dd', places[name]) end
+  return position_of(name)
+end
+
+local function is_oldest_first()
+  local last_ms, last_number = 0, 0
+  for _, name in ipairs(names) do
+    local ms, number = position(name)
+    if ms < last_ms or ms == last_ms and number < last_number then return false end
+    last_ms, last_number = ms, number
+  end
+  return true
+end
+
 local function sort_oldest_first()
   local ms, number, by_name = {}, {}, {}
   for i, name in ipairs(names) do
-    ms[name], number[name] = struct.unpack('>dd', places[name] or place_of(name))
+    ms[name], number[name] = position(name)
     by_name[name] = messages[i]
   end
   table.sort(names, function(a, b)
@@ -206,7 +222,7 @@ if has_room() then
       if has_room() and wake(now) then take_ready() end
       if has_room() and #firsts > 0 then take_followers() end
     end
-    if next(places) then sort_oldest_first() end
+    if next(places) and not is_oldest_first() then sort_oldest_first() end
   end
   index.close()
 end

@@ -61,9 +61,10 @@ local function ready_member(entry)
   return entry.type .. turn .. entry.name
 end
 
-local function place_of(name)
-  local ms, number = string.match(name, '(%d+)-(%d+)')
-  return struct.pack('>dd', tonumber(ms), tonumber(number))
+-- The two numbers of an entry's id. A place is such a pair, packed so that it sorts as bytes.
+local function position_of(name)
+  local ms, number = string.match(name, '(%d+)%-(%d+)')
+  return tonumber(ms), tonumber(number)
 end
 
 -- Opening and closing

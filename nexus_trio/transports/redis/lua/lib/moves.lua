@@ -65,10 +65,11 @@ local function erase(entries)
   local names, members = names_of(entries), {}
   for _, entry in ipairs(entries) do
     if entry.key ~= '' then members[#members + 1] = line_member(entry) end
+    last_places[entry.key] = nil
   end
-  withdraw(entries, names)
+  -- Most often all were held, and then none is ready or deferred.
+  if call_with('SREM', held, names) ~= #names then withdraw(entries, names) end
   call_with('ZREM', lines, members)
-  call_with('SREM', held, names)
   call_with('HDEL', records, names)
 end
 
@@ -78,7 +79,7 @@ function index.forget(entries)
   advance(entries)
 end
 
--- What the index would hold for a message. `key` is '' if it has none.
+-- What the index would hold for a message. `key` is '' if it has none, and `add` gives it a place.
 function index.describe(name, message)
   local wrapped = string.sub(message, 1, 2) == 's:' and string.find(message, '"', 1, true)
   local ok, json = pcall(cjson.decode, wrapped and string.sub(message, wrapped + 1, -3) or message)
@@ -86,7 +87,7 @@ function index.describe(name, message)
   if type(headers) ~= 'table' then headers = {} end
   local key = headers['X-Nexus-Key'] or headers['X-Nexus-Key-Base64']
   return {
-    name = name, key = key and digest(tostring(key)) or '',
+    name = name, place = '', key = key and digest(tostring(key)) or '',
     type = digest(type(headers.type) == 'string' and headers.type or ''),
     size = #message, count = 1, crashes = 0, due = 0, wakes = 0,
   }
@@ -99,18 +100,17 @@ function index.add(entries)
   index.begin_writing()
   index.forget(stale)
   for _, entry in ipairs(entries) do
-    entry.place = place_of(entry.name)
-    if entry.key ~= '' then
-      local last = index.last_place(entry.key)
-      if last then -- ids from two streams need not be in the order of reading
-        local ms, number = struct.unpack('>dd', entry.place)
-        local last_ms, last_number = struct.unpack('>dd', last)
-        if ms < last_ms or ms == last_ms and number <= last_number then
-          entry.place = struct.pack('>dd', last_ms, last_number + 1)
-        end
+    local ms, number = position_of(entry.name)
+    local last = entry.key ~= '' and index.last_place(entry.key)
+    if last then -- ids from two streams need not be in the order of reading
+      local last_ms, last_number = struct.unpack('>dd', last)
+      if ms < last_ms or ms == last_ms and number <= last_number then
+        ms, number = last_ms, last_number + 1
       end
-      last_places[entry.key] = entry.place
+      entry.joined_behind = true
     end
+    entry.place = struct.pack('>dd', ms, number)
+    last_places[entry.key] = entry.place
   end
   save(entries)
   join_lines(entries)
@@ -161,15 +161,19 @@ function index.hold(entries)
 end
 
 function index.queue(entries)
-  local names, unkeyed = names_of(entries), {}
+  local names, unkeyed, may_be_first = names_of(entries), {}, {}
   assign(entries, HANDED_BACK, 'TIME', 1)
   call_with('SREM', held, names)
   call_with('ZREM', deferred, names)
   for _, entry in ipairs(entries) do
-    if entry.key == '' then unkeyed[#unkeyed + 1] = ready_member(entry) end
+    if entry.key == '' then
+      unkeyed[#unkeyed + 1] = ready_member(entry)
+    elseif not entry.joined_behind then
+      may_be_first[#may_be_first + 1] = entry
+    end
   end
   add_sorted(ready, unkeyed)
-  advance(entries)
+  advance(may_be_first)
 end
 
 -- These stay out of the queue until they wake.

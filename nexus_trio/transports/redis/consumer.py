@@ -19,6 +19,9 @@ logger = logging.getLogger("nexus_trio.transports")
 
 #: Redis serves nobody else during a script, so each deals with this many entries at most.
 BATCH = 2000
+# A fetch that finds only busy keys sets aside this many entries, and the next twice as many.
+# Often an ack is about to free those keys, and an entry that was set aside costs Redis more.
+_FIRST_LOOKAHEAD = 125
 # Of 500 entries each. Closing must not take long, however much is queued.
 _READD_ROUNDS = 40
 
@@ -36,6 +39,7 @@ class Consumer:
         self._returning: asyncio.Task[None] | None = None
         self._guarding: asyncio.Task[None] | None = None
         self._joined = False
+        self._lookahead = _FIRST_LOOKAHEAD
 
     async def get(self, limit: int, max_bytes: int, skip: Sequence[str] = ()) -> list[Delivery]:
         while True:  # acks and renewals have their turns while this looks through a backlog
@@ -103,8 +107,9 @@ class Consumer:
         self, limit: int, max_bytes: int, skip: Sequence[str]
     ) -> tuple[list[Delivery], bool]:
         ids, messages, notes, more = await self._link.run(
-            "fetch", limit, max_bytes, msgspec.json.encode(skip)
+            "fetch", limit, max_bytes, msgspec.json.encode(skip), self._lookahead
         )
+        self._lookahead = min(2 * self._lookahead, BATCH) if more else _FIRST_LOOKAHEAD
         deliveries, unreadable = [], {}
         messages.reverse()  # to let go of each as it is read, since they may be large
         for id in ids.decode().split():

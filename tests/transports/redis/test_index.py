@@ -87,6 +87,20 @@ async def test_a_long_line_leaves_room_in_a_fetch_until_the_rest_has_been_seen(t
     assert numbers(await transport.get(9, PLENTY)) == list(range(1, 10))
 
 
+async def test_a_fetch_looks_further_ahead_only_while_it_finds_nothing(broker, transport):
+    async def set_aside_by_a_fetch():
+        before = broker.call("HLEN", broker.key("records"))
+        assert not await transport.get(10, PLENTY, {"Note"})
+        return broker.call("HLEN", broker.key("records")) - before
+
+    await transport.send_many(notes(8000))
+    steps = [await set_aside_by_a_fetch() for _ in range(6)]
+    assert steps[0] < 300
+    assert all(2000 <= step < 2300 for step in steps[-2:])
+    await take(transport, 1)
+    assert await set_aside_by_a_fetch() == steps[0]
+
+
 async def test_every_one_of_many_types_has_its_turn(transport):
     await transport.publish([Outgoing(b"", {"type": f"T{n}"}) for n in range(300)])
     await transport.release(await take(transport, 300))

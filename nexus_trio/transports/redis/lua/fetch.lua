@@ -2,11 +2,11 @@
 -- Leases what may run now: first what is ready in the index, then new entries, and then those that
 -- are right behind either on a key.
 --
--- Takes a count, a size, and a JSON list of types to skip. Returns the names in one string; the
--- messages; {name, delivery count, crashes, delay, first id} for each that has any of those; and
--- whether it stopped with more to look through.
+-- Takes a count, a size, a JSON list of types to skip, and how far to look for a first key.
+-- Returns the names in one string; the messages; {name, delivery count, crashes, delay, first id}
+-- for each that has any of those; and whether it stopped with more to look through.
 
-local limit, max_bytes = tonumber(args[1]), tonumber(args[2])
+local limit, max_bytes, lookahead = tonumber(args[1]), tonumber(args[2]), tonumber(args[4])
 local skipped, skips = index.type_set(args[3]), args[3] ~= '[]'
 local names, messages, notes, taken = {}, {}, {}, 0
 local room, bytes_left, more, now = limit, max_bytes, false, now_ms()
@@ -107,7 +107,10 @@ end
 local function take_new()
   local new, started, waiting, seen = {}, {}, {}, {}
   local waiting_bytes_left, largest = math.max(max_bytes, BATCH_BYTES), 1
-  local function may_go_on() return #waiting < BATCH and waiting_bytes_left > 0 end
+  -- A fetch that has got a key looks further, since giving up leaves that key's followers behind.
+  local function may_go_on()
+    return #waiting < (firsts[1] and BATCH or lookahead) and waiting_bytes_left > 0
+  end
 
   local function sort_out(name, fields)
     local message = message_in(fields)

@@ -125,8 +125,9 @@ async def due_delays_of_the_key(broker, transport, count):
 
 async def expired_leases(broker, transport, count):
     await transport.send_many(notes(count))
-    await take(transport, count)
-    await broker.lose_leases(transport)
+    for _ in range(count // SLICE_ROWS):
+        await take(transport, SLICE_ROWS)
+    broker.sql("UPDATE nexus_messages SET deadline = deadline - 3600")
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,15 @@ async def test_a_send_stays_behind_the_due_messages_of_its_key(broker):
     assert len({delivery.message_id for delivery in seen}) == count + 5
 
 
+async def test_a_frozen_holder_keeps_nothing_of_a_key_that_was_taken_over(broker):
+    async with broker.open() as frozen, broker.open() as heir:
+        await frozen.send_many(notes(2 * SLICE_ROWS), key="a")
+        held = await take(frozen, 2 * SLICE_ROWS)
+        await broker.lose_leases(frozen)
+        await take(heir, 1)
+        assert len(await frozen.renew(held)) == len(held)
+
+
 async def test_a_worker_does_not_sleep_on_a_due_message_behind_many_that_it_skips(broker):
     async with broker.open() as sender, broker.open() as transport:
         await sender.send_many(notes(3 * SLICE_ROWS), delay=AT_ONCE)

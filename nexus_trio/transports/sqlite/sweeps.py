@@ -66,6 +66,13 @@ def sweep(db: Connection, queue: str, kind: str) -> bool:
         db.execute(f"{HAND_BACK}, place = {place} WHERE {those}", values)
     else:
         db.execute(f"{HAND_BACK}, suspect = 1 WHERE {those}", values)
+        # Leases that end together go together, and are no more than one renewal wrote. Otherwise a
+        # holder that was only frozen could renew the rest of a key whose first row it has lost.
+        db.execute(
+            f"""{HAND_BACK}, suspect = 1 WHERE queue = ? AND state = {LEASED}
+            AND deadline = (SELECT deadline FROM nexus_messages WHERE id = ?)""",
+            (queue, ids[-1]),
+        )
     return more_remain
 
 

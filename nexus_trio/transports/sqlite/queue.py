@@ -24,6 +24,11 @@ from .sweeps import DUE_DELAYS, DUE_RETRIES, EXPIRED_LEASES, HAND_BACK, LEASES_O
 _SENT = "queue, key, type, message_id, sent_at, headers, body"
 _INSERT = f"""INSERT OR FAIL INTO nexus_messages ({_SENT}, state)
     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, {sweeps.state_at_the_back("?1", "?2")})"""
+# One statement for many rows costs less, but SQLite copies them all first.
+_CHUNK_ROWS, _CHUNK_BYTES = 50, 2**16
+_INSERT_CHUNK = f"""INSERT OR FAIL INTO nexus_messages ({_SENT}, state)
+    SELECT *, {sweeps.state_at_the_back("column1", "column2")}
+    FROM (VALUES {", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * _CHUNK_ROWS)})"""
 _INSERT_DELAYED = f"INSERT OR FAIL INTO nexus_delays ({_SENT}, due) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _DEFER = f"UPDATE OR FAIL nexus_messages AS this SET lease = {NO_LEASE}, state = {DEFERRED}"
 _KEEP = "UPDATE OR FAIL nexus_messages AS this SET renewed = renewed"
@@ -55,7 +60,8 @@ class Queue:
                 db.executemany(_INSERT_DELAYED, ((*row, due) for row in self._rows(batch)))
             else:
                 sweeps.let_a_few_delays_in(db, self.name)
-                db.executemany(_INSERT, self._rows(batch))
+                for start in range(0, len(batch), _CHUNK_ROWS):
+                    self._append(db, batch[start : start + _CHUNK_ROWS])
 
     def take(
         self, db: Connection, limit: int, max_bytes: int, skip: Collection[str]
@@ -160,6 +166,12 @@ class Queue:
             sweeps.moment(self.name),
         ).fetchall()
         return TransportStatistics(free + lapsed, later, leased - lapsed, failed)
+
+    def _append(self, db: Connection, chunk: Sequence[Outgoing]) -> None:
+        if len(chunk) == _CHUNK_ROWS and sum(len(m.body or b"") for m in chunk) <= _CHUNK_BYTES:
+            db.execute(_INSERT_CHUNK, list(itertools.chain.from_iterable(self._rows(chunk))))
+        else:
+            db.executemany(_INSERT, self._rows(chunk))
 
     def _rows(self, batch: Sequence[Outgoing]) -> Iterator[tuple[Any, ...]]:
         for message in batch:

@@ -1,7 +1,7 @@
 """Reading rows as deliveries."""
 
-import functools
 from sqlite3 import Connection
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,7 @@ class Reader:
         self.db = db
         self._deliveries: list[Delivery] = []
         self._lease = self._bytes_left = 0
-        self._read_headers = functools.cache(read_headers)  # most rows repeat them
+        self._headers: dict[bytes, dict[str, Any]] = {}  # most rows repeat them
         db.create_function("nexus_read_row", 7, self._read_row)
 
     def read(self, groups: list[list[int]], max_bytes: int, lease: int) -> list[Delivery]:
@@ -42,7 +42,7 @@ class Reader:
             return self._deliveries
         finally:
             self._deliveries = []
-            self._read_headers.cache_clear()
+            self._headers.clear()
 
     def _read_row(
         self,
@@ -59,10 +59,11 @@ class Reader:
         if size >= LARGE_BLOCK:
             return_large_blocks()
         message_id = name.decode("utf-8", "replace") if name else None
+        if (decoded := self._headers.get(headers)) is None:
+            decoded = self._headers[headers] = read_headers(headers)
         delivery = Delivery(
-            id, body, self._read_headers(headers), key, 0, False, self._lease, False,
-            message_id, sent_at, size,
-        )  # fmt: skip
+            id, body, decoded, key, 0, False, self._lease, False, message_id, sent_at, size
+        )
         if past:
             delivery.attempts, suspect, delivery.crashes, delivery.delay = msgspec.json.decode(past)
             delivery.suspect = bool(suspect)

@@ -39,6 +39,26 @@ async def test_a_send_stays_behind_the_due_messages_of_its_key(broker):
     assert len({delivery.message_id for delivery in seen}) == count + 5
 
 
+async def test_a_large_send_keeps_each_keys_order_behind_due_messages(broker):
+    keys = [b"due", b"fresh", None]
+    batch = [Outgoing(b"%d" % n, {"type": "Note"}, keys[n % 3]) for n in range(170)]
+    batch[70].body += b" " * 100_000
+    async with broker.open() as transport:
+        await transport.publish([Outgoing(b"-1", {}, b"due")] * 60, delay=AT_ONCE)
+        await trio.sleep(0.002)  # SQLite's own clock counts whole milliseconds
+        await transport.publish(batch)
+        assert broker.sql("SELECT key FROM nexus_messages WHERE state = 2 AND key NOT NULL") == [
+            (b"fresh",)
+        ]
+        seen = []
+        while taken := await transport.get(1000, PLENTY):
+            await transport.ack(taken)
+            seen += taken
+    for key in keys:
+        sent = [b"-1"] * 60 * (key == b"due") + [m.body for m in batch if m.key == key]
+        assert [d.body for d in seen if d.key == key] == sent
+
+
 async def test_a_frozen_holder_keeps_nothing_of_a_key_that_was_taken_over(broker):
     async with broker.open() as frozen, broker.open() as heir:
         await frozen.send_many(notes(2 * SLICE_ROWS), key="a")

@@ -94,6 +94,15 @@ async def steps_beside(folder, crowd, count):
     return totals
 
 
+async def backlogs_after_analyze(broker, transport, count):
+    """An application that shares the file may run ANALYZE while the queue is nearly empty."""
+    await transport.send_many(notes(3), key=lambda note: note.number)
+    await transport._database.call(lambda db: db.execute("ANALYZE").fetchall())
+    await transport.ack(await take(transport, 3))
+    await waiting_retries(broker, transport, count)
+    await transport.send_many(notes(count), key="b")
+
+
 async def two_types(broker, transport, count):
     await transport.publish([Outgoing(b"", {"type": name}) for name in ("Note", "Other")] * count)
 
@@ -133,6 +142,7 @@ async def expired_leases(broker, transport, count):
 @pytest.mark.parametrize(
     "crowd",
     [
+        backlogs_after_analyze,
         two_types,
         skipped_backlog,
         waiting_retries,

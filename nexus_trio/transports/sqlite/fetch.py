@@ -21,8 +21,9 @@ _READY_TYPES = f"""
         SELECT (SELECT min(type) FROM {_READY_BY_TYPE} AND type > name)
         FROM types WHERE name IS NOT NULL
     ) SELECT name FROM types"""
-# CROSS JOIN fixes the order in which tables are read.
-_HEADS = "json_each(:heads) CROSS JOIN nexus_messages AS head ON head.id = value"
+# CROSS JOIN fixes the order in which tables are read. After an ANALYZE of a nearly empty queue,
+# SQLite would walk a whole index for each head, were it not for NOT INDEXED.
+_HEADS = "json_each(:heads) CROSS JOIN nexus_messages AS head NOT INDEXED ON head.id = value"
 # Up to :share rows behind each head.
 _FOLLOWERS = f"""{_HEADS} CROSS JOIN nexus_messages AS follower ON follower.id IN (
     SELECT id FROM nexus_messages

@@ -28,7 +28,9 @@ EXPIRED_LEASES = f"{_LEASED} AND deadline <= :uptime"
 # The uptime starts again at each boot. An earlier boot's lease either seems to begin in the
 # future, or ends within its length. The second allows for a renewal since the clock was read.
 LEASES_OF_AN_EARLIER_BOOT = f"{_LEASED} AND deadline > :uptime AND renewed > :uptime + 1"
-DUE_RETRIES = f"nexus_messages WHERE queue = :queue AND state = {DEFERRED} AND due <= :now"
+# After an ANALYZE of a nearly empty queue, SQLite would choose to read every waiting retry.
+DUE_RETRIES = f"""nexus_messages INDEXED BY nexus_messages_deferred
+    WHERE queue = :queue AND state = {DEFERRED} AND due <= :now"""
 DUE_DELAYS = "nexus_delays WHERE queue = :queue AND due <= :now"
 
 

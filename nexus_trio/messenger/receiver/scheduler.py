@@ -670,6 +670,8 @@ class Scheduler(Source[Job]):
                 unrouted = self._count_finished(intake, jobs)
                 self.processed += len(jobs) - unrouted
             self.parked += intake.report_settled(request, jobs, lost, unrouted)
+        if not intake.jobs:
+            intake.supply.holds_nothing()
         # A successor may now begin a batch, which only another empty fetch would flush.
         if self.flush_when_dry or (intake.supply.outdated and not intake.jobs):
             intake.supply.look_again()

@@ -1,5 +1,7 @@
 """What a receiver knows of its broker's queue, between one round of fetches and the next."""
 
+import math
+
 import trio
 
 from .rules.window import Fetch
@@ -39,6 +41,10 @@ class Supply:
         """News of a skipped type would not end the wait, so room for it must."""
         if self._skips:
             self.look_again()
+
+    def holds_nothing(self) -> None:
+        """The wait for news need not end for a review, since there is nothing to review."""
+        self.idle_wait.deadline = math.inf
 
     def look_again(self) -> None:
         self.idle_wait.cancel()

@@ -3,7 +3,7 @@
 import pytest
 import trio.testing
 
-from tests.support.brokers import BROKERS, Rabbit
+from tests.support.brokers import BROKERS
 
 
 @pytest.fixture(params=BROKERS, ids=lambda kind: kind.__name__.lower())
@@ -17,9 +17,7 @@ def clock(kind):
 
 
 @pytest.fixture
-def broker(kind, request, monkeypatch):
-    if kind is Rabbit:  # as on queues that have been used before; new ones have their own tests
-        monkeypatch.setattr("nexus_trio.transports.amqp.quorum.SAVE_SECONDS", 0)
+def broker(kind, request):
     return kind(request.getfixturevalue(kind.fixture))
 
 

@@ -18,7 +18,7 @@ from nexus_trio import (
     TransportError,
     Worker,
 )
-from tests.support.brokers import PATIENCE, assert_counts, needs
+from tests.support.brokers import PATIENCE, Rabbit, assert_counts, needs
 from tests.support.flaky import CALLS
 from tests.support.messages import Order, Refund, orders
 from tests.support.workers import send
@@ -117,7 +117,7 @@ async def assert_blocked(life, caplog, *words):
 @pytest.mark.parametrize("end", ["recycle", "crash"])
 async def test_a_retry_keeps_its_time_and_its_attempts_across_restarts(clock, broker, end):
     """Two of the four messages have a key, and two ask for their wait with `RetryAfter`."""
-    wait = 100 if broker.virtual_time else 5
+    wait = 100 if broker.virtual_time else 6
     failed_at, retried = {}, {}
 
     async def work(order: Order, ctx: HandlerContext):
@@ -133,7 +133,8 @@ async def test_a_retry_keeps_its_time_and_its_attempts_across_restarts(clock, br
     async with life().running() as first:
         await until(lambda: len(failed_at) == 4)
         if end == "crash":
-            await trio.sleep(0.5)  # a wait is stored just after the failure, by the batch
+            # A wait is stored just after the failure, or on RabbitMQ once its new queue is safe.
+            await trio.sleep(3 if isinstance(broker, Rabbit) else 0.5)
             first.kill()
     for _ in range(2):
         async with life().running():

@@ -24,8 +24,12 @@ _ACCEPTED = EnqueueResult.ACCEPTED  # looking a member up costs more than a glob
 class Tracked:
     """A message from a source. The actor sees only `message`."""
 
-    __slots__ = ("context", "message", "source")
+    __slots__ = ()
 
+    message: Any
+    source: Source[Any]
+    #: The trace context to handle the message in.
+    context: Context | None
     #: Whether the source keeps the message. If not, one that is not handled is a dead letter.
     kept = False
     #: Whether the source limits how often it can fail, so that it uses up none of the restarts.
@@ -33,10 +37,13 @@ class Tracked:
     #: If set, it shares a batch only with messages that have the same, and with no more than that.
     max_batch: int | None = None
 
+
+class PlainTracked(Tracked):
+    __slots__ = ("context", "message", "source")
+
     def __init__(self, message: Any, source: Source[Any], context: Context | None = None) -> None:
         self.message = message
         self.source = source
-        #: The trace context to handle the message in.
         self.context = context
 
 

@@ -6,10 +6,10 @@ import trio
 
 from .._util.errors import describe
 from .errors import AskError
-from .inbox import Inbox, Source, Tracked
+from .inbox import Inbox, PlainTracked, Source
 
 
-class Question(Tracked):
+class Question(PlainTracked):
     __slots__ = ("_answer", "_done", "_error", "failures_limited", "path")
 
     def __init__(self, message: Any, path: str, *, failures_limited: bool) -> None:

@@ -1,7 +1,9 @@
 """Transports, behaviors and clocks that do not act as the built-in ones do."""
 
+import gc
 import math
 import time
+import weakref
 
 import pytest
 import trio
@@ -11,6 +13,7 @@ from nexus_trio import (
     ConfigurationError,
     LifecycleThresholds,
     LifecycleWatchdog,
+    Mailbox,
     MapMessageRouter,
     ReceiverActor,
     RetryAfter,
@@ -186,3 +189,34 @@ async def test_headers_count_against_the_cap_on_bytes(autojump_clock, queue):
         for _ in range(20):
             await trio.sleep(0.2)
             assert 0 < rig.held <= 64 * 2**20 // 60_000 + 1
+
+
+@pytest.mark.parametrize("trouble", ["refused", "no acks", "retries", "in the mailbox"])
+async def test_a_receiver_that_is_cancelled_keeps_no_message_alive(autojump_clock, queue, trouble):
+    """The collector does not see jobs, so one that is left in a cycle would stay for good."""
+    seen, decode = [], queue.serializer.decode
+
+    def watched(body, headers):
+        seen.append(weakref.ref(message := decode(body, headers)))
+        return message
+
+    async def run():
+        with trio.move_on_after(0.7):
+            async with open_rig(queue, traced=False, basic=True) as rig:
+                rig.broker.fail("ack"), rig.broker.fail("release")
+                handle = {"no acks": None, "retries": always(RetryAfter(60))}
+                target = rig.actor(
+                    handle.get(trouble, taking(0.05)),
+                    mailbox=Mailbox(1 if trouble == "refused" else 99),
+                )
+                if trouble != "no acks":
+                    rig.broker.fail("ack", 0)
+                rig.receive(target)
+                await trio.sleep_forever()
+
+    queue.serializer.decode = watched
+    await queue.send_many(orders(100))
+    await run()
+    gc.collect()
+    assert seen
+    assert [reference() for reference in seen] == [None] * len(seen)

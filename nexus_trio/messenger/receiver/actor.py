@@ -123,6 +123,8 @@ class _Settling:
         finally:
             intake.telemetry.finish(intake.path, unsettled=len(intake.jobs))
             self._scheduler.leave(intake)
+            for outbox in self._outboxes:
+                outbox.items.clear()
 
     def finish(self) -> None:
         """Have `run` return once all is settled, or when the time for that is up."""

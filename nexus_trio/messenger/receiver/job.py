@@ -4,7 +4,9 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import msgspec
 import trio
+from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanContext
 
 from ...actors.hands import current_hand
@@ -16,44 +18,41 @@ from .rules.stages import DONE, WAITING
 from .rules.window import Pool
 from .targets import Destination
 
-_NOT_DECODED: Any = object()
+_NOT_YET: Any = object()
 
 
-class Job(Tracked):
-    """A record. Only the scheduler changes its stage."""
+class Job(Tracked, msgspec.Struct, eq=False, gc=False):
+    """A record. Only the scheduler changes its stage.
 
-    __slots__ = (
-        "blockers", "delivery", "destination", "history", "intake_number", "keys", "max_batch",
-        "pool", "route_key", "span", "stage", "unsampled_ids",
-    )  # fmt: skip
+    The garbage collector does not see it, which saves a tenth of a message's cost. So a job that
+    is done must be left in no container, or it would never be freed.
+    """
+
+    source: Source[Any]
+    #: Of the receiver that fetched it.
+    intake_number: int
+    delivery: Delivery
+    message: Any = _NOT_YET
+    destination: Destination = _NOT_YET
+    pool: Pool = _NOT_YET
+    stage: int = DONE  # until it is admitted
+    #: What it waits for: each lane in which it is not first, its retry, its turn as a suspect.
+    blockers: int = 0
+    #: Of the lanes that it is in: that of the broker's key, that of the route's, or both.
+    keys: tuple[Hashable, ...] = ()
+    route_key: Hashable = None
+    max_batch: int | None = None
+    context: Context | None = None
+    span: Span | None = None
+    unsampled_ids: SpanContext | None = None
+    history: "History | None" = None
 
     kept = True
     failures_limited = True
 
-    destination: Destination
-    pool: Pool
-    unsampled_ids: SpanContext
-
-    def __init__(self, source: Source[Any], intake_number: int, delivery: Delivery) -> None:
-        self.message = _NOT_DECODED
-        self.source = source
-        self.context = None
-        self.max_batch = None
-        #: Of the receiver that fetched it.
-        self.intake_number = intake_number
-        self.delivery = delivery
-        self.stage: int = DONE  # until it is admitted
-        #: What it waits for: each lane in which it is not first, its retry, its turn as a suspect.
-        self.blockers = 0
-        #: Of the lanes that it is in: that of the broker's key, that of the route's, or both.
-        self.keys: tuple[Hashable, ...] = ()
-        self.route_key: Hashable = None
-        self.span: Span | None = None
-        self.history: History | None = None
-
     @property
     def is_decoded(self) -> bool:
-        return self.message is not _NOT_DECODED
+        return self.message is not _NOT_YET
 
     @property
     def envelope(self) -> Envelope:

@@ -83,8 +83,7 @@ class _UnsampledRoot(_Unsampled):
 
     def get_span_context(self) -> trace.SpanContext:
         for job in jobs_in_hand()[:1]:
-            if not hasattr(job, "unsampled_ids"):
-                job.unsampled_ids = _make_ids({})
+            job.unsampled_ids = job.unsampled_ids or _make_ids({})
             return job.unsampled_ids
         return _make_ids({})
 

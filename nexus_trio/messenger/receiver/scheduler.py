@@ -71,7 +71,11 @@ class Scheduler(Source[Job]):
         self._now = trio.current_time
 
     def _move(self, job: Job, stage: int) -> None:
-        """Every count of messages follows from this, and from `_move_all`."""
+        """Every count of messages follows from this step.
+
+        A call costs as much as the step, so the three that every message takes are written out: in
+        `_advance`, `start` and `handled`.
+        """
         counts = job.pool.counts
         counts[job.stage] -= 1
         counts[stage] += 1
@@ -121,6 +125,8 @@ class Scheduler(Source[Job]):
     def leave(self, intake: Intake) -> None:
         """What the receiver could not settle must not hold the others up."""
         self._forget(intake, list(intake.jobs))
+        for adapter in intake.refusing:
+            adapter.backlog.clear()
         del self.intakes[intake.number]
         self._moved_on()
 
@@ -256,7 +262,10 @@ class Scheduler(Source[Job]):
                     held_back, budget = self._give_turns(), self.budget
                 else:
                     budget -= 1
-                    self._move(job, OFFERED)
+                    counts = job.pool.counts
+                    counts[READY] -= 1
+                    counts[OFFERED] += 1
+                    job.stage = OFFERED
                     adapter = job.destination.adapter
                     if adapter.backlog:
                         adapter.backlog.append(job)
@@ -402,7 +411,13 @@ class Scheduler(Source[Job]):
         elif self._now() >= leases.ends or time.time() >= leases.ends_by_wall:
             self._pause(item)
             leases.renew_now()
-        elif self._ranked and item.stage == OFFERED and self._is_outranked(item):
+        elif not self._ranked:
+            counts = item.pool.counts
+            counts[item.stage] -= 1
+            counts[RUNNING] += 1
+            item.stage = RUNNING
+            return True
+        elif item.stage == OFFERED and self._is_outranked(item):
             self._pause(item)
         else:
             self._move(item, RUNNING)
@@ -447,7 +462,10 @@ class Scheduler(Source[Job]):
         if item.stage > RUNNING:  # its receiver has ended
             return
         intake = self.intakes[item.intake_number]
-        self._move(item, ACKING)
+        counts = item.pool.counts
+        counts[item.stage] -= 1
+        counts[ACKING] += 1
+        item.stage = ACKING
         if item.pool is intake.targets.unrouted:
             intake.telemetry.close_span(item, "dead_lettered")
         else:
@@ -664,11 +682,12 @@ class Scheduler(Source[Job]):
                 if self.isolation.has_turn(job) and not job.ensure_history().counted_ahead:
                     self.isolation.end_turn(job)
         else:
-            self._forget(intake, jobs)
-            unrouted = 0
-            if request is Request.ACK or request is Request.PARK:
-                unrouted = self._count_finished(intake, jobs)
-                self.processed += len(jobs) - unrouted
+            finished = request is Request.ACK or request is Request.PARK
+            before = intake.targets.unrouted.finished
+            self._forget(intake, jobs, finished=finished)
+            unrouted = intake.targets.unrouted.finished - before
+            self.processed += len(jobs) - unrouted if finished else 0
+            intake.window.measure(self._now())
             self.parked += intake.report_settled(request, jobs, lost, unrouted)
         if not intake.jobs:
             intake.supply.holds_nothing()
@@ -677,19 +696,12 @@ class Scheduler(Source[Job]):
             intake.supply.look_again()
         self._moved_on()
 
-    def _count_finished(self, intake: Intake, jobs: list[Job]) -> int:
-        """Returns how many of them had no route."""
-        before = intake.targets.unrouted.finished
-        for job in jobs:
-            job.pool.finished += 1
-        intake.window.measure(self._now())
-        return intake.targets.unrouted.finished - before
-
-    def _forget(self, intake: Intake, jobs: list[Job]) -> None:
+    def _forget(self, intake: Intake, jobs: list[Job], *, finished: bool = False) -> None:
         held, size, keyed = intake.jobs, 0, False
         self._move_all(intake, jobs, DONE)
         for job in jobs:
             del held[job]
+            job.pool.finished += finished
             size += job.delivery.size
             if job.delivery.key is not None:  # the broker may have kept its successor from us
                 keyed = True

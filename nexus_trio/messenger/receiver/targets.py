@@ -8,7 +8,7 @@ import attrs
 import trio
 from opentelemetry.context import attach, detach
 
-from ...actors.inbox import Inbox, Source, Tracked
+from ...actors.inbox import Inbox, PlainTracked, Source, Tracked
 from ...actors.mailbox import EnqueueResult
 from ...actors.ref import ActorRef, inbox_of
 from ..envelope import Delivery, Envelope
@@ -60,7 +60,7 @@ class _AckOnAccept(Adapter):
             if self.inbox is None:
                 result = EnqueueResult(self.target.offer(item.message))
             else:  # from the mailbox on, it is a local message
-                result = self.inbox.deliver(Tracked(item.message, _NO_SOURCE, item.context))
+                result = self.inbox.deliver(PlainTracked(item.message, _NO_SOURCE, item.context))
         except Exception as error:
             item.source.failed(item, error, 1)
             return _ACCEPTED

@@ -100,7 +100,8 @@ class Consumer:
                 self._returning = asyncio.create_task(self._return_strays_soon())
                 raise
             self._unsure = False
-            self._held.update({delivery.id: delivery for delivery in deliveries})
+            for delivery in deliveries:
+                self._held[delivery.id] = delivery
             return deliveries, more
 
     async def _fetch(

@@ -77,9 +77,9 @@ def decode(id: str, raw: bytes) -> Delivery:
         ) from None
     if origin is not None:
         message_id, sent_at = origin
-    return Delivery(
-        id, None if TOMBSTONE in headers else body, headers, key,
-        message_id=message_id, sent_at=sent_at or time_of(id), size=size,
+    return Delivery(  # by position, which is twice as fast
+        id, None if TOMBSTONE in headers else body, headers, key, 0, False, None, False,
+        message_id, sent_at or time_of(id), size,
     )  # fmt: skip
 
 

@@ -27,9 +27,10 @@ from .messenger.receiver.config import AckPolicy, ReceiverActorConfig, Unroutabl
 from .messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from .messenger.retry import RetryAfter, RetryPolicy, UnrecoverableError
 from .messenger.routing import BackpressureCapable, MapMessageRouter, MessageRouter, Route
-from .messenger.serializer import JsonSerializer, Serializer, message_type
+from .messenger.serializer import JsonSerializer, Serializer
 from .messenger.tracing import TraceContextStamp
 from .messenger.transport import Abilities, Receiver, Transport, TransportStatistics
+from .messenger.type_names import message_type
 from .transports.memory import MemoryBroker
 from .transports.opening import open_transport
 from .worker.context import HandlerContext

@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from opentelemetry import metrics, trace
 
 from .._util.errors import describe
+from .._util.logs import Logger
 from .._util.otel import get_meter, get_tracer
 from .._util.throttle import ThrottledLog
 from .events import EventListener
 
-logger = logging.getLogger("nexus_trio.actors")
+logger = Logger("nexus_trio.actors")
 
 #: Gets every event, and also the finer ones that only the test kit wants.
 Observer = Callable[[object], None]

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from .._util.errors import ConfigurationError, bare, describe
+from .._util.logs import duration
 from .cell import Cell, current_cell
 from .events import ActorFailed, ActorRestarted, ActorStarted, ActorStopped
 from .hands import current_hand
@@ -141,7 +142,7 @@ class _Restarts:
         cell.escalating = None
         over = cancelled or directive is Directive.STOP or cell.has_nothing_left
         if over or not failures_limited:  # a source that limits failures logs them itself
-            sequel = "it stops" if over else f"it restarts in {wait:.2g} s"
+            sequel = "it stops" if over else f"it restarts in {duration(wait)}"
             cell.reporter.failure_log.log(
                 logging.ERROR, "%s failed, and %s: %s", path, sequel, describe(error), error=error
             )

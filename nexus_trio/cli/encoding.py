@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from .._util.errors import ConfigurationError, describe
 from ..messenger.errors import MessageError
 from ..messenger.serializer import JsonSerializer
+from ..messenger.type_names import class_of, type_name
 from ..worker.endpoint import Endpoint
 from ..worker.worker import Worker
 
@@ -52,7 +53,8 @@ class Encoder:
 
 
 def _known_types(worker: Worker, endpoint: Endpoint) -> dict[str, type]:
-    handled = JsonSerializer(*worker.types, default=endpoint.default).types
+    handled = {type_name(class_of(each)): each for each in worker.annotations}
+    handled |= JsonSerializer(default=endpoint.default).types
     own = endpoint.serializer
     if not isinstance(own, JsonSerializer):
         return handled

@@ -13,6 +13,8 @@ from .output import printable_lines
 
 # These log every retry while their broker is away. The transports say the same, once.
 _CLIENTS = ("aiokafka", "aiormq")
+#: What a line about one message carries.
+_FIELDS = ("message_id", "message_type", "handler")
 
 
 class PlainFormatter(logging.Formatter):
@@ -44,6 +46,7 @@ class JsonFormatter(logging.Formatter):
             "pid": record.process,
             "message": record.getMessage(),
         }
+        fields |= {name: v for name in _FIELDS if isinstance(v := getattr(record, name, None), str)}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         if record.stack_info:
@@ -55,28 +58,43 @@ class JsonFormatter(logging.Formatter):
 
 @contextmanager
 def default_logging(
-    *, quiet: bool = False, as_json: bool = False, with_pid: bool = False
+    *, quiet: bool = False, as_json: bool = False, with_pid: bool = False, for_now: bool = False
 ) -> Iterator[None]:
-    """Show the records that the user's set-up has no handler for. Enter it after their import."""
+    """Show the records that the user's set-up has no handler for. Enter it after their import.
+
+    `for_now` leaves the root logger without a handler, or `basicConfig` would do nothing.
+    """
     root, ours = logging.getLogger(), logging.getLogger("nexus_trio")
     with ExitStack() as undo:
-        if not root.handlers:
+        if all(isinstance(each, logging.NullHandler) for each in root.handlers):
             handler = logging.StreamHandler()
             handler.setFormatter(JsonFormatter() if as_json else PlainFormatter(with_pid))
             handler.addFilter(_has_no_other_handler)
-            root.addHandler(handler)
-            undo.callback(root.removeHandler, handler)
-            if as_json:
+            if for_now and not root.handlers:
+                undo.callback(setattr, logging, "lastResort", logging.lastResort)
+                logging.lastResort = handler
+            else:
+                root.addHandler(handler)
+                undo.callback(root.removeHandler, handler)
+            if as_json and not for_now:  # it adds a handler that would hide the last resort
                 logging.captureWarnings(True)
                 undo.callback(logging.captureWarnings, False)
             if not quiet and ours.level == logging.NOTSET and root.level == logging.WARNING:
-                ours.setLevel(logging.INFO)
-                undo.callback(ours.setLevel, logging.NOTSET)
+                undo.enter_context(_level(ours, logging.INFO))
             for client in map(logging.getLogger, _CLIENTS):
                 if client.level == logging.NOTSET:
-                    client.setLevel(logging.CRITICAL)
-                    undo.callback(client.setLevel, logging.NOTSET)
+                    undo.enter_context(_level(client, logging.CRITICAL))
         yield
+
+
+@contextmanager
+def _level(logger: logging.Logger, level: int) -> Iterator[None]:
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        if logger.level == level:  # or the user has set one of their own meanwhile
+            logger.setLevel(logging.NOTSET)
 
 
 def _has_no_other_handler(record: logging.LogRecord) -> bool:

@@ -1,5 +1,6 @@
 """Standard output and error while a worker runs: prints, logs and one live line below them."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,10 @@ class Screen:
 
     def __init__(self, terminal: TextIO) -> None:
         self.terminal = terminal
+        self._begin()
+        os.register_at_fork(after_in_child=self._begin)  # another thread may have had the lock
+
+    def _begin(self) -> None:
         self._lock = threading.RLock()  # the user's threads print too
         self._line = ""
         self._drawn = False

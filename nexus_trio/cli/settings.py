@@ -56,8 +56,9 @@ class Settings:
         plain = self.processes is None and self.log_format == "plain"
         return plain and self.symfony.ansi and not self.symfony.quiet
 
-    def logging(self) -> AbstractContextManager[None]:
+    def logging(self, *, for_now: bool = False) -> AbstractContextManager[None]:
         return default_logging(
+            for_now=for_now,
             quiet=self.symfony.quiet,
             as_json=self.log_format == "json",
             with_pid=self.processes is not None,

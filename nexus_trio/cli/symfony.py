@@ -1,6 +1,5 @@
 """The flags of Symfony's `messenger:consume` and `bin/console` that `consume` also takes."""
 
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -10,12 +9,13 @@ import attrs
 import click
 
 from .._util.errors import ConfigurationError
+from .._util.logs import Logger
 from ..transports.opening import parse_dsn
 from ..worker.endpoint import choose_endpoint
 from ..worker.worker import Worker
 from .options import COUNT, SECONDS_OR_ZERO, TEXT
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 F = TypeVar("F", bound=Callable[..., Any])
 

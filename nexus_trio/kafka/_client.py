@@ -1,7 +1,6 @@
 """What the three clients share: an aiokafka object on the bridge, its start and its stop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
@@ -10,11 +9,12 @@ import trio
 from aiokafka.conn import create_conn
 
 from .._bridge.bridge import Bridge
+from .._util.logs import Logger
 from ._callbacks import TokenProviderInTrio
 from ._connections import aborting_sockets, keep_passwords_out_of_the_log, network_of
 from .errors import KafkaConnectionError, KafkaError
 
-log = logging.getLogger("nexus_trio.kafka")
+log = Logger("nexus_trio.kafka")
 
 _LOGIN_OPTIONS = ("ssl_context", "security_protocol", "sasl_")
 

@@ -1,6 +1,5 @@
 """aiokafka's consumer, on Trio."""
 
-import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from ssl import SSLContext
@@ -8,6 +7,7 @@ from typing import Any, Self, cast
 
 import aiokafka
 
+from .._util.logs import Logger
 from ._backlog import Partitions, PrefetchingConsumer, Record
 from ._callbacks import ListenerInTrio, TrioCaller
 from ._client import Client
@@ -17,7 +17,7 @@ from .coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from .errors import ConsumerStoppedError, IllegalOperation, RecordTooLargeError
 from .structs import ConsumerRecord, OffsetAndMetadata, OffsetAndTimestamp, TopicPartition
 
-log = logging.getLogger("nexus_trio.kafka")
+log = Logger("nexus_trio.kafka")
 
 Offsets = Mapping[TopicPartition, int | tuple[int, str] | OffsetAndMetadata]
 

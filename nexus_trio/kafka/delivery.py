@@ -1,16 +1,16 @@
 """The future that `send` returns."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Generator
 from typing import Any
 
 import trio
 
 from .._bridge.bridge import Bridge
+from .._util.logs import Logger
 from .structs import RecordMetadata
 
-log = logging.getLogger("nexus_trio.kafka")
+log = Logger("nexus_trio.kafka")
 
 
 class Delivery:

@@ -9,6 +9,7 @@ import trio
 
 from .._util.checks import require, require_instance, require_positive
 from .._util.errors import describe
+from .._util.logs import Logger
 from .._util.throttle import ThrottledLog
 from ..actors.ref import inbox_of
 from ..actors.reporting import measures_every
@@ -16,7 +17,7 @@ from ..actors.system import ActorContext, ActorSystem
 from .memory import resident_memory
 from .thresholds import LifecycleThresholds
 
-logger = logging.getLogger("nexus_trio.lifecycle")
+logger = Logger("nexus_trio.lifecycle")
 
 
 @attrs.frozen

@@ -1,5 +1,6 @@
 """A message on its way out, as the broker returns it, and as a router sees it."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,7 +93,7 @@ class Envelope:
 
     @property
     def headers(self) -> Mapping[str, Any]:
-        return dict(self.delivery.headers)  # a copy, since messages may share theirs
+        return copy.deepcopy(dict(self.delivery.headers))  # other messages and attempts share them
 
     @property
     def key(self) -> str | bytes | None:
@@ -115,23 +116,26 @@ class Envelope:
                 return stamps[-1]
         return None
 
-    # What Nexus's own producers add.
+    # What Nexus's own producers add. AMQP has properties for the first two.
 
     @property
     def correlation_id(self) -> str | None:
-        return self.headers.get("X-Nexus-Correlation-Id")
+        return self._text("X-Nexus-Correlation-Id") or self._text("amqp.correlation_id")
 
     @property
     def reply_to(self) -> str | None:
-        return self.headers.get("X-Nexus-Reply-To")
+        return self._text("X-Nexus-Reply-To") or self._text("amqp.reply_to")
 
     @property
     def source_path(self) -> str | None:
-        return self.headers.get("X-Nexus-Source-Path")
+        return self._text("X-Nexus-Source-Path")
 
     @property
     def target_path(self) -> str | None:
-        return self.headers.get("X-Nexus-Target-Path")
+        return self._text("X-Nexus-Target-Path")
+
+    def _text(self, header: str) -> str | None:
+        return self.delivery.headers.get(header)
 
 
 def text_or_bytes(raw: bytes | None) -> str | bytes | None:

@@ -11,6 +11,10 @@ class MessageError(NexusError, ValueError):
     """A message cannot be encoded or decoded, or is too large."""
 
 
+class TooLargeError(MessageError):
+    """A body is over the transport's `max_message_size`."""
+
+
 class UnknownTypeError(MessageError):
     """The serializer was not given a type of this name, so the message is unroutable."""
 

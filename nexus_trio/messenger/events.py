@@ -4,6 +4,8 @@ from typing import Any
 
 import attrs
 
+from .envelope import Envelope
+
 
 @attrs.frozen
 class MessageConsumed:
@@ -35,6 +37,12 @@ class MessageRetried:
     error: BaseException
     attempts: int
     delay: float
+    envelope: Envelope | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def exception(self) -> BaseException:
+        """`error`, under the name that `MessageParked` has for it."""
+        return self.error
 
 
 @attrs.frozen
@@ -44,3 +52,6 @@ class MessageParked:
     message: Any
     error: str
     attempts: int
+    #: `None` if the process died instead of raising.
+    exception: BaseException | None = attrs.field(default=None, eq=False, repr=False)
+    envelope: Envelope | None = attrs.field(default=None, eq=False, repr=False)

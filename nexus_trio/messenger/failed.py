@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import attrs
 
-from .._util.errors import describe
+from .._util.errors import describe, presentable
 from .envelope import Delivery
 
 TRACEBACK_LIMIT = 4000
@@ -27,7 +27,7 @@ class Failure:
     @classmethod
     def from_error(cls, delivery: Delivery, error: BaseException) -> Self:
         # Cut each line first, or one huge message would push all the frames out.
-        lines = "".join(traceback.format_exception(error, limit=-20)).splitlines()
+        lines = "".join(traceback.format_exception(presentable(error), limit=-20)).splitlines()
         text = "\n".join(line[:300] for line in lines)[-TRACEBACK_LIMIT:]
         return cls(delivery, describe(error), text.encode(errors="backslashreplace").decode())
 

@@ -1,11 +1,8 @@
 """Pydantic models as messages. They are known by their methods, so pydantic is never imported."""
 
-from collections.abc import Callable
 from typing import Any
 
 from .._util.errors import ConfigurationError
-from .errors import MessageError
-from .symfony import refuse_php_format
 
 
 def is_model(cls: type) -> bool:
@@ -34,21 +31,14 @@ def require_round_trip(cls: Any) -> None:
 
 
 def encode_model(model: Any) -> bytes:
-    text: str = model.model_dump_json(by_alias=True, round_trip=True)
+    # A value of the wrong type is refused when it is read back, with its field's name.
+    text: str = model.model_dump_json(by_alias=True, round_trip=True, warnings=False)
     return text.encode()
 
 
-def model_decoder(cls: Any) -> Callable[[bytes], Any]:
-    def decode(body: bytes) -> Any:
-        try:
-            return cls.model_validate_json(body)
-        except ValueError as error:
-            refuse_php_format(body)
-            invalid: Any = error  # a ValidationError, whose own text runs over many lines
-            problems = "; ".join(
-                f"{each['msg']} - at `{'.'.join(['$', *map(str, each['loc'])])}`"
-                for each in invalid.errors()[:5]
-            )
-            raise MessageError(f"not a valid {cls.__name__}: {problems}") from None
-
-    return decode
+def model_problems(error: Any) -> str:
+    """A `ValidationError`, whose own text runs over many lines, in one."""
+    return "; ".join(
+        f"{each['msg']} - at `{'.'.join(['$', *map(str, each['loc'])])}`"
+        for each in error.errors()[:5]
+    )

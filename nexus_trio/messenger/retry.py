@@ -3,12 +3,10 @@
 import attrs
 
 from .._util.backoff import Backoff, require_waits
-from .._util.checks import at_least, require
-from .._util.errors import ConfigurationError, bare
+from .._util.checks import at_least
+from .._util.errors import bare
 from ..actors.errors import AskError
-
-#: A century. A due time must be one that every broker can store.
-LONGEST_WAIT = 100 * 365 * 86_400
+from .delays import LONGEST_WAIT, Delay, seconds_until
 
 
 class UnrecoverableError(Exception):
@@ -18,12 +16,9 @@ class UnrecoverableError(Exception):
 class RetryAfter(Exception):
     """Raise this to try the message again in `seconds`, without using an attempt."""
 
-    def __init__(self, seconds: float) -> None:
-        require("seconds", seconds)
-        if seconds > LONGEST_WAIT:
-            raise ConfigurationError(f"seconds must be {LONGEST_WAIT:.0f} or less, not {seconds!r}")
-        super().__init__(seconds)
-        self.seconds = seconds
+    def __init__(self, seconds: Delay) -> None:
+        self.seconds = seconds_until(seconds)
+        super().__init__(self.seconds)
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -1,27 +1,37 @@
 """Messages to bytes and back."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Protocol, get_args, get_origin, get_type_hints
 
 import attrs
 import msgspec
 
 from .._util.errors import ConfigurationError, describe
+from . import dialects
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
+from .faithful import first_change, first_non_finite
+from .formats import GZIP, PackedError, refuse_known_format
 from .models import (
     encode_model,
     field_types,
     is_model,
     is_secret,
-    model_decoder,
+    model_problems,
     require_round_trip,
 )
 from .symfony import refuse_php_format
+from .type_names import (
+    class_of,
+    foreign_type_name,
+    match_foreign_name,
+    require_message_class,
+    type_name,
+    type_names,
+)
 
-T = TypeVar("T", bound=type)
+_UNREADABLE = (msgspec.DecodeError, ValueError)  # pydantic's error, and Unicode's, are the latter
 
 
 class Serializer(Protocol):
@@ -32,36 +42,6 @@ class Serializer(Protocol):
 
     def decode(self, body: bytes, headers: Mapping[str, Any]) -> Any:
         """The message. `UnknownTypeError` makes it unroutable; any other error parks it."""
-
-
-def message_type(name: str) -> Callable[[T], T]:
-    r"""Set a class's name on the wire: ``@message_type("App\\Message\\OrderPlaced")``."""
-    if not isinstance(name, str) or not name:
-        raise ConfigurationError('message_type takes a name: @message_type("OrderPlaced")')
-
-    def rename(cls: T) -> T:
-        cls.__message_type__ = name  # type: ignore[attr-defined]
-        return cls
-
-    return rename
-
-
-def type_name(cls: type) -> str:
-    """A class's name on the wire. A subclass does not inherit it."""
-    return str(vars(cls).get("__message_type__", cls.__name__))
-
-
-def require_message_class(cls: object) -> None:
-    if not isinstance(cls, type) or not (
-        attrs.has(cls)
-        or dataclasses.is_dataclass(cls)
-        or issubclass(cls, msgspec.Struct)
-        or is_model(cls)
-    ):
-        raise ConfigurationError(
-            f"{getattr(cls, '__name__', cls)} cannot be a message: "
-            "expected an attrs class, a dataclass, a msgspec Struct or a pydantic model"
-        )
 
 
 def _require_lossless(annotation: Any, seen: set[type]) -> None:
@@ -88,73 +68,153 @@ def _require_lossless(annotation: Any, seen: set[type]) -> None:
                 _require_lossless(hint, seen)
 
 
+class _Reader:
+    """Decodes one type."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.cls = cls = class_of(annotation)
+        self.decode: Callable[[bytes], Any]
+        try:
+            self.decode = (
+                cls.model_validate_json
+                if is_model(cls)
+                else msgspec.json.Decoder(annotation).decode
+            )
+        except (TypeError, NameError) as error:
+            raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None
+
+    def decode_dialect(self, body: bytes) -> Any:
+        """The slow way, for a body that `decode` has refused."""
+        body = dialects.in_utf8(body)
+        if not is_model(self.cls):
+            return self.decode(dialects.fitted(body, self.annotation))
+        try:
+            return self.decode(body)
+        except ValueError as error:
+            invalid: Any = error
+            return self.decode(dialects.fitted_to_problems(body, invalid.errors()))
+
+
 class JsonSerializer:
     """A JSON body with a `type` header.
 
-    It decodes only `types`: nothing named on the wire is ever imported. A message with no `type`
-    is read as `default`, which is the only type when there is just one.
+    It decodes only `types`: nothing named on the wire is ever imported. A message that names no
+    type is read as `default`, which is the only type when there is just one. It encodes only a
+    message that would arrive as it was sent.
     """
 
     def __init__(self, *types: type, default: type | None = None) -> None:
         #: The classes that it decodes, by their names on the wire.
         self.types: dict[str, type] = {}
-        self._decoders: dict[str | None, Callable[[bytes], Any]] = {}
-        self._headers: dict[type, Mapping[str, str]] = {}
-        for cls in (*types, *([default] if default else [])):
-            if cls is not Tombstone:  # it has no body to decode
-                self._add(cls)
-        if default is None and len(self.types) == 1:
-            (default,) = self.types.values()
-        if default is not None:
-            self._decoders[None] = self._decoders[type_name(default)]
+        self._readers: dict[Any, _Reader] = {}  # by names and aliases
+        self._writers: dict[type, tuple[Mapping[str, str], _Reader | None]] = {}
+        for annotation in (*types, *([default] if default else [])):
+            if annotation is not Tombstone:  # it has no body to decode
+                self._add(annotation)
+        self._default = None if default is None else self._readers[type_name(class_of(default))]
+        only = [self._readers[name] for name in self.types] if len(self.types) == 1 else [None]
+        self._unnamed = self._default or only[0]
 
     def encode(self, message: Any) -> tuple[bytes, Mapping[str, str]]:
         cls = type(message)
-        if cls not in self._headers:
-            require_message_class(cls)
-            parts: set[type] = set()
-            _require_lossless(cls, parts)
-            if cls in self.types.values():  # one that is only sent may have another reader
-                for model in filter(is_model, parts):
-                    require_round_trip(model)
-            self._headers[cls] = {"type": type_name(cls)}
+        headers, reader = self._writers.get(cls) or self._add_writer(cls)
         try:
             body = encode_model(message) if is_model(cls) else msgspec.json.encode(message)
-            return body, self._headers[cls]
+            change = _change_on_the_way(message, body, reader)
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
             raise MessageError(f"cannot encode {cls.__name__}: {describe(error)}") from error
+        if change is not None:
+            raise MessageError(f"cannot send this message: {cls.__name__}{change}")
+        return body, headers
 
     def decode(self, body: bytes, headers: Mapping[str, Any]) -> Any:
-        name = headers.get("type")
         try:
-            decode = self._decoders[name]
+            reader = self._readers[headers["type"]]
         except (KeyError, TypeError):
-            refuse_php_format(body)
-            problem = "no type header" if name is None else f"unknown type {name!r:.200}"
-            known = ", ".join(self.types) or "none"
-            raise UnknownTypeError(f"{problem}; the known types are: {known}") from None
+            reader = self._find_reader(body, headers)
         try:
-            return decode(body)
+            return reader.decode(body)
+        except _UNREADABLE as error:
+            problem = _problem(error) if body else "the body is empty"
         except RecursionError:
             raise MessageError("the JSON is nested too deeply") from None
-        except (msgspec.DecodeError, UnicodeError) as error:
-            refuse_php_format(body)
-            cause = error if body else "the body is empty"
-            raise MessageError(f"not a valid {name or 'message'}: {cause}") from None
 
-    def _add(self, cls: type) -> None:
-        require_message_class(cls)
-        _require_lossless(cls, set())
-        name = type_name(cls)
-        other = self.types.setdefault(name, cls)
-        if other is not cls:
-            raise ConfigurationError(
-                f"{other.__module__}.{other.__qualname__} and {cls.__module__}.{cls.__qualname__} "
-                f"are both named {name!r}; rename one with @message_type"
-            )
+        if body.startswith(GZIP):
+            raise PackedError("the body is compressed with gzip")
         try:
-            self._decoders[name] = (
-                model_decoder(cls) if is_model(cls) else msgspec.json.Decoder(cls).decode
-            )
-        except (TypeError, NameError) as error:
-            raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None
+            return reader.decode_dialect(body)
+        except (*_UNREADABLE, RecursionError) as error:
+            refuse_known_format(body, headers)
+            if isinstance(error, msgspec.ValidationError) or hasattr(error, "errors"):
+                problem = _problem(error)  # the first may have been one that we can read past
+        raise MessageError(f"not a valid {type_name(reader.cls)}: {problem}")
+
+    def _find_reader(self, body: bytes, headers: Mapping[str, Any]) -> _Reader:
+        """For a message whose `type` header is missing, or names nothing that we know."""
+        if (name := headers.get("type")) is not None:
+            reader = None
+        elif (name := foreign_type_name(headers)) is None:
+            reader = self._unnamed
+        else:
+            found = {self._readers[each] for each in match_foreign_name(name, self._readers)}
+            reader = found.pop() if len(found) == 1 else self._default
+        if reader is not None:
+            return reader
+        refuse_php_format(body)
+        problem = "no type header" if name is None else f"unknown type {name!r:.200}"
+        raise UnknownTypeError(f"{problem}; the known types are: {', '.join(self.types) or 'none'}")
+
+    def _add(self, annotation: Any) -> None:
+        require_message_class(annotation)
+        _require_lossless(annotation, set())
+        cls = class_of(annotation)
+        if self.types.get(type_name(cls)) is cls:
+            return
+        reader = _Reader(annotation)
+        for name in type_names(cls):
+            if (other := self._readers.setdefault(name, reader).cls) is not cls:
+                raise ConfigurationError(
+                    f"{other.__module__}.{other.__qualname__} and "
+                    f"{cls.__module__}.{cls.__qualname__} are both named {name!r}; "
+                    "rename one with @message_type"
+                )
+        self.types[type_name(cls)] = cls
+
+    def _add_writer(self, cls: type) -> tuple[Mapping[str, str], _Reader | None]:
+        """Its reader checks each message. A class that is only sent may not have one here."""
+        require_message_class(cls)
+        parts: set[type] = set()
+        _require_lossless(cls, parts)
+        name, reader = type_name(cls), None
+        is_read_here = self.types.get(name) is cls
+        with suppress(*(() if is_read_here else [ConfigurationError])):
+            for model in filter(is_model, parts):
+                require_round_trip(model)
+            if is_read_here:
+                reader = self._readers[name]
+            elif not getattr(cls, "__parameters__", ()):  # only its handler knows those
+                reader = _Reader(cls)
+        self._writers[cls] = ({"type": name}, reader)
+        return self._writers[cls]
+
+
+def _change_on_the_way(message: Any, body: bytes, reader: _Reader | None) -> str | None:
+    if reader is None:
+        return first_non_finite(message) if b"null" in body else None
+    try:
+        try:
+            arrived = reader.decode(body)
+        except _UNREADABLE:
+            arrived = reader.decode_dialect(body)
+    except RecursionError:
+        raise
+    except Exception as error:  # the class's own validators may raise anything
+        return first_non_finite(message) or f" could not be read back: {_problem(error)}"
+    return first_change(message, arrived)
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, msgspec.DecodeError | UnicodeError):
+        return str(error)
+    return model_problems(error) if hasattr(error, "errors") else describe(error)

@@ -6,15 +6,15 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import datetime
 from typing import Any, Protocol, TypeAlias
 
 import attrs
 import trio
 
-from .._util.checks import require
-from .._util.errors import ConfigurationError
+from .delays import Delay, seconds_until
 from .envelope import Delivery, Outgoing, Tombstone
-from .errors import MessageError
+from .errors import MessageError, TooLargeError
 from .failed import FailedMessage, FailedStore, Failure
 from .serializer import Serializer
 from .tracing import sending_span, trace_headers
@@ -147,29 +147,31 @@ class Transport(Receiver, abc.ABC):
         message: object,
         *,
         key: Key = None,
-        delay: float = 0,
+        delay: Delay = 0,
+        at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """Return once the broker has `message`. If this is cancelled, it may have it or not.
 
-        Messages with the same `key` are handled in order; one with a `delay` (in seconds) joins
-        that order when it is due.
+        Messages with the same `key` are handled in order. One with a `delay`, or a time `at` which
+        it is due, joins that order then. A time in the past means now.
         """
-        await self.send_many([message], key=key, delay=delay, headers=headers)
+        await self.send_many([message], key=key, delay=delay, at=at, headers=headers)
 
     async def send_many(
         self,
         messages: Iterable[Any],
         *,
         key: Key | Callable[[Any], Key] = None,
-        delay: float = 0,
+        delay: Delay = 0,
+        at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """Like `send`, in one trip. If one message cannot be encoded, none is sent.
 
         `key` may be a function of the message.
         """
-        extra = _checked(headers or {})
+        extra, seconds = _checked(headers or {}), seconds_until(delay, at)
         batch = []
         for message in messages:
             if isinstance(message, Tombstone):
@@ -178,13 +180,11 @@ class Transport(Receiver, abc.ABC):
             body, own = self.serializer.encode(message)
             its_key = key(message) if callable(key) else key
             batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))
-        await self.publish(batch, delay=delay)
+        await self.publish(batch, delay=seconds)
 
-    async def publish(self, batch: Sequence[Outgoing], *, delay: float = 0) -> None:
+    async def publish(self, batch: Sequence[Outgoing], *, delay: Delay = 0) -> None:
         """Send messages that are already encoded."""
-        require("delay", delay)
-        if delay == math.inf:
-            raise ConfigurationError("delay must be finite")
+        delay = seconds_until(delay)
         for outgoing in batch:
             if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
                 raise too_large(outgoing.body, self.max_message_size)
@@ -238,7 +238,7 @@ def _stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
 
 
 def too_large(body: bytes, limit: int) -> MessageError:
-    return MessageError(f"the message is {len(body)} bytes, over the max_message_size of {limit}")
+    return TooLargeError(f"the message is {len(body)} bytes, over the max_message_size of {limit}")
 
 
 def id_set(ids: Collection[str]) -> set[str]:

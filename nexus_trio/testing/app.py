@@ -14,6 +14,7 @@ import trio
 import trio.testing
 
 from .._util.backoff import chance
+from .._util.errors import presentable
 from .._util.nurseries import open_plain_nursery
 from .._util.wakeup import Wakeup
 from ..lifecycle.thresholds import LifecycleThresholds
@@ -202,7 +203,10 @@ class WorkerUnderTest(Sender):
         unexpected = (each for each in retried if not isinstance(root_cause(each), RetryAfter))
         tracebacks = [
             *((each.traceback or each.error).rstrip() for each in self.failed),
-            *("".join(traceback.format_exception(each)).rstrip() for each in unexpected),
+            *(
+                "".join(traceback.format_exception(presentable(each))).rstrip()
+                for each in unexpected
+            ),
         ]
         for text in list(dict.fromkeys(tracebacks))[:_ERRORS_SHOWN]:
             error.add_note(f"A message failed in the worker:\n{text}")

@@ -1,6 +1,5 @@
 """Reading a DSN. Its text is never shown, since it may hold a password."""
 
-import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,8 +10,9 @@ from urllib.parse import parse_qsl
 import attrs
 
 from .._util.errors import ConfigurationError
+from .._util.logs import Logger
 
-logger = logging.getLogger("nexus_trio.transports")
+logger = Logger("nexus_trio.transports")
 
 Converter = Callable[[Any], Any]
 

@@ -1,13 +1,16 @@
 """A handler's optional second argument."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Mapping, Sequence
+from datetime import datetime
 from functools import partial
-from typing import Any, Generic, cast
+from typing import Any, Generic
 
 import trio
 from typing_extensions import TypeVar
 
 from .._bridge.turns import let_tasks_finish
+from .._util.errors import ConfigurationError
+from ..messenger.delays import Delay
 from ..messenger.envelope import Envelope
 from ..messenger.transport import Key
 from .sending import Sender
@@ -18,16 +21,19 @@ S = TypeVar("S", default=Any)
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_sender", "envelopes", "state", "unconfirmed")
+    __slots__ = ("_carried", "_sender", "_token", "_unconfirmed", "envelopes", "state")
 
-    def __init__(self, envelopes: Sequence[Envelope], state: S, sender: Sender) -> None:
+    def __init__(
+        self, envelopes: Sequence[Envelope], state: S, sender: Sender, carried: Collection[str] = ()
+    ) -> None:
         #: One for each message of a batch.
         self.envelopes = envelopes
         #: The lifespan's value.
         self.state = state
-        #: Sends that have not returned. The message is not acked while there are any.
-        self.unconfirmed = 0
         self._sender = sender
+        self._carried = carried
+        self._token = trio.lowlevel.current_trio_token()
+        self._unconfirmed = 0
 
     @property
     def envelope(self) -> Envelope:
@@ -45,26 +51,69 @@ class HandlerContext(Generic[S]):
         *,
         to: str | None = None,
         key: Key = None,
-        delay: float = 0,
+        delay: Delay = 0,
+        at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Awaitable[None]:
         """Send to the endpoint `to`, and wait until its broker has the message.
 
         In an async handler, await it. In a plain `def` handler, just call it: it blocks.
         """
-        send = partial(self._sender.send, message, to=to, key=key, delay=delay, headers=headers)
+        headers = self._with_carried(headers or {})
+        send = partial(
+            self._sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
+        )
         if not trio.lowlevel.in_trio_task():
-            return cast(Awaitable[None], trio.from_thread.run(_for_thread, send))
-        self.unconfirmed += 1
+            trio.from_thread.run(_for_thread, send)
+            return _SENT
+        if trio.lowlevel.current_trio_token() is not self._token:
+            raise ConfigurationError(
+                "ctx.send cannot be used inside another trio.run; make the handler `async def`"
+            )
+        self._unconfirmed += 1
         return self._confirm(send)
+
+    def require_confirmed(self) -> None:
+        """The worker calls this when the handler returns, so that no send is lost."""
+        if self._unconfirmed:
+            raise RuntimeError("the handler returned before its send did: `await ctx.send(...)`")
 
     async def _confirm(self, send: Callable[[], Awaitable[None]]) -> None:
         try:
             await send()
         finally:
-            self.unconfirmed -= 1
+            self._unconfirmed -= 1
+
+    def _with_carried(self, given: Mapping[str, str]) -> Mapping[str, str]:
+        """Of a batch, only what all its messages have alike: nobody knows which one this is for."""
+        if not (names := set(self._carried) - {str(name).lower() for name in given}):
+            return given
+        each = (
+            {(n, v) for n, v in e.delivery.headers.items() if n.lower() in names and type(v) is str}
+            for e in self.envelopes
+        )
+        return {**dict(set.intersection(*each)), **given}
 
 
 async def _for_thread(send: Callable[[], Awaitable[None]]) -> None:
     await send()
     await let_tasks_finish()
+
+
+class _Sent(Coroutine[None, None, None]):
+    """What a blocking `send` returns. Code under `asyncio.run` may await it, and need not."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+    def send(self, value: None) -> None:
+        raise StopIteration
+
+    def throw(self, error: Any, *_: Any) -> None:
+        raise error
+
+    def close(self) -> None:
+        """There is nothing to end."""
+
+
+_SENT = _Sent()

@@ -1,11 +1,9 @@
 """The actor that runs a handler: one loop over its mailbox for each unit of concurrency."""
 
-import inspect
 import math
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import nullcontext
-from functools import partial
+from contextvars import copy_context
 from types import TracebackType
 from typing import Any
 
@@ -13,13 +11,17 @@ import attrs
 import trio
 
 from .._bridge.gil import share_the_gil
-from .._bridge.turns import thread_turn
 from .._util.errors import ConfigurationError
+from .._util.logs import duration
 from ..actors.system import ActorContext
 from ..lifecycle.watchdog import recycle
 from ..messenger.receiver.group import ReceiverGroup
+from ..messenger.type_names import class_of
+from .calls import Caller
 from .context import HandlerContext
+from .isolation import Isolated, failure_in
 from .metrics import Measurements
+from .middleware import Middleware
 from .options import HandlerOptions
 from .progress import Progress
 from .sending import Sender
@@ -39,6 +41,9 @@ class RunResources:
     recycle_timeout: float
     progress: Progress
     measurements: Measurements
+    middleware: Sequence[Middleware]
+    #: In lower case.
+    carry_headers: Collection[str]
 
 
 @attrs.frozen
@@ -53,7 +58,7 @@ class Handler:
         if self.options.batch_size is not None and not self.signature.takes_batch:
             raise ConfigurationError(
                 f"the handler {name_of(self.function)} has a batch_size, so it must take a list, "
-                f"such as list[{self.signature.types[0].__name__}]"
+                f"such as list[{class_of(self.signature.types[0]).__name__}]"
             )
 
     async def __call__(self, ctx: ActorContext[Any], resources: RunResources) -> None:
@@ -71,7 +76,6 @@ class _Run:
         self._options = handler.options
         self._ctx = ctx
         self._resources = resources
-        self._threads = trio.CapacityLimiter(handler.options.concurrency)
         self._next_turn = -math.inf
         self._durations = resources.measurements.durations_for(ctx.self.path.rpartition("/")[2])
         self.timekeeper = Timekeeper(self._overdue, self._stuck)
@@ -96,13 +100,17 @@ class _Run:
                 if self._durations is not None:
                     self._durations.add(slot.deadline - options.timeout, trio.current_time())
                 slot.deadline = math.inf
-                error = HandlerTimeoutError(f"it took more than {options.timeout:g} s")
+                error = HandlerTimeoutError(f"it took more than {duration(options.timeout)}")
                 ctx.fail(error.with_traceback(where))
                 del error
             del where  # a traceback keeps its frames, and they keep the message
 
     async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot) -> None:
-        call, timekeeper, timeout = self._make_call(slot), self.timekeeper, self._options.timeout
+        handler, timekeeper, timeout = self._handler, self.timekeeper, self._options.timeout
+        call = Caller(
+            handler.function, handler.signature, self._resources.middleware, self._make_context,
+            slot, self._ctx.self.path,
+        ).choose()  # fmt: skip
         now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
         async for message in messages:
             if limited and not await self._wait_turn(slot, limited):
@@ -112,62 +120,20 @@ class _Run:
             if timekeeper.dormant:
                 timekeeper.wake(slot.deadline)
             try:
-                await call(message)
-            except Exception as error:
-                self._ctx.fail(error)
-            except BaseExceptionGroup as group:  # one of its tasks raised as it was cancelled
-                _, failures = group.split(trio.Cancelled)
-                if not isinstance(failures, Exception):
+                await Isolated(copy_context(), call(message))
+            except BaseException as error:
+                if (failure := failure_in(error)) is None:
                     raise
-                self._ctx.fail(failures)  # the cancellation comes again by itself
+                self._ctx.fail(failure)
+                del failure
             slot.deadline = math.inf
             if self._durations is not None:
                 self._durations.add(began, now())
             del message  # or each idle slot would keep its last one, which no cap counts
 
-    def _make_call(self, slot: Slot) -> Callable[[Any], Awaitable[object]]:
-        """Only what this handler needs, so that a plain one is called with nothing in between."""
-        signature = self._handler.signature
-        call = self._handler.function if signature.is_async else partial(self._call_in_thread, slot)
-        if not signature.takes_context:
-            return call
-
-        async def call_with_context(message: Any) -> None:
-            resources = self._resources
-            context = HandlerContext(resources.group.in_hand(), resources.state, resources.sender)
-            await call(message, context)
-            if context.unconfirmed:
-                raise RuntimeError(
-                    "the handler returned before its send did: `await ctx.send(...)`"
-                )
-
-        return call_with_context
-
-    async def _call_in_thread(self, slot: Slot, *arguments: Any) -> None:
-        # Not through Trio, which refuses a bare coroutine, and keeps an error in a reference cycle.
-        results: list[Any] = []
-        errors: list[BaseException] = []
-
-        def call() -> None:
-            slot.thread = threading.get_ident()
-            try:
-                results.append(self._handler.function(*arguments))
-            except BaseException as error:
-                errors.append(error)
-
-        slot.in_thread = True
-        try:
-            async with thread_turn():
-                await trio.to_thread.run_sync(
-                    call, limiter=self._threads, thread_name=self._ctx.self.path
-                )
-        finally:
-            slot.in_thread = False
-        if errors:
-            raise errors.pop()
-        result = results.pop()
-        if inspect.isawaitable(result):  # a plain decorator around an async function
-            await result
+    def _make_context(self) -> HandlerContext[Any]:
+        each = self._resources
+        return HandlerContext(each.group.in_hand(), each.state, each.sender, each.carry_headers)
 
     async def _wait_turn(self, slot: Slot, rate: float) -> bool:
         """Space the calls evenly. False if the message should go back instead."""
@@ -192,7 +158,7 @@ class _Run:
     def _recycle(self, slot: Slot, how: str) -> None:
         self._resources.group.report_stuck(slot.task)
         name, timeout = name_of(self._handler.function), self._options.timeout
-        reason = f"{name} is over its timeout of {timeout:g} s, {how}"
+        reason = f"{name} is over its timeout of {duration(timeout)}, {how}"
         recycle(self._ctx.system, reason, self._resources.recycle_timeout)
 
 

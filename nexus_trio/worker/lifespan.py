@@ -1,15 +1,17 @@
 """Entering the user's lifespan, whether it is async or not."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
+    ExitStack,
     asynccontextmanager,
+    contextmanager,
     nullcontext,
 )
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any, TypeAlias
 
 import trio
@@ -54,8 +56,18 @@ async def _in_own_thread(manager: AbstractContextManager[Any]) -> AsyncIterator[
 
         state = await call(manager.__enter__)
         try:
-            yield state
+            with _variables_of(context):
+                yield state
         except BaseException as error:
             await call(manager.__exit__, type(error), error, error.__traceback__)
             raise
         await call(manager.__exit__, None, None, None)
+
+
+@contextmanager
+def _variables_of(context: Context) -> Iterator[None]:
+    """Handlers see the context variables that the lifespan has set, as with an async one."""
+    with ExitStack() as undo:
+        for variable, value in context.items():
+            undo.callback(variable.reset, variable.set(value))
+        yield

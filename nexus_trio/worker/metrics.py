@@ -133,8 +133,8 @@ class Measurements:
 
     def _counters(self) -> Iterator[Metric]:
         for receiver in self._group.status():
-            for name, description, total in receiver.counters:
-                yield Metric(name, "counter", description, receiver.attributes, total)
+            for name, description, attributes, total in receiver.counters:
+                yield Metric(name, "counter", description, attributes, total)
         for path, count in self._system.reporter.restarts.items():
             attributes = {"nexus.actor.path": path}
             yield Metric("nexus.actor.restarts", "counter", "Restarts", attributes, count)

@@ -22,11 +22,13 @@ from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.retry import RetryPolicy
 from ..messenger.routing import MapMessageRouter, Route
 from ..messenger.transport import Transport
+from ..messenger.type_names import class_of
 from .endpoint import Endpoint, choose_endpoint
 from .handle import WorkerHandle
 from .handlers import Handler, RunResources
 from .lifespan import Lifespan, open_lifespan
 from .metrics import Measurements
+from .middleware import Middleware
 from .progress import Progress
 
 QUEUE_IS_EMPTY = "the queue is empty"
@@ -45,10 +47,15 @@ class Registration:
     """An actor to spawn, and the message types to route to it."""
 
     name: str
-    types: tuple[type, ...]
+    #: A generic one comes with its arguments.
+    annotations: tuple[Any, ...]
     behavior: Behavior[Any]
     #: Whether the behavior's second argument is the lifespan's value.
     takes_state: bool = False
+
+    @property
+    def types(self) -> list[type]:
+        return list(map(class_of, self.annotations))
 
     @property
     def timeout(self) -> float:
@@ -66,6 +73,9 @@ class Plan:
     lifespan: Lifespan | None
     retry: RetryPolicy
     events: EventListener | None
+    middleware: Sequence[Middleware]
+    carry_headers: Sequence[str]
+    retry_unreadable: RetryPolicy | None
 
 
 class Run:
@@ -85,7 +95,9 @@ class Run:
         self._in_priority_order = names is not None and len(self._names) > 1
         self._limits = limits
         self._until_empty = until_empty
-        self._config = ReceiverActorConfig(poll_interval, retry=plan.retry)
+        self._config = ReceiverActorConfig(
+            poll_interval, retry=plan.retry, retry_unreadable=plan.retry_unreadable
+        )
         self._group = ReceiverGroup(
             limits.message_limit, limits.failure_limit, flush_when_dry=until_empty
         )
@@ -125,8 +137,9 @@ class Run:
             if measurements.wanted:
                 system.spawn(measurements.keep_gauges, name="gauges")
             resources = RunResources(
-                state, handle, self._group, self._recycle_timeout, progress, measurements
-            )
+                state, handle, self._group, self._recycle_timeout, progress, measurements,
+                plan.middleware, {name.lower() for name in plan.carry_headers},
+            )  # fmt: skip
             self._spawn(system, resources, consumed)
             task_status.started(handle)
 

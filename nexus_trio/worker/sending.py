@@ -1,7 +1,9 @@
 """Sending through a running worker's own connections."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
+from ..messenger.delays import Delay
 from ..messenger.transport import Key, Transport
 from .endpoint import choose_endpoint
 
@@ -16,7 +18,8 @@ class Sender:
         *,
         to: str | None = None,
         key: Key = None,
-        delay: float = 0,
+        delay: Delay = 0,
+        at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """Return once the endpoint `to` has `message`. The current trace is carried on.
@@ -24,4 +27,4 @@ class Sender:
         `to` may be left out if there is one endpoint, or one named "default".
         """
         transport = self.transports[choose_endpoint(self.transports, to)]
-        await transport.send(message, key=key, delay=delay, headers=headers)
+        await transport.send(message, key=key, delay=delay, at=at, headers=headers)

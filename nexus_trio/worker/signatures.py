@@ -1,16 +1,23 @@
 """Reading a handler's route from its signature."""
 
 import inspect
+import re
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Self, Union, get_args, get_origin
+from typing import Annotated, Any, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import attrs
 
 from .._util.errors import ConfigurationError
-from ..messenger.serializer import require_message_class
+from ..messenger.type_names import require_message_class
 from .context import HandlerContext
+
+_EMPTY = inspect.Parameter.empty
+#: A batch is a list, which is each of these.
+_BATCHES = (list, MutableSequence, Sequence, Collection, Iterable)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -20,9 +27,11 @@ def name_of(function: Callable[..., Any]) -> str:
 
 @attrs.frozen
 class Signature:
-    types: tuple[type, ...]
+    #: Message classes. A generic one comes with its arguments, as in `Box[Item]`.
+    types: tuple[Any, ...]
     takes_batch: bool
-    takes_context: bool
+    #: The parameter that takes the `HandlerContext`.
+    context: inspect.Parameter | None
     is_async: bool
 
     @classmethod
@@ -38,38 +47,103 @@ class Signature:
         if any(inspect.isasyncgenfunction(f) or inspect.isgeneratorfunction(f) for f in forms):
             raise ConfigurationError(f"the handler {name} must not `yield`: {example}")
         try:
-            first, takes_context = _parameters(inspect.signature(function, eval_str=True))
-            takes_batch = get_origin(first) is list and bool(get_args(first))
-            classes = _members(get_args(first)[0] if takes_batch else first)
-        except (NameError, ConfigurationError) as error:
+            first, context = _parameters(function)
+            wanted = list(_members(_message_annotation(function, first)))
+            takes_batch = len(wanted) == 1 and get_origin(wanted[0]) in _BATCHES
+            if takes_batch:
+                wanted = [each for item in get_args(wanted[0]) for each in _members(item)]
+            for each in wanted or [first.annotation]:
+                require_message_class(each)
+        except ConfigurationError as error:
             raise ConfigurationError(f"the handler {name}: {error}. Like so: {example}") from None
-        return cls(
-            classes, takes_batch, takes_context, any(map(inspect.iscoroutinefunction, forms))
-        )
+        is_async = any(map(inspect.iscoroutinefunction, forms))
+        return cls(tuple(dict.fromkeys(wanted)), takes_batch, context, is_async)
+
+    def bind(self, function: Callable[..., Any], message: Any, ctx: object) -> Callable[[], Any]:
+        if self.context is None:
+            return partial(function, message)
+        if self.context.kind is inspect.Parameter.KEYWORD_ONLY:
+            return partial(function, message, **{self.context.name: ctx})
+        return partial(function, message, ctx)
 
 
-def _parameters(signature: inspect.Signature) -> tuple[Any, bool]:
-    """The first parameter's annotation, and whether a context follows it."""
+def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, inspect.Parameter | None]:
+    """The one for the message, and the one for the context."""
+    signature = _signature(function)
     parameters = list(signature.parameters.values())
-    leading = [p for p in parameters[:2] if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    takes_context = len(leading) == 2 and (
-        (get_origin(leading[1].annotation) or leading[1].annotation) is HandlerContext
-        or leading[1].annotation is leading[1].default is inspect.Parameter.empty
-    )
+    context = None
+    for number, each in enumerate(parameters[1:]):
+        is_single = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_single and _is_for_context(function, each):
+            # One that has other parameters before it is passed by name.
+            context = each.replace(kind=each.KEYWORD_ONLY) if number else each
+            break
+    with suppress(TypeError):
+        Signature((), False, context, False).bind(signature.bind, None, None)()
+        if parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+            return parameters[0], context
+    raise ConfigurationError("it must take one message, and may take a HandlerContext")
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """No annotation is evaluated here, since most may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def _is_for_context(function: Callable[..., Any], parameter: inspect.Parameter) -> bool:
+    is_required = parameter.default is _EMPTY
     try:
-        signature.bind(*range(1 + takes_context))
-    except TypeError:
-        leading = []
-    if not leading:
-        raise ConfigurationError("it must take one message, and may take a HandlerContext")
-    if leading[0].annotation is inspect.Parameter.empty:
-        raise ConfigurationError(f"say which messages it takes by annotating {leading[0].name!r}")
-    return leading[0].annotation, takes_context
+        members = list(_members(_evaluate(function, parameter.annotation)))
+    except (NameError, AttributeError, TypeError):
+        return is_required or bool(re.search(r"\bHandlerContext\b", str(parameter.annotation)))
+    if members in ([_EMPTY], [Any], [object]):
+        return is_required
+    return any((get_origin(each) or each) is HandlerContext for each in members)
 
 
-def _members(annotation: Any) -> tuple[type, ...]:
-    is_union = get_origin(annotation) in (Union, types.UnionType)
-    classes = get_args(annotation) if is_union else (annotation,)
-    for cls in classes:
-        require_message_class(cls)
-    return classes
+def _message_annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is _EMPTY:
+        raise ConfigurationError(f"say which messages it takes by annotating {parameter.name!r}")
+    try:
+        return _evaluate(function, parameter.annotation)
+    except (NameError, AttributeError) as error:
+        raise ConfigurationError(
+            f"{error}. A message's class is needed to decode it, so define or import it at the top "
+            "of the module, and not under TYPE_CHECKING"
+        ) from None
+
+
+def _evaluate(function: Callable[..., Any], annotation: Any) -> Any:
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    own = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    return get_type_hints(holder, getattr(function, "__globals__", {}), own)["it"]
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    """The types that it stands for, through unions, aliases and the like. `None` is left out."""
+    origin = get_origin(annotation)
+    if origin in (Union, types.UnionType):
+        parts = get_args(annotation)
+    elif origin is Annotated:
+        parts = get_args(annotation)[:1]
+    elif isinstance(annotation, TypeVar):
+        parts = annotation.__constraints__ or (annotation.__bound__ or Any,)
+    elif type(annotation).__name__ == "TypeAliasType":
+        parts = (annotation.__value__,)
+    elif type(origin).__name__ == "TypeAliasType":
+        parts = (annotation.__value__[get_args(annotation)],)
+    elif hasattr(annotation, "__supertype__"):  # a NewType
+        parts = (annotation.__supertype__,)
+    else:
+        yield from [] if annotation is types.NoneType else [annotation]
+        return
+    for part in parts:
+        yield from _members(part)

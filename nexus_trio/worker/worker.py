@@ -13,13 +13,15 @@ from ..actors.events import EventListener
 from ..actors.system import Behavior
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.retry import RetryPolicy
-from ..messenger.serializer import JsonSerializer, Serializer, require_message_class
+from ..messenger.serializer import JsonSerializer, Serializer
 from ..messenger.transport import Transport
+from ..messenger.type_names import class_of, require_message_class
 from ..transports.opening import open_transport
 from .endpoint import Endpoint, choose_endpoint, name_endpoints
 from .handle import WorkerHandle
 from .handlers import Handler
 from .lifespan import Lifespan
+from .middleware import Middleware, checked_middleware
 from .options import HandlerOptions
 from .running import Plan, Registration, Run
 from .signatures import Signature, name_of
@@ -32,7 +34,10 @@ class Worker:
     """Handlers for the messages of one queue, or of several named ones. Making one opens nothing.
 
     `lifespan()` gives a context manager, which `run` enters once, before any fetch. `events` is
-    given every event of the actors, the receivers and the watchdog.
+    given every event of the actors, the receivers and the watchdog. Each `middleware(message, ctx)`
+    gives a context manager that goes around every call of a handler, the first outermost.
+    `ctx.send` copies the `carry_headers` of the message in hand. With `retry_unreadable`, a message
+    of an unknown type or shape waits for a newer worker before it is parked.
     """
 
     def __init__(
@@ -42,8 +47,16 @@ class Worker:
         lifespan: Lifespan | None = None,
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (it is frozen)
         events: EventListener | None = None,
+        middleware: Sequence[Middleware] = (),
+        carry_headers: Sequence[str] = (),
+        retry_unreadable: RetryPolicy | None = None,
     ) -> None:
         require_instance("retry", retry, RetryPolicy)
+        if retry_unreadable is not None:
+            require_instance("retry_unreadable", retry_unreadable, RetryPolicy)
+        self.middleware = checked_middleware(middleware)
+        self.carry_headers = _checked_names(carry_headers)
+        self.retry_unreadable = retry_unreadable
         self.endpoints = name_endpoints(dsn)
         self.lifespan = lifespan
         self.retry = retry
@@ -54,6 +67,11 @@ class Worker:
     def types(self) -> list[type]:
         """The message types that it has a handler or an actor for."""
         return [cls for each in self.registrations for cls in each.types]
+
+    @property
+    def annotations(self) -> list[Any]:
+        """The same, with the arguments of those that are generic."""
+        return [annotation for each in self.registrations for annotation in each.annotations]
 
     @overload
     def handler(self, function: F, /) -> F: ...
@@ -107,7 +125,7 @@ class Worker:
 
     def actor(self, *types: type) -> Callable[[B], B]:
         """Route `types` to an actor. A second parameter, if it has one, is the lifespan's value."""
-        if not types or not all(isinstance(cls, type) for cls in types):
+        if not types or not all(isinstance(class_of(cls), type) for cls in types):
             raise ConfigurationError("name the actor's message types: @worker.actor(OrderPlaced)")
         for cls in types:
             require_message_class(cls)
@@ -129,7 +147,7 @@ class Worker:
 
     def serializer_for(self, name: str | None = None) -> Serializer:
         endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
-        return endpoint.serializer or JsonSerializer(*self.types, default=endpoint.default)
+        return endpoint.serializer or JsonSerializer(*self.annotations, default=endpoint.default)
 
     async def run(
         self,
@@ -158,8 +176,9 @@ class Worker:
 
     def plan(self) -> Plan:
         return Plan(
-            self.endpoints, self.connect, self.registrations, self.lifespan, self.retry, self.events
-        )
+            self.endpoints, self.connect, self.registrations, self.lifespan, self.retry,
+            self.events, self.middleware, self.carry_headers, self.retry_unreadable,
+        )  # fmt: skip
 
     def _register(self, new: Registration) -> None:
         for old in self.registrations:
@@ -168,5 +187,13 @@ class Worker:
                     f"{old.name} and {new.name} both handle {shared[0]}; "
                     "a message has one handler, which may call others"
                 )
-        JsonSerializer(*self.types, *new.types)  # so that a bad type is named at its decorator
+        JsonSerializer(*self.annotations, *new.annotations)  # to name a bad type at its decorator
         self.registrations.append(new)
+
+
+def _checked_names(names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise ConfigurationError('carry_headers takes a list of names, such as ["x-request-id"]')
+    if "type" in map(str.lower, names):
+        raise ConfigurationError("carry_headers cannot have `type`: each message has its own")
+    return tuple(names)

@@ -1,6 +1,5 @@
 """Keeping each place filled. The parent never imports the user's code, so it does not grow."""
 
-import logging
 import math
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +9,7 @@ import trio
 
 from ..._util.backoff import Backoff
 from ..._util.errors import ConfigurationError, printable
+from ..._util.logs import Logger
 from ..._util.nurseries import open_plain_nursery
 from ..._util.wakeup import Wakeup
 from ..exits import ExitCode
@@ -19,7 +19,7 @@ from ..settings import Settings
 from .plan import limits_for
 from .worker import ChildWorker
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 FAILED_STARTS = 5
 _BACKOFF = Backoff(delay=0.1, max_delay=5)

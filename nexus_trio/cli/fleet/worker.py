@@ -1,6 +1,5 @@
 """One worker process, as its parent sees it."""
 
-import logging
 import math
 import os
 import signal
@@ -15,6 +14,7 @@ import msgspec
 import psutil
 import trio
 
+from ..._util.logs import Logger
 from ...worker.health import HealthState
 from ..monitoring.board import Board
 from ..monitoring.systemd import VARIABLES
@@ -25,7 +25,7 @@ from ..settings import Settings
 from .orders import Go, Recycle, Start, line_of
 from .plan import Forecast
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 _decode_report = msgspec.json.Decoder(Report).decode
 

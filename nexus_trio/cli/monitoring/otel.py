@@ -1,6 +1,5 @@
 """OpenTelemetry from the standard `OTEL_*` variables, for programs that set none up themselves."""
 
-import logging
 import os
 import threading
 import time
@@ -12,9 +11,10 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from ..._util.errors import ConfigurationError, describe
+from ..._util.logs import Logger
 from ..._util.otel import is_set_up
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 FLUSH_SECONDS = 3
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}

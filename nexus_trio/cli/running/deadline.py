@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import trio
 
+from ..._util.logs import Logger, duration
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
 from ...worker.progress import Progress
@@ -23,7 +24,7 @@ from ...worker.stacks import busy_tasks, busy_threads, thread_stack
 from ...worker.timeouts import STUCK_SECONDS
 from ..exits import ExitCode
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 #: After the shutdown timeout, the time to flush acks, leave the lifespan and close connections.
 CLEAN_UP_SECONDS = 5
@@ -63,7 +64,7 @@ class HardDeadline:
         self._beat = time.monotonic()
 
     def end_in(self, seconds: float, cause: str) -> None:
-        self._fixed.append((time.monotonic() + seconds, f"{seconds:.3g} s after {cause}"))
+        self._fixed.append((time.monotonic() + seconds, f"{duration(seconds)} after {cause}"))
 
     def limit_reached(self, reason: str) -> None:
         self._breach = self._breach or (time.monotonic(), reason)
@@ -181,12 +182,13 @@ def kill_if_the_gil_is_held(seconds: float) -> None:
 def end_by_force(why: str, last_rites: list[Callable[[], object]]) -> NoReturn:
     def last_words() -> None:
         reason, _, stacks = why.partition("\n")
-        record = logger.makeRecord(
+        record = logger.logger.makeRecord(
             logger.name, logging.ERROR, __file__, 0,
             "Ended by force: %s. Any messages in flight will be delivered again", (reason,), None,
             sinfo=stacks.rstrip() or None,
         )  # fmt: skip
-        logger.handle(record)
+        if logger.isEnabledFor(logging.ERROR):
+            logger.logger.handle(record)
         sys.stdout.flush()
         for rite in last_rites:
             rite()

@@ -1,7 +1,6 @@
 """One run of a worker in this process, from its start-up to the last log line."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ import trio
 
 from ..._util.backoff import Backoff
 from ..._util.errors import describe
+from ..._util.logs import Logger, duration
 from ..._util.nurseries import open_plain_nursery
 from ...lifecycle.memory import resident_memory
 from ...messenger.errors import TransportError
@@ -28,10 +28,11 @@ from ..reports import Phase, Report
 from ..screen import Screen, share_streams
 from ..settings import Settings
 from .deadline import BEAT_SECONDS, CLEAN_UP_SECONDS, HardDeadline
+from .forks import plain_forks
 from .reporter import Overseer, Reporter
-from .signals import Interrupted, Stopper
+from .signals import STOP_SIGNALS, Interrupted, Stopper
 
-logger = logging.getLogger("nexus_trio.cli")
+logger = Logger("nexus_trio.cli")
 
 
 class WorkerProcess:
@@ -49,25 +50,27 @@ class WorkerProcess:
         self._recycle_reason: str | None = None
         self._was_shut_down = False  # as opposed to ended by an error
         self._began = time.monotonic()
+        self._logging = ExitStack()
 
     def run(self) -> bool:
         """Returns whether it stopped on a limit."""
         settings, stopper = self._settings, self._stopper
         with ExitStack() as stack:
+            stack.enter_context(plain_forks(*STOP_SIGNALS, signal.SIGUSR1))
             stack.enter_context(stopper.catching_signals())
             stack.enter_context(self._deadline.enforced(self._reporter.repeat_if_silent))
             closed = share_streams(on_closed=lambda: stopper.request("the output was closed"))
             screen = stack.enter_context(closed)
             self._screen = screen if settings.draws_live_line else None
-            if hasattr(signal, "SIGUSR1"):
-                before = signal.signal(signal.SIGUSR1, lambda *_: self._show_tasks())
-                stack.callback(signal.signal, signal.SIGUSR1, before)
+            before = signal.signal(signal.SIGUSR1, lambda *_: self._show_tasks())
+            stack.callback(signal.signal, signal.SIGUSR1, before)
             try:
                 with stopper.interruptible():
                     worker = load_worker(settings.app)
             except Interrupted:
                 worker = None
-            stack.enter_context(settings.logging())
+            # The lifespan may set logging up too, so the choice is made once that is entered.
+            stack.enter_context(self._logging).enter_context(settings.logging(for_now=True))
             if worker is None:
                 self._log_end("a signal")
                 return False
@@ -129,6 +132,8 @@ class WorkerProcess:
             await trio.sleep(Backoff().after(failures := failures + 1))
 
     async def _stand_by(self) -> None:
+        self._logging.close()
+        self._logging.enter_context(self._settings.logging())
         self._reporter.tell(Report(Phase.READY, memory=resident_memory()))
         await self._overseer.wait_for_go()
 
@@ -161,8 +166,8 @@ class WorkerProcess:
         self._handle.shutdown(timeout, reason=reason)
         if timeout:
             logger.info(
-                "Stopping: %s. Running handlers have %g s; a second Ctrl-C stops at once",
-                reason, timeout,
+                "Stopping: %s. Running handlers have %s; a second Ctrl-C stops at once",
+                reason, duration(timeout),
             )  # fmt: skip
         else:
             logger.info("Stopping at once: running handlers are cancelled")
@@ -190,12 +195,12 @@ class WorkerProcess:
         if self._handle is not None:
             totals = self._handle.statistics()
             logger.info(
-                "Stopped: %s. %s processed, %s, %d parked in %.1f s",
+                "Stopped: %s. %s processed, %s, %d parked in %s",
                 reason,
                 count_of(totals.processed, "message"),
                 count_of(totals.failed_attempts, "failed attempt"),
                 totals.parked,
-                time.monotonic() - self._began,
+                duration(time.monotonic() - self._began),
             )
         elif self._stopper.reason is not None and self._settings.processes is None:
             logger.info("Stopped during start-up: %s", self._stopper.reason)

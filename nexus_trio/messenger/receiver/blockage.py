@@ -1,16 +1,16 @@
 """Saying what a receiver waits for, when a handler is free and the broker has more for it."""
 
-import logging
 import math
 from collections import Counter
 
+from ..._util.logs import Logger
 from ...lifecycle.thresholds import format_bytes
 from .intake import Intake
 from .job import Job
 from .rules.stages import ACKING, RETURNING, RUNNING, WAITING
 from .rules.window import types_of
 
-logger = logging.getLogger("nexus_trio.messenger")
+logger = Logger("nexus_trio.messenger")
 
 #: A shorter stop is the ordinary wait for a batch of acks.
 BLOCKED_SECONDS = 1

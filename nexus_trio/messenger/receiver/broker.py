@@ -10,8 +10,8 @@ import trio
 from ..._util.errors import describe
 from ..._util.throttle import ThrottledLog
 from ..envelope import Delivery, UnknownMessage
-from ..serializer import type_name
 from ..transport import Abilities, Receiver
+from ..type_names import type_name
 from .job import Job
 from .outbox import Outbox
 from .rules.stages import RUNNING

@@ -37,6 +37,10 @@ class ReceiverActorConfig:
     )
     max_in_flight: int = attrs.field(default=10_000, validator=at_least(1, whole=True))
     max_bytes_in_flight: int = attrs.field(default=64 * 2**20, validator=at_least(1, whole=True))
+    #: For a message of an unknown type or shape, which a newer worker may be able to read.
+    retry_unreadable: RetryPolicy | None = attrs.field(
+        default=None, validator=attrs.validators.optional(attrs.validators.instance_of(RetryPolicy))
+    )
 
     @classmethod
     def default(cls) -> Self:
@@ -59,3 +63,6 @@ class ReceiverActorConfig:
 
     def with_max_bytes_in_flight(self, size: int) -> Self:
         return attrs.evolve(self, max_bytes_in_flight=size)
+
+    def with_retry_unreadable(self, retry: RetryPolicy | None) -> Self:
+        return attrs.evolve(self, retry_unreadable=retry)

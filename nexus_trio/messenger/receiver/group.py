@@ -30,8 +30,8 @@ class ReceiverStatus:
 
     receiver: Receiver
     attributes: Mapping[str, str]
-    #: The name, description and total of each.
-    counters: Sequence[tuple[str, str, int]]
+    #: The name, description, attributes and total of each series.
+    counters: Sequence[tuple[str, str, Mapping[str, str], int]]
     in_flight: int
     #: What is wrong with its broker.
     trouble: str | None

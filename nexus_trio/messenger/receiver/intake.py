@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import attrs
 import trio
@@ -9,9 +10,10 @@ import trio
 from ..._util.wakeup import Alarm, Wakeup
 from ...actors.events import EventListener
 from ...actors.reporting import Reporter
-from ..envelope import Delivery
+from ..envelope import Delivery, Tombstone, text_or_bytes
+from ..formats import PackedError, unpack
 from ..routing import MessageRouter, Target, Tellable
-from ..transport import Receiver
+from ..transport import Receiver, too_large
 from .broker import Broker, Request
 from .config import ReceiverActorConfig
 from .job import Job
@@ -75,6 +77,7 @@ class Intake:
         self.leases = Leases(self.broker, self.jobs, partial(on_leases_checked, self), log)
         self.reports = Reports(wiring.processed_listener, log)
         self.targets = Targets(wiring.router, config, wiring.dead_letters, nursery, self.changed)
+        self.telemetry.expect(self.targets.labels)
         self.window = Window(self.targets.pools, self.broker.abilities)
 
     def count(self, first: int, last: int | None = None) -> int:
@@ -100,6 +103,25 @@ class Intake:
         too_many = 4 * len(self.timetable) >= config.max_in_flight - 3
         return too_many or 2 * self.bytes > config.max_bytes_in_flight
 
+    def read(self, delivery: Delivery) -> tuple[Any, int]:
+        """A fresh copy of the message, and its size if it had to be unpacked."""
+        receiver, body = self.broker.receiver, delivery.body
+        if body is None:
+            return Tombstone(text_or_bytes(delivery.key)), 0
+        if len(body) > receiver.max_message_size:
+            raise too_large(body, receiver.max_message_size)
+        try:
+            return receiver.serializer.decode(body, delivery.headers), 0
+        except PackedError:
+            pass
+        body = unpack(body, receiver.max_message_size)
+        return receiver.serializer.decode(body, delivery.headers), len(body)
+
+    def keeps_order_of(self, delivery: Delivery) -> bool:
+        """Whether its key stays in order if it is handed back."""
+        abilities = self.broker.abilities
+        return delivery.key is None or abilities.keeps_order or not abilities.shares_work
+
     def can_defer(self, job: Job) -> bool:
         return can_wait_in_broker(
             self.broker.abilities,
@@ -124,7 +146,7 @@ class Intake:
             telemetry.settled_too_late(len(gone := set(lost)))
             taken = [job for job in jobs if job.delivery not in gone]
         if request is Request.RELEASE or request is Request.DEFER:
-            telemetry.count("messages.released", len(taken) if request is Request.RELEASE else 0)
+            telemetry.released(taken if request is Request.RELEASE else [])
             return 0
 
         routed, others = taken, []

@@ -68,6 +68,7 @@ class Job(Tracked, msgspec.Struct, eq=False, gc=False):
         history = self.history
         return (
             self.stage == WAITING
+            and self.pool is head.pool
             and self.keys == head.keys
             and self.blockers == len(self.keys)
             and self.intake_number == head.intake_number
@@ -101,6 +102,8 @@ class History:
         #: The inbox of the actor that stopped without taking it.
         self.turned_away_by: object = None
         self.failure: Failure | None = None
+        #: What it is being parked for; or why it cannot be read, while it waits for a newer worker.
+        self.error: BaseException | None = None
 
     def next_pause(self) -> float:
         self.repeats += 1

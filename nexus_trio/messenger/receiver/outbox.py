@@ -8,6 +8,7 @@ import trio
 
 from ..._util.backoff import Backoff
 from ..._util.errors import describe
+from ..._util.logs import duration
 from ..._util.throttle import ThrottledLog
 from ..._util.wakeup import Wakeup
 
@@ -59,8 +60,8 @@ class Outbox(Generic[T]):
                 failures += 1
                 wait = _BACKOFF.after(1 if self._hurried else failures)
                 self._log.log(
-                    logging.ERROR, "Could not %s, and will try again in %.2g s: %s",
-                    self._what, wait, describe(error), error=error,
+                    logging.ERROR, "Could not %s, and will try again in %s: %s",
+                    self._what, duration(wait), describe(error), error=error,
                 )  # fmt: skip
                 if not self._ordered:  # so that one impossible item does not hold up the rest
                     self.items.append(self.items.pop(0))

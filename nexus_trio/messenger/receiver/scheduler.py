@@ -18,10 +18,10 @@ from ..._util.wakeup import Wakeup
 from ...actors.inbox import Inbox, Source
 from ...actors.mailbox import EnqueueResult
 from ...actors.reporting import Reporter
-from ..envelope import Delivery, Tombstone, UnknownMessage, size_of, text_or_bytes
-from ..errors import TargetStoppedError, UnknownTypeError
+from ..envelope import Delivery, UnknownMessage, size_of
+from ..errors import TargetStoppedError, TooLargeError, UnknownTypeError
 from ..failed import Failure
-from ..transport import too_large
+from ..formats import GZIP
 from .broker import Request
 from .intake import Intake, Wiring
 from .job import Job
@@ -44,6 +44,7 @@ from .rules.suspects import Isolation, Verdict
 from .rules.window import Pool
 
 _ACCEPTED = EnqueueResult.ACCEPTED
+_GZIP_BEGINS = GZIP[0]
 
 
 class Scheduler(Source[Job]):
@@ -143,6 +144,7 @@ class Scheduler(Source[Job]):
         decode, size_limit = receiver.serializer.decode, receiver.max_message_size
         jobs, known, line = intake.jobs, targets.by_class, self._line
         ready, returns, waiting, size = [], [], intake.count(WAITING), 0
+        bytes_before = intake.bytes
         for delivery in deliveries:
             job = Job(self, number, delivery)
             jobs[job] = None
@@ -151,18 +153,20 @@ class Scheduler(Source[Job]):
                 delivery.size = size_of(body, delivery.headers, delivery.key)
             size += delivery.size
             try:
-                if body is None:
-                    message = job.message = Tombstone(text_or_bytes(delivery.key))
-                elif len(body) > size_limit:
-                    raise too_large(body, size_limit)
-                else:
+                if body and len(body) <= size_limit and body[0] != _GZIP_BEGINS:
                     message = job.message = decode(body, delivery.headers)
+                elif self._read_unusual(intake, job, intake.bytes - bytes_before):
+                    message = job.message
+                else:
+                    returns.append(job)
+                    continue
                 job.destination = to = known.get(type(message)) or targets.route(message, delivery)
                 if to.key is not None:
                     hash(key := to.key(message))  # fail here, where it parks only this message
                     job.route_key = key
             except Exception as error:
-                self._reject(intake, job, error)
+                if not self._reject(intake, job, error, delivery.delay):
+                    returns.append(job)
                 continue
             job.pool = to.pool
             if delivery.key is not None or job.route_key is not None:
@@ -185,22 +189,49 @@ class Scheduler(Source[Job]):
             for inbox in targets.inboxes():
                 inbox.wake_batch()  # they may be companions for it
 
-    def _reject(self, intake: Intake, job: Job, error: Exception) -> None:
-        """The message is unroutable or undecodable."""
-        delivery, dead_letters = job.delivery, intake.targets.dead_letters
+    def _read_unusual(self, intake: Intake, job: Job, unpacked: int) -> bool:
+        """False if it goes back unread, because this fetch has `unpacked` to too many bytes."""
+        delivery = job.delivery
+        if unpacked < intake.config.max_bytes_in_flight or not intake.keeps_order_of(delivery):
+            job.message, size = intake.read(delivery)
+            delivery.size += size
+            intake.bytes += size
+            return True
+        self._set_aside(intake, job)
+        history = job.ensure_history()
+        history.crashes, history.due = delivery.crashes, self._now() + delivery.delay
+        return False
+
+    def _set_aside(self, intake: Intake, job: Job) -> None:
+        """It has no handler to go to, but keeps its place on its key."""
         job.pool = intake.targets.unrouted
         if not job.is_decoded:
-            job.message = UnknownMessage(delivery.headers.get("type"), delivery.body)
-        if isinstance(error, UnknownTypeError) and dead_letters is not None:
-            job.destination = dead_letters
+            job.message = UnknownMessage(job.delivery.headers.get("type"), job.delivery.body)
+        if not job.keys:
+            self._join_lanes(intake, job)
+        self._move(job, WAITING)
+
+    def _reject(self, intake: Intake, job: Job, error: Exception, due_in: float = 0) -> bool:
+        """It is unroutable or undecodable. False if it should wait in the broker."""
+        self._set_aside(intake, job)
+        delivery, policy = job.delivery, intake.config.retry_unreadable
+        is_unknown = isinstance(error, UnknownTypeError)
+        is_unreadable = isinstance(job.message, UnknownMessage) or is_unknown
+        if policy is not None and is_unreadable and not isinstance(error, TooLargeError):
+            delivery.attempts += not due_in
+            if (wait := due_in or policy.wait_after(delivery.attempts)) is not None:
+                job.ensure_history().error = error
+                if not due_in:
+                    intake.telemetry.unreadable(job, error, wait)
+                return self._wait_to_retry(intake, job, wait, longest=0)
+        if is_unknown and intake.targets.dead_letters is not None:
+            job.destination, job.history = intake.targets.dead_letters, None
             self._line_up(job)
-            return
-        intake.telemetry.unreadable(job, error)
-        ours = isinstance(error, NexusError)
-        failure = (
-            Failure(delivery, describe(error)) if ours else Failure.from_error(delivery, error)
-        )
-        self._park(intake, job, failure)
+        else:
+            intake.telemetry.unreadable(job, error, None)
+            plain = Failure(delivery, describe(error)) if isinstance(error, NexusError) else None
+            self._park(intake, job, plain or Failure.from_error(delivery, error))
+        return True
 
     def _join_lanes(self, intake: Intake, job: Job) -> None:
         """The broker's key counts within its queue, and the route's key across the whole group."""
@@ -223,7 +254,7 @@ class Scheduler(Source[Job]):
             job.max_batch = 1
         if delivery.delay > 0:
             delivery.suspect = False  # it was waiting when its holder died, not running
-            return self._wait(intake, job, delivery.delay)
+            return self._wait(intake, job, delivery.delay, 0 if intake.is_crowded else SHORT_WAIT)
         history.crashes = max(delivery.crashes, delivery.suspect)
         if history.crashes and intake.judge(job) is Verdict.RUN:
             self._count_ahead(intake, job)
@@ -313,8 +344,7 @@ class Scheduler(Source[Job]):
         for pool in intake.targets.pools:
             pool.refusing = any(adapter.backlog[0].pool is pool for adapter in intake.refusing)
         for job in intake.timetable.pop_due(self._now()):
-            intake.window.retry_is_due(job.pool)
-            self._unblock(job)
+            self._retry_is_due(intake, job)
         if intake.paused and not (self.priority.outranks(intake.rank) or intake.leases.in_doubt):
             paused, intake.paused = intake.paused, {}
             for job in paused:
@@ -325,6 +355,15 @@ class Scheduler(Source[Job]):
         # A target that has refused a message may never say that it has room again.
         poll = self._now() + intake.config.poll_interval if intake.refusing else math.inf
         return min(intake.timetable.next_due, self.isolation.changes_at, poll)
+
+    def _retry_is_due(self, intake: Intake, job: Job) -> None:
+        if not isinstance(error := job.ensure_history().error, Exception):
+            intake.window.retry_is_due(job.pool)
+            self._unblock(job)
+            return
+        job.blockers -= 1  # this worker could not read it before, and is no newer now
+        if not self._reject(intake, job, error):
+            self.hand_back(intake, [job])
 
     # A suspect takes a detour: it waits for its turn, and the broker counts its next crash.
 
@@ -504,15 +543,14 @@ class Scheduler(Source[Job]):
             item.max_batch = 1
             intake.telemetry.attempt_failed(item, error, getattr(outcome, "seconds", None))
         if isinstance(outcome, Park):
+            history.error = error
             self._park(intake, item, Failure.from_error(delivery, error))
         else:
             intake.telemetry.retried(item, error, outcome.seconds)
             wait = outcome.seconds if uses_attempt else outcome.seconds or history.next_pause()
             item.pool.finished += 1
             intake.window.measure(self._now())
-            if self._wait(intake, item, wait):
-                intake.broker.ask(Request.STORE, item)
-            else:
+            if not self._wait_to_retry(intake, item, wait):
                 self.hand_back(intake, [item])
         if uses_attempt:
             intake.reports.attempt_failed()
@@ -546,7 +584,7 @@ class Scheduler(Source[Job]):
         """Offer it again with no attempt used."""
         intake = self.intakes[job.intake_number]
         intake.telemetry.close_span(job, outcome)
-        if not self._wait(intake, job, pause, may_defer=False):
+        if not self._wait(intake, job, pause, longest=math.inf):
             self.hand_back(intake, [job])
         elif self.isolation.has_turn(job):  # the process lived, so put its true count back
             job.ensure_history().counted_ahead = False
@@ -554,18 +592,30 @@ class Scheduler(Source[Job]):
         self.progressed_at = self._now()
         intake.changed()
 
-    def _wait(self, intake: Intake, job: Job, seconds: float, *, may_defer: bool = True) -> bool:
-        """Have it wait for `seconds`. False if that should be in the broker."""
+    def _wait_to_retry(
+        self, intake: Intake, job: Job, seconds: float, longest: float = SHORT_WAIT
+    ) -> bool:
+        if stays := self._wait(intake, job, seconds, 0 if intake.is_crowded else longest):
+            intake.broker.ask(Request.STORE, job)
+        return stays
+
+    def _wait(self, intake: Intake, job: Job, seconds: float, longest: float) -> bool:
+        """Have it wait here. False if the broker should keep it: above all, past `longest`."""
         due = job.ensure_history().due = self._now() + seconds
+        has_run = job.stage == RUNNING
         self._move(job, WAITING)
         if intake.closed or job.must_return:
             return False
-        is_long = seconds > SHORT_WAIT or (seconds > 0 and intake.is_crowded)
-        if is_long and may_defer and intake.can_defer(job):
+        if seconds > longest and intake.can_defer(job):
             # Its followers go with it, and the broker would not keep them in a route's order.
             followers = self._with_followers(intake, [job]) if intake.targets.has_route_keys else ()
             if all(each.route_key is None for each in followers):
                 return False
+        if has_run:  # the attempt may have changed the message
+            try:
+                job.message, _ = intake.read(job.delivery)
+            except Exception:
+                return False  # its next fetch reports that
         job.blockers += 1
         intake.timetable.add(job, due)
         intake.timer.set_in(seconds)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import trio
@@ -15,12 +15,14 @@ from ..envelope import Delivery, Envelope
 from ..errors import UnknownTypeError
 from ..retry import RetryPolicy
 from ..routing import MapMessageRouter, MessageRouter, Target, require_target
-from ..serializer import type_name
+from ..type_names import type_name
 from .config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
 from .rules.window import Pool
 
 _ACCEPTED = EnqueueResult.ACCEPTED
 _NO_SOURCE = Source[Tracked]()
+
+Labels: TypeAlias = tuple[str | None, str | None]
 
 
 class Adapter:
@@ -115,6 +117,8 @@ class Destination:
     pool: Pool
     key: Callable[[Any], Hashable] | None
     retry: RetryPolicy
+    #: The names of its handler and its type, for logs and counters.
+    labels: Labels = (None, None)
 
 
 class Targets:
@@ -155,8 +159,7 @@ class Targets:
         }
         self.pools = [self.unrouted, *self._adapters]
         self.by_class: dict[type, Destination] = {}
-        for route in routes:
-            self._destination(route.target, route.message_type)
+        self.labels = [self._destination(each.target, each.message_type).labels for each in routes]
         self.dead_letters: Destination | None = None
         if dead_letters is not None and config.unroutable_policy is UnroutablePolicy.DEAD_LETTERS:
             adapter = self._adapt(dead_letters, AckPolicy.ON_ENQUEUE)
@@ -219,7 +222,10 @@ class Targets:
             self._on_growth()
         route = self._map and self._map.find(cls)
         retry = route.retry if route and route.retry else self._config.retry
-        return Destination(adapters[key], pool, route.key if route else None, retry)
+        # Another router may have an actor for each customer, and that is no name for a series.
+        handler = target.path.rpartition("/")[2] if self._is_by_class else None
+        labels = (handler, type_name(cls))
+        return Destination(adapters[key], pool, route.key if route else None, retry, labels)
 
     def _adapt(self, target: Target, ack_policy: AckPolicy) -> Adapter:
         if not isinstance(target, ActorRef):

@@ -1,16 +1,20 @@
 """What a receiver tells the world: spans, counters, events and log lines."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from ..._util.errors import describe
+from ..._util.errors import describe, printable
+from ..._util.logs import Logger, duration
 from ..._util.throttle import ThrottledLog
 from ...actors.events import EventListener
 from ...actors.mailbox import EnqueueResult
 from ...actors.reporting import Reporter
+from ..envelope import UnknownMessage
 from ..events import (
     MessageConsumed,
     MessageDeadLettered,
@@ -19,10 +23,12 @@ from ..events import (
     MessageRetried,
 )
 from ..tracing import read_trace_context
+from ..type_names import type_name
 from .job import Job
 from .sampling import ShortCut
+from .targets import Labels
 
-logger = logging.getLogger("nexus_trio.messenger")
+logger = Logger("nexus_trio.messenger")
 
 _PREFIX = "nexus.messenger."
 COUNTERS = {
@@ -36,6 +42,10 @@ COUNTERS = {
     "enqueue.dropped": "Offers refused by a mailbox that is closed, or full and dropping",
     "settlements.dropped": "Settlements that came after the lease was lost",
 }
+#: These count messages that have no handler, or whose handler is beside the point.
+_UNLABELLED = ("messages.rejected", "messages.dead_lettered", "settlements.dropped")
+_NO_LABELS: Labels = (None, None)
+_LABELS = operator.attrgetter("destination.labels")
 
 
 class Telemetry:
@@ -51,7 +61,7 @@ class Telemetry:
             name: reporter.meter.create_counter(_PREFIX + name, "{message}", description)
             for name, description in COUNTERS.items()
         }
-        self._totals = dict.fromkeys(COUNTERS, 0)
+        self._totals = Counter(dict.fromkeys([(name, _NO_LABELS) for name in _UNLABELLED], 0))
         self.log = ThrottledLog(logger, "message failures")
         self.broker_log = ThrottledLog(logger, "broker errors")
         self.tracer: trace.Tracer | None = None
@@ -64,13 +74,29 @@ class Telemetry:
             self._short_cut = ShortCut.of(tracer)
             self.tracer = self._short_cut.tracer if self._short_cut else tracer
 
-    def count(self, name: str, amount: int = 1) -> None:
-        if amount:
-            self._totals[name] += amount
-            self._counters[name].add(amount, self.attributes)
+    def expect(self, routes: Iterable[Labels]) -> None:
+        """Their series begin at zero, or a rate would miss the first count."""
+        for labels in routes:
+            self._totals.update({(name, labels): 0 for name in COUNTERS if name not in _UNLABELLED})
 
-    def counters(self) -> list[tuple[str, str, int]]:
-        return [(_PREFIX + name, COUNTERS[name], total) for name, total in self._totals.items()]
+    def counters(self) -> list[tuple[str, str, Mapping[str, str], int]]:
+        return [
+            (_PREFIX + name, COUNTERS[name], self._attributes_of(labels), total)
+            for (name, labels), total in self._totals.items()
+        ]
+
+    def _count(self, name: str, labels: Labels = _NO_LABELS, amount: int = 1) -> None:
+        if amount:
+            self._totals[name, labels] += amount
+            self._counters[name].add(amount, self._attributes_of(labels))
+
+    def _count_each(self, name: str, labels: Iterable[Labels]) -> None:
+        for each, amount in Counter(labels).items():
+            self._count(name, each, amount)
+
+    def _attributes_of(self, labels: Labels) -> Mapping[str, str]:
+        named = zip(("nexus.handler", "nexus.message.type"), labels, strict=True)
+        return self.attributes | {name: value for name, value in named if value is not None}
 
     # Spans
 
@@ -114,84 +140,101 @@ class Telemetry:
 
     def refused(self, job: Job, result: EnqueueResult) -> None:
         self.close_span(job, result.value)
-        self.count(f"enqueue.{result.value}")
+        self._count(f"enqueue.{result.value}", job.destination.labels)
 
-    def unreadable(self, job: Job, error: Exception) -> None:
-        self.log.log(
-            logging.WARNING, "Message %s is parked unhandled: %s", job.delivery.id, describe(error),
-            error=error,
-        )  # fmt: skip
+    def unreadable(self, job: Job, error: Exception, wait: float | None) -> None:
+        """`wait` is `None` if it is parked."""
+        if wait is None:
+            self._log(logging.WARNING, job, "is parked unhandled: %s", describe(error), error=error)
+        else:
+            self._log(
+                logging.WARNING, job, "cannot be read, and will be retried in %s: %s",
+                duration(wait), describe(error), error=error,
+            )  # fmt: skip
         self.open_span(job)
-        self.close_span(job, "rejected", error)
+        if wait is None:
+            self.close_span(job, "rejected", error)
+        else:
+            self.retried(job, error, wait)
 
     def attempt_failed(self, job: Job, error: BaseException, wait: float | None) -> None:
         """`wait` is `None` if that was the last attempt."""
-        self.log.log(
-            logging.ERROR if wait is None else logging.WARNING,
-            "%s %s failed on attempt %d of %d, and %s: %s",
-            type(job.message).__name__, job.delivery.id, job.delivery.attempts,
-            job.destination.retry.max_retries + 1,
-            "is parked" if wait is None else f"is retried in {wait:.3g} s", describe(error),
-            error=error,
+        self._log(
+            logging.ERROR if wait is None else logging.WARNING, job,
+            "failed on attempt %d of %d, and %s: %s",
+            job.delivery.attempts, job.destination.retry.max_retries + 1,
+            "is parked" if wait is None else f"will be retried in {duration(wait)}",
+            describe(error), error=error,
         )  # fmt: skip
         if wait is None:
             self.close_span(job, "failed", error)
 
     def retried(self, job: Job, error: BaseException, wait: float) -> None:
         self.close_span(job, "retried", error)
-        self.count("messages.retried")
-        self._emit(MessageRetried(job.message, error, job.delivery.attempts, wait))
+        self._count("messages.retried", _labels(job))
+        self._emit(MessageRetried(job.message, error, job.delivery.attempts, wait, job.envelope))
 
     def isolating(self, job: Job) -> None:
-        self.log.log(
-            logging.WARNING,
-            "Isolating suspects, such as %s %s: they were held in repeated crashes, and run apart "
-            "from each other while other messages go on",
-            type(job.message).__name__, job.delivery.id,
+        self._log(
+            logging.WARNING, job,
+            "was held in repeated crashes. Isolating suspects: they run apart from each other "
+            "while other messages go on",
         )  # fmt: skip
 
     def runs_alone(self, job: Job) -> None:
-        self.log.log(
-            logging.WARNING, "%s %s runs alone, and is parked if the process dies again",
-            type(job.message).__name__, job.delivery.id,
-        )  # fmt: skip
+        self._log(logging.WARNING, job, "runs alone, and is parked if the process dies again")
 
     def killed_the_process(self, job: Job, reason: str) -> None:
-        self.log.log(
-            logging.ERROR, "%s %s is parked: %s",
-            type(job.message).__name__, job.delivery.id, reason,
-        )  # fmt: skip
+        self._log(logging.ERROR, job, "is parked: %s", reason)
         self.open_span(job)
         self.close_span(job, "failed")
+
+    def _log(
+        self, level: int, job: Job, text: str, *args: object, error: BaseException | None = None
+    ) -> None:
+        message, (handler, name) = job.message, _labels(job)
+        if isinstance(message, UnknownMessage):
+            subject, name = "Message", message.type and printable(str(message.type)[:200])
+        else:
+            subject, name = type(message).__name__, type_name(type(message))
+        message_id = printable(job.envelope.message_id)
+        fields = {"message_id": message_id, "message_type": name, "handler": handler}
+        self.log.log(
+            level, "%s %s " + text, subject, job.delivery.id, *args, error=error, fields=fields
+        )
 
     # What the broker confirmed
 
     def consumed(self, jobs: Sequence[Job]) -> None:
-        self.count("messages.consumed", len(jobs))
+        self._count_each("messages.consumed", map(_LABELS, jobs))
         if self._listener is not None or self._reporter.listener is not None:
             for job in jobs:
                 event = MessageConsumed(job.message, job.destination.adapter.target.path)
                 self._reporter.emit(event, self._listener)
 
+    def released(self, jobs: Sequence[Job]) -> None:
+        self._count_each("messages.released", map(_labels, jobs))
+
     def dead_lettered(self, jobs: Sequence[Job]) -> None:
-        self.count("messages.dead_lettered", len(jobs))
+        self._count("messages.dead_lettered", amount=len(jobs))
         for job in jobs:
             self._emit(MessageDeadLettered(job.message))
 
     def parked(self, jobs: Sequence[Job]) -> None:
-        self.count("messages.parked", len(jobs))
+        self._count_each("messages.parked", map(_LABELS, jobs))
         for job in jobs:
-            failure = job.ensure_history().failure
-            assert failure is not None
-            self._emit(MessageParked(job.message, failure.error, job.delivery.attempts))
+            history, attempts = job.ensure_history(), job.delivery.attempts
+            assert history.failure is not None
+            text = history.failure.error
+            self._emit(MessageParked(job.message, text, attempts, history.error, job.envelope))
 
     def rejected(self, jobs: Sequence[Job]) -> None:
-        self.count("messages.rejected", len(jobs))
+        self._count("messages.rejected", amount=len(jobs))
         for job in jobs:
             self._emit(MessageRejected(job.message))
 
     def settled_too_late(self, count: int) -> None:
-        self.count("settlements.dropped", count)
+        self._count("settlements.dropped", amount=count)
         self.broker_log.log(
             logging.WARNING, "%d message(s) were no longer ours to settle, and may be repeated",
             count,
@@ -211,3 +254,7 @@ class Telemetry:
 
     def _emit(self, event: object) -> None:
         self._reporter.emit(event, self._listener)
+
+
+def _labels(job: Job) -> Labels:
+    return job.destination.labels if hasattr(job, "destination") else _NO_LABELS

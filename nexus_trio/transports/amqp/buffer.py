@@ -7,17 +7,17 @@ not fit in memory waits in a temporary file. The consumer is paused by then, and
 the buffer is empty, so the file takes one prefetch at most.
 """
 
-import logging
 import os
 import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import IO
 
+from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from .messages import Content, read
 
-logger = logging.getLogger("nexus_trio.transports")
+logger = Logger("nexus_trio.transports")
 
 #: Only a message that is alone in the buffer may be larger.
 MEMORY_BYTES = 16 * 2**20

@@ -1,13 +1,13 @@
 """All that one transport does on the asyncio thread. Each public method is one hop from Trio."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ..._util.errors import ConfigurationError
+from ..._util.logs import Logger
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
@@ -21,7 +21,7 @@ from .publisher import Publisher
 from .retry_queues import RetryQueues
 from .settings import Settings
 
-logger = logging.getLogger("nexus_trio.transports")
+logger = Logger("nexus_trio.transports")
 
 _HAND_BACK_SECONDS = 2
 _SURPLUS_CHECK_SECONDS = 0.25

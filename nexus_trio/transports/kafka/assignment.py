@@ -1,7 +1,6 @@
 """The partitions that this worker owns: delivering from them, settling, and committing."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 from aiokafka import TopicPartition, errors
 
 from ..._util.errors import NexusError, describe
+from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from .clients import talking_to
@@ -19,7 +19,7 @@ from .partition import Partition
 from .records import REQUEUED_PREFIX
 from .settings import Settings
 
-logger = logging.getLogger("nexus_trio.kafka")
+logger = Logger("nexus_trio.kafka")
 
 # A commit with thousands of waits takes milliseconds to encode. A rest after it leaves most of
 # the processor to the handlers, and the next commit then serves more messages.

@@ -1,7 +1,6 @@
 """The failed store, worked out from the history in the failed topic's first partition."""
 
 import asyncio
-import logging
 import math
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from aiokafka.admin import NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from ..._util.errors import ConfigurationError
+from ..._util.logs import Logger
 from ...messenger.errors import TransportError
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page
@@ -34,7 +34,7 @@ from .records import (
 )
 from .settings import LARGEST_RECORD
 
-logger = logging.getLogger("nexus_trio.kafka")
+logger = Logger("nexus_trio.kafka")
 
 _NOTE_BYTES = 64 * 2**10  # ample for a capped error and traceback
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Callable, Collection
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 
+from ..._util.logs import Logger
 from ...messenger.errors import TransportError
 from .assignment import Assignment
 from .clients import Clients, make, talking_to
@@ -14,7 +14,7 @@ from .ledger import Ledger
 from .lifetime import STOP_SECONDS, start, stop_member
 from .poller import Poller
 
-logger = logging.getLogger("nexus_trio.kafka")
+logger = Logger("nexus_trio.kafka")
 
 _PROBE_SECONDS = 5
 

@@ -1,6 +1,5 @@
 """One partition, for as long as one assignment lasts. No I/O here."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -8,12 +7,13 @@ from collections.abc import Iterable
 import msgspec
 from aiokafka import OffsetAndMetadata, TopicPartition
 
+from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from .budget import MAX_METADATA, MESSAGE_BITS, fit, gap_bits
 from .ledger import NO_HISTORY, History, Ledger
 from .records import Record, deliveries_of
 
-logger = logging.getLogger("nexus_trio.kafka")
+logger = Logger("nexus_trio.kafka")
 
 
 class Partition:

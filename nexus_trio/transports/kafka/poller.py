@@ -5,13 +5,13 @@ are paused unless it has run dry and there is room. It then holds one answer fro
 """
 
 import asyncio
-import logging
 from contextlib import suppress
 from typing import Any
 
 from aiokafka import TopicPartition, errors
 
 from ..._util.allocator import return_freed_memory
+from ..._util.logs import Logger
 from .assignment import Assignment
 from .clients import Clients, talking_to
 from .copies import free_prefetch
@@ -19,7 +19,7 @@ from .ledger import Ledger
 from .partition import Partition
 from .records import Record, is_stray, parked_again, take_note
 
-logger = logging.getLogger("nexus_trio.kafka")
+logger = Logger("nexus_trio.kafka")
 
 _BUFFER_RECORDS = 4000
 _BUFFER_BYTES = 8 * 2**20

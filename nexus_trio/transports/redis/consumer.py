@@ -1,13 +1,13 @@
 """One consumer of a group: what it takes, holds and settles."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from ..._util.logs import Logger
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import Failure
@@ -15,7 +15,7 @@ from . import wire
 from .link import Link, milliseconds
 from .recovery import Recovery
 
-logger = logging.getLogger("nexus_trio.transports")
+logger = Logger("nexus_trio.transports")
 
 #: Redis serves nobody else during a script, so each deals with this many entries at most.
 BATCH = 2000

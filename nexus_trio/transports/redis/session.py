@@ -1,13 +1,13 @@
 """All that one transport has on the asyncio thread."""
 
 import asyncio
-import logging
 import os
 import secrets
 import socket
 import time
 from collections.abc import Iterator, Sequence
 
+from ..._util.logs import Logger
 from ...messenger.envelope import Outgoing
 from ...messenger.errors import TransportError
 from ...messenger.transport import TransportStatistics
@@ -18,7 +18,7 @@ from .recovery import Recovery
 from .settings import Settings
 from .waiter import Waiter
 
-logger = logging.getLogger("nexus_trio.transports")
+logger = Logger("nexus_trio.transports")
 
 _CLOSE_SECONDS = 1
 _BATCH_BYTES = 4 * 2**20

@@ -1,6 +1,5 @@
 """One connection, used from a thread, so that the Trio loop never waits for the disk."""
 
-import logging
 import os
 import sqlite3
 from collections.abc import Callable
@@ -9,12 +8,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 import trio
 
 from ..._util.errors import ConfigurationError
+from ..._util.logs import Logger
 from ...messenger.errors import TransportError
 from . import migration, schema
 from .connection import Connection
 from .thread import OwnThread
 
-logger = logging.getLogger("nexus_trio.sqlite")
+logger = Logger("nexus_trio.sqlite")
 
 P = ParamSpec("P")
 T = TypeVar("T")

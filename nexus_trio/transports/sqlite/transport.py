@@ -1,6 +1,5 @@
 """The SQLite queue as a `Transport`."""
 
-import logging
 import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -10,6 +9,7 @@ import trio
 
 from ..._bridge.gil import share_the_gil
 from ..._util.errors import ConfigurationError, NexusError
+from ..._util.logs import Logger
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
@@ -21,7 +21,7 @@ from .database import Database
 from .failed import SqliteFailedStore
 from .queue import Queue
 
-logger = logging.getLogger("nexus_trio.sqlite")
+logger = Logger("nexus_trio.sqlite")
 
 
 class SqliteTransport(Transport):

@@ -1,0 +1,102 @@
+"""What is sent is what arrives: comparing a message with its own decoded copy."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping, Set
+from functools import lru_cache
+from typing import Any
+
+import attrs
+import msgspec
+
+from .models import is_model
+from .type_names import is_message_class
+
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_SEQUENCES = (list, tuple)
+_ANY_COLLECTION = re.compile(r"Sequence|Collection|Iterable|AbstractSet|abc\.(Mutable)?Set")
+
+
+def first_change(sent: Any, arrived: Any, *, any_collection: bool = False) -> str | None:
+    """Where and how the two differ, such as ``.items[0] holds …``; or `None`.
+
+    The classes' own `==` may leave fields out, so every field is looked at. With `any_collection`,
+    the field asks for no particular collection, so a tuple may arrive as a list.
+    """
+    kind: Any = type(sent)
+    if kind not in _SCALARS and (fields := _fields(kind)) is not None:
+        if type(arrived) is not kind:
+            return _changed(sent, arrived)
+        for name, loose in fields:
+            one, other = getattr(sent, name, None), getattr(arrived, name, None)
+            if type(one) in _SCALARS and one == other:
+                continue
+            if change := first_change(one, other, any_collection=loose):
+                return f".{name}{change}"
+        return None
+    if (pairs := _pairs(sent, arrived, any_collection)) is None:
+        both_nan = sent != sent and arrived != arrived
+        return None if sent == arrived or both_nan else _changed(sent, arrived)
+    for place, one, other in pairs:
+        if type(one) in _SCALARS and one == other:
+            continue
+        if change := first_change(one, other, any_collection=any_collection):
+            return f"[{place!r:.100}]{change}"
+    return None
+
+
+def first_non_finite(value: Any) -> str | None:
+    """The place of a NaN or an infinity, which JSON writes as `null`."""
+    if isinstance(value, float):
+        return None if math.isfinite(value) else f" holds {value}, which JSON cannot carry"
+    parts: Any = ()
+    kind: Any = type(value)
+    if (fields := _fields(kind)) is not None:
+        parts = ((f".{name}", getattr(value, name, None)) for name, _ in fields)
+    elif isinstance(value, Mapping):
+        parts = ((f"[{key!r:.100}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | Set):
+        parts = ((f"[{number}]", item) for number, item in enumerate(value))
+    return next((place + end for place, part in parts if (end := first_non_finite(part))), None)
+
+
+def _pairs(sent: Any, arrived: Any, any_collection: bool) -> Iterator[tuple[Any, Any, Any]] | None:
+    """The items of two collections that are alike so far, side by side."""
+    if isinstance(sent, Mapping) and isinstance(arrived, Mapping):
+        alike = sent.keys() == arrived.keys()
+        return ((key, item, arrived[key]) for key, item in sent.items()) if alike else None
+    for kind in _SEQUENCES:
+        wanted = (*_SEQUENCES, set, frozenset) if any_collection else kind
+        if isinstance(sent, wanted) and isinstance(arrived, kind) and len(sent) == len(arrived):
+            return zip(range(len(sent)), sent, arrived, strict=True)
+    return None
+
+
+def _changed(sent: Any, arrived: Any) -> str:
+    """It names no value, since errors end up in logs."""
+    if isinstance(sent, float) and (found := first_non_finite(sent)):
+        return found
+    if isinstance(sent, Mapping) and isinstance(arrived, Mapping):
+        return " has keys that would arrive changed; JSON has only text for keys"
+    one, other = type(sent).__name__, "None" if arrived is None else type(arrived).__name__
+    if type(sent) is type(arrived):
+        return f" holds a {one} that would arrive with another value"
+    return f" holds a {one}, which would arrive as {other}; declare the field with that type"
+
+
+@lru_cache(maxsize=1000)
+def _fields(cls: Any) -> tuple[tuple[str, bool], ...] | None:
+    """Each field's name, and whether any collection will do for it. `None` for other classes."""
+    if not is_message_class(cls):
+        return None
+    if is_model(cls):
+        declared = {name: field.annotation for name, field in cls.model_fields.items()}
+        declared["__pydantic_extra__"] = None
+    elif issubclass(cls, msgspec.Struct):
+        declared = {field.name: field.type for field in msgspec.structs.fields(cls)}
+    else:
+        fields = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
+        declared = {field.name: field.type for field in fields}
+    # As text, which is all that an annotation may be.
+    return tuple((name, bool(_ANY_COLLECTION.search(str(t)))) for name, t in declared.items())

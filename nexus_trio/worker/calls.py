@@ -1,0 +1,121 @@
+"""One call of a handler: its context, its middleware, and for a plain `def` its thread."""
+
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from contextvars import Context, copy_context
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import trio
+
+from .._bridge.turns import let_tasks_finish, thread_turn
+from .context import HandlerContext
+from .isolation import Isolated
+from .middleware import Middleware, enter_in_thread, enter_on_loop, is_known_async
+from .signatures import Signature
+from .timeouts import Slot
+
+
+class Caller:
+    """Calls one handler for one of its slots."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        middleware: Sequence[Middleware],
+        make_context: Callable[[], HandlerContext[Any]],
+        slot: Slot,
+        thread_name: str,
+    ) -> None:
+        self._function = function
+        self._signature = signature
+        self._make_context = make_context
+        self._slot = slot
+        self._thread_name = thread_name
+        self._own_thread = trio.CapacityLimiter(1)  # so that it never waits for the program's
+        self._on_loop = middleware
+        if not signature.is_async:
+            self._on_loop = list(takewhile(is_known_async, middleware))
+        self._in_thread = middleware[len(self._on_loop) :]
+
+    def choose(self) -> Callable[[Any], Coroutine[Any, Any, object]]:
+        """Only what this handler needs, so that a plain one is called with nothing in between."""
+        if self._on_loop:
+            return self._with_middleware
+        if self._signature.is_async and self._signature.context is None:
+            return self._function
+        return self._call
+
+    async def _with_middleware(self, message: Any) -> None:
+        ctx = self._make_context()
+        async with AsyncExitStack() as stack:
+            await enter_on_loop(stack, self._on_loop, message, ctx)
+            await self._call(message, ctx)
+        ctx.require_confirmed()
+
+    async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> None:
+        ctx = ctx or self._make_context()
+        call = self._signature.bind(self._function, message, ctx)
+        if self._signature.is_async:
+            await call()
+        elif self._in_thread:
+            await self._to_thread(partial(self._with_middleware_in_thread, call, message, ctx))
+        elif inspect.isawaitable(result := await self._to_thread(call)):
+            await result  # a plain decorator around an async function
+        ctx.require_confirmed()
+
+    def _with_middleware_in_thread(
+        self, call: Callable[[], Any], message: Any, ctx: HandlerContext[Any]
+    ) -> None:
+        context = copy_context()
+        on_loop = partial(self._from_thread, context)
+        with ExitStack() as stack:
+            enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)
+            if inspect.isawaitable(result := context.run(call)):
+                on_loop(lambda: result)
+            ctx.require_confirmed()
+
+    async def _to_thread(self, call: Callable[[], Any]) -> Any:
+        # Not through Trio, which refuses a bare coroutine, and keeps an error in a reference cycle.
+        results: list[Any] = []
+        errors: list[BaseException] = []
+
+        def run() -> None:
+            self._slot.thread = threading.get_ident()
+            try:
+                results.append(call())
+            except BaseException as error:
+                errors.append(error)
+
+        self._slot.in_thread = True
+        try:
+            async with thread_turn():
+                await trio.to_thread.run_sync(
+                    run, limiter=self._own_thread, thread_name=self._thread_name
+                )
+        finally:
+            self._slot.in_thread = False
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    def _from_thread(
+        self, context: Context, function: Callable[..., Awaitable[Any]], *arguments: Any
+    ) -> Any:
+        async def call() -> Any:
+            return await function(*arguments)
+
+        async def on_loop() -> Any:
+            self._slot.in_thread = False  # a timeout can cancel this part
+            try:
+                return await Isolated(context, call())
+            finally:
+                self._slot.in_thread = True
+                with trio.CancelScope(shield=True):
+                    await let_tasks_finish()
+
+        return trio.from_thread.run(on_loop)

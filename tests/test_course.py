@@ -1,8 +1,11 @@
 """The course's pages match its files, and its exercises can be failed and solved."""
 
 import ast
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,3 +55,12 @@ def test_the_exercise_fails_and_its_solution_passes_the_same_test(lesson):
     with pytest.raises(AssertionError):
         test()
     the_test_in(solved)()
+
+
+def test_an_exercise_runs_with_pytest_alone():
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "examples/course/exercises/test_nursery.py"],
+        cwd=ROOT, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True, text=True, timeout=100,
+    )  # fmt: skip
+    assert (done.returncode, "1 failed" in done.stdout) == (1, True), done.stdout + done.stderr

@@ -30,9 +30,12 @@ class Isolated(Generator[Any, Any, Any]):
         return request
 
     def send(self, value: Any) -> Any:
-        if self._task.context is not self._outer:  # `trio.from_thread.run` has lent it a thread's
-            return self._coroutine.send(value)
-        return self._context.run(self._coroutine.send, value)
+        try:
+            if self._task.context is not self._outer:  # `from_thread.run` has lent it a thread's
+                return self._coroutine.send(value)
+            return self._context.run(self._coroutine.send, value)
+        finally:
+            del value  # it may hold the error that is on its way out, and would make a cycle
 
     def throw(self, *error: Any) -> Any:
         return self._context.run(self._coroutine.throw, *error)

@@ -1,5 +1,6 @@
 """Ways in which message workers are known to fail."""
 
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -65,7 +66,7 @@ async def test_a_handler_that_always_fails_neither_spins_nor_floods(autojump_clo
         await rig.idle()
     assert (len(rig.started), await counts(queue)) == (100, {"failed": 25})
     assert trio.current_time() >= 7
-    assert len(caplog.records) <= 11
+    assert Counter(each.levelname for each in caplog.records) == {"WARNING": 11, "ERROR": 10}
 
 
 async def test_a_read_that_always_fails_backs_off_and_recovers(autojump_clock, queue, caplog):

@@ -38,7 +38,7 @@ async def test_a_model_reaches_its_handler_with_aliases_on_the_wire(autojump_clo
     ("body", "complaint"),
     [
         (b'{"lines": [{"unitPrice": "hunter2"}]}', r"at `\$.lines.0.unitPrice`"),
-        (b"", "Invalid JSON"),
+        (b"", "the body is empty"),
         (b"\xff", "Invalid JSON"),
         (b"[" * 5000, "Invalid JSON"),
     ],

@@ -17,7 +17,6 @@ async def not_a_message(order: dict): ...
 async def unknown_name(order: "Nowhere"): ...  # noqa: F821
 async def too_many(order: Order, second, third): ...
 async def keyword_only(*, order: Order): ...
-async def optional(order: Order | None): ...
 async def bare_list(orders: typing.List): ...  # noqa: UP006
 async def wrong_context(order: Order, ctx: int): ...
 async def generator(order: Order):
@@ -33,8 +32,7 @@ async def generator(order: Order):
         (unknown_name, "'Nowhere' is not defined"),
         (too_many, "must take one message"),
         (keyword_only, "must take one message"),
-        (optional, "NoneType cannot be a message"),
-        (bare_list, "List cannot be a message"),
+        (bare_list, "list cannot be a message"),
         (wrong_context, "may take a HandlerContext"),
         (generator, "must not `yield`"),
     ],

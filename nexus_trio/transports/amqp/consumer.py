@@ -17,7 +17,7 @@ from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from .buffer import MEMORY_BYTES, PrefetchBuffer
 from .line import Line, spawn
-from .messages import STANDS_FOR, Content, Progress, read
+from .messages import STANDS_FOR, Content, Progress, read, with_routing_key
 from .retry_queues import RetryQueues
 from .settings import Settings
 
@@ -298,6 +298,9 @@ class Consumer:
             return
         queue = self._queues[int(consumer_tag.partition(".")[0])]
         content, waited = self.retries[queue].unwrap(content)
+        exchange_size = arguments[at + 9]
+        if exchange_size and (routing_key := arguments[at + 11 + exchange_size :]):
+            content = with_routing_key(content, routing_key)
         delivery, _ = read(f"{self.name}-{tag}", content, waited)
         active = self._active.get(queue)
         if active is not None and active.tag == consumer_tag:

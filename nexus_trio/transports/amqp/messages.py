@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 from pamqp import encode
 
-from ...messenger.envelope import Delivery, Outgoing
+from ...messenger.envelope import Delivery, Outgoing, text_or_bytes
 from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import FailedMessage, Failure
 from ..plain_headers import TOMBSTONE, headers_for, key_in
@@ -25,6 +25,10 @@ DUE, WAIT = "X-Nexus-Due", "X-Nexus-Wait"
 #: Tells which delivery a copy in the holding queue stands for.
 STANDS_FOR = "X-Nexus-Stands-For"
 FAILED = "X-Nexus-Failed"
+#: A copy travels by its queue's name, so the routing key that it first came with goes here.
+ROUTING_KEY = "amqp.routing_key"
+#: A serializer sees only headers, so these properties are shown as `amqp.type` and so on.
+_SHOWN = ("type", "message_id", "correlation_id", "reply_to", "content_encoding", "app_id")
 #: Each copy writes these afresh.
 _STATE = frozenset({ATTEMPTS, CRASHES, SUSPECT, DUE, WAIT, STANDS_FOR, FAILED})
 #: A time past the year 5000 is in some other unit than seconds.
@@ -102,6 +106,10 @@ def read(id: str, content: Content, waited: float = 0) -> tuple[Delivery, dict[s
     fields, headers = properties.fields, properties.read_headers()
     if kind := fields.get("content_type"):
         headers.setdefault("Content-Type", kind[1:].decode(errors="backslashreplace"))
+    if SENT_AT not in headers:  # we set no property that says more than the envelope does
+        for name in _SHOWN:
+            if value := fields.get("message_type" if name == "type" else name, b"")[1:]:
+                headers[f"amqp.{name}"] = text_or_bytes(value)
     body = None if TOMBSTONE in headers and not content.body else content.body
     delivery = Delivery(id, body, headers, key_in(headers), size=content.size)
     delivery.message_id = (
@@ -121,6 +129,13 @@ def read(id: str, content: Content, waited: float = 0) -> tuple[Delivery, dict[s
     left = min(_seconds(ours.get(DUE)) - time.time(), _seconds(ours.get(WAIT)) - waited)
     delivery.delay = max(0, left)
     return delivery, ours
+
+
+def with_routing_key(content: Content, key: bytes) -> Content:
+    properties = Properties.split(content.properties)
+    if ROUTING_KEY.encode() not in properties.headers:
+        properties.write_headers({ROUTING_KEY: key.decode(errors="backslashreplace")})
+    return Content(properties.join(), content.body)
 
 
 def handed_back(content: Content, id: str | None, progress: Progress) -> Content:

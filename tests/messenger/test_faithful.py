@@ -1,0 +1,179 @@
+"""What is sent is what arrives, or `send` refuses and names the field."""
+
+import dataclasses
+import enum
+import math
+import random
+from collections import OrderedDict
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+
+from nexus_trio import JsonSerializer, MessageError
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+def with_attrs(name, fields, base=None):
+    made = {field: attrs.field(type=kind) for field, kind in fields.items()}
+    bases = (base or object,)
+    return attrs.make_class(name, made, bases, class_body={"__annotations__": fields}, eq=False)
+
+
+def with_dataclasses(name, fields, base=None):
+    return dataclasses.make_dataclass(name, fields.items(), bases=(base,) if base else (), eq=False)
+
+
+def with_msgspec(name, fields, base=None):
+    return msgspec.defstruct(name, list(fields.items()), bases=(base,) if base else None)
+
+
+def with_pydantic(name, fields, base=None):
+    declared = {field: (kind, ...) for field, kind in fields.items()}
+    return pydantic.create_model(name, __base__=base, **declared)
+
+
+each_library = pytest.mark.parametrize(
+    "make", [with_attrs, with_dataclasses, with_msgspec, with_pydantic]
+)
+
+
+def build(cls, **values):
+    """With no validation, as after an assignment."""
+    return getattr(cls, "model_construct", cls)(**values)
+
+
+def through(message, *, is_read_here=True):
+    sender = JsonSerializer(type(message)) if is_read_here else JsonSerializer()
+    return JsonSerializer(type(message)).decode(*sender.encode(message))
+
+
+@each_library
+@pytest.mark.parametrize("is_read_here", [True, False])
+def test_a_subclass_in_a_field_is_refused(make, is_read_here):
+    payment = make("Payment", {"cents": int})
+    voucher = make("Voucher", {"code": str}, payment)
+    order = make("Order", {"payments": list[payment]})
+    paid = build(order, payments=[build(payment, cents=1), build(voucher, cents=1, code="FREE")])
+    with pytest.raises(MessageError, match=r"Order\.payments\[1\] holds a Voucher.* as Payment"):
+        through(paid, is_read_here=is_read_here)
+
+
+@each_library
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (float, math.nan),
+        (float | None, math.inf),
+        (dict[str, list[float]], {"a": [-math.inf]}),
+        (int, None),
+        (list[int], None),
+        (str, 5),
+        (Any, datetime(2030, 1, 1, tzinfo=UTC)),
+        (dict[str, Any], {"ids": (1, 2)}),
+        (Any, {1: "a"}),
+        (str, Colour.RED),
+    ],
+    ids=repr,
+)
+def test_a_value_that_would_change_is_refused_with_its_field(make, kind, value):
+    with pytest.raises(MessageError, match=r"\.total"):
+        through(build(make("Order", {"total": kind}), total=value))
+
+
+@each_library
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (float, 3),
+        (int, 3.0),
+        (Sequence[int], (1, 2)),
+        (dict[str, int], OrderedDict(a=1)),
+        (Any, {"a": [1, 2.5, None, "x"]}),
+    ],
+    ids=repr,
+)
+def test_a_value_that_arrives_equal_is_sent(make, kind, value):
+    arrived = through(build(make("Order", {"total": kind}), total=value)).total
+    assert arrived == (list(value) if isinstance(value, tuple) else value)
+
+
+def test_a_field_that_pydantic_leaves_out_is_refused():
+    class Login(pydantic.BaseModel):
+        token: str = pydantic.Field("", exclude=True)
+
+    with pytest.raises(MessageError, match=r"Login\.token") as error:
+        through(Login(token="hunter2"))
+    assert "hunter2" not in str(error.value)
+
+
+LEAVES = {
+    int: [0, -1, 2**70],
+    float: [0.1, -0.0, 1e308, 5e-324],
+    str: ["", "\0", "é😀", "null"],
+    bool: [True, False],
+    Decimal: [Decimal("1.10"), Decimal("-1e30")],
+    UUID: [UUID(int=7)],
+    date: [date.min, date(2030, 2, 3)],
+    datetime: [datetime(2030, 1, 1, 0, 0, 0, 1), datetime(1, 1, 2, tzinfo=UTC)],
+    timedelta: [timedelta(days=-1, microseconds=1)],
+    Colour: [Colour.RED],
+}
+ODD = [None, math.nan, math.inf, "\ud800", b"\xff", (1,), {1}, {2: 3}, [], {}, object(), 1.5, "1"]
+
+
+def draw(chance, make, depth, odd):
+    """A type and a value for it. With a chance of `odd`, any part is a value of another type."""
+    shape = chance.choice(["leaf"] + ["list", "tuple", "dict", "optional", "class"] * (depth > 0))
+    if shape == "leaf":
+        kind = chance.choice(list(LEAVES))
+        value = chance.choice(LEAVES[kind])
+    else:
+        inner, item = draw(chance, make, depth - 1, odd)
+        cls = make("Part", {"it": inner}) if shape == "class" else None
+        kind, value = {
+            "list": lambda: (list[inner], [item, item]),
+            "tuple": lambda: (tuple[int, inner], (1, item)),
+            "dict": lambda: (dict[int, inner], {5: item}),
+            "optional": lambda: (inner | None, item),
+            "class": lambda: (cls, build(cls, it=item)),
+        }[shape]()
+    if chance.random() < odd:
+        return chance.choice([(Any, value), (kind, chance.choice([*ODD, *LEAVES[datetime]]))])
+    return kind, value
+
+
+def plain(value):
+    """For comparing, since these classes have no `==` of their own."""
+    if type(value).__name__ in ("Part", "Order"):
+        return "class", plain(value.it)
+    if isinstance(value, list | tuple):
+        return type(value), [plain(item) for item in value]
+    return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+@each_library
+@pytest.mark.parametrize("odd", [0, 0.3])
+def test_any_message_arrives_equal_or_is_refused(make, odd):
+    chance, refused = random.Random(1), 0
+    for _ in range(300):
+        kind, value = draw(chance, make, 3, odd)
+        message = build(make("Order", {"it": kind}), it=value)
+        serializer = JsonSerializer(type(message))
+        try:
+            encoded = serializer.encode(message)
+        except MessageError as error:
+            assert ".it" in str(error), (kind, value)  # noqa: PT017
+            refused += 1
+        else:
+            assert plain(serializer.decode(*encoded)) == plain(message), (kind, value)
+    assert (refused > 30) if odd else (refused == 0)

@@ -51,6 +51,8 @@ nav:
   - Quickstart: quickstart.md
   - How-tos:
       - Handlers: handlers.md
+      - Middleware: middleware.md
+      - Messages: messages.md
       - Actors: actors.md
       - Testing: testing.md
       - Kafka: kafka.md

@@ -46,19 +46,38 @@ def first_change(sent: Any, arrived: Any, *, any_collection: bool = False) -> st
     return None
 
 
-def first_non_finite(value: Any) -> str | None:
+def first_non_finite(message: Any) -> str | None:
     """The place of a NaN or an infinity, which JSON writes as `null`."""
-    if isinstance(value, float):
-        return None if math.isfinite(value) else f" holds {value}, which JSON cannot carry"
-    parts: Any = ()
+    for place, value in _leaves(message):
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"{place} holds {value}, which JSON cannot carry"
+    return None
+
+
+def first_unwritable(message: Any) -> str:
+    """The place of a value that JSON has no form for, or else nothing."""
+    for place, value in _leaves(message):
+        try:
+            msgspec.json.encode(value)
+        except (TypeError, ValueError):
+            return place
+    return ""
+
+
+def _leaves(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
     kind: Any = type(value)
     if (fields := _fields(kind)) is not None:
-        parts = ((f".{name}", getattr(value, name, None)) for name, _ in fields)
+        for name, _ in fields:
+            yield from _leaves(getattr(value, name, None), f"{place}.{name}")
     elif isinstance(value, Mapping):
-        parts = ((f"[{key!r:.100}]", item) for key, item in value.items())
+        for key, item in value.items():
+            yield place, {key: None}
+            yield from _leaves(item, f"{place}[{key!r:.100}]")
     elif isinstance(value, list | tuple | Set):
-        parts = ((f"[{number}]", item) for number, item in enumerate(value))
-    return next((place + end for place, part in parts if (end := first_non_finite(part))), None)
+        for number, item in enumerate(value):
+            yield from _leaves(item, f"{place}[{number}]")
+    else:
+        yield place, value
 
 
 def _pairs(sent: Any, arrived: Any, any_collection: bool) -> Iterator[tuple[Any, Any, Any]] | None:

@@ -42,3 +42,13 @@ def model_problems(error: Any) -> str:
         f"{each['msg']} - at `{'.'.join(['$', *map(str, each['loc'])])}`"
         for each in error.errors()[:5]
     )
+
+
+def unwritable_field(model: Any) -> str:
+    """Pydantic's own error does not say which it was."""
+    for name in type(model).model_fields:
+        try:
+            model.model_dump_json(include={name}, warnings=False)
+        except ValueError:
+            return f".{name}"
+    return ""

@@ -11,7 +11,7 @@ from .._util.errors import ConfigurationError, describe
 from . import dialects
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
-from .faithful import first_change, first_non_finite
+from .faithful import first_change, first_non_finite, first_unwritable
 from .formats import GZIP, PackedError, refuse_known_format
 from .models import (
     encode_model,
@@ -20,6 +20,7 @@ from .models import (
     is_secret,
     model_problems,
     require_round_trip,
+    unwritable_field,
 )
 from .symfony import refuse_php_format
 from .type_names import (
@@ -122,8 +123,13 @@ class JsonSerializer:
         try:
             body = encode_model(message) if is_model(cls) else msgspec.json.encode(message)
             change = _change_on_the_way(message, body, reader)
-        except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        except RecursionError as error:
             raise MessageError(f"cannot encode {cls.__name__}: {describe(error)}") from error
+        except (TypeError, ValueError, msgspec.EncodeError) as error:
+            where = cls.__name__
+            with suppress(RecursionError):
+                where += unwritable_field(message) if is_model(cls) else first_unwritable(message)
+            raise MessageError(f"cannot encode {where}: {describe(error)}") from error
         if change is not None:
             raise MessageError(f"cannot send this message: {cls.__name__}{change}")
         return body, headers

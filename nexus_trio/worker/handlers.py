@@ -123,6 +123,8 @@ class _Run:
                 await Isolated(copy_context(), call(message))
             except BaseException as error:
                 if (failure := failure_in(error)) is None:
+                    if isinstance(error, SystemExit):  # a signal's doing, not the message's
+                        self._ctx.release()
                     raise
                 self._ctx.fail(failure)
                 del failure

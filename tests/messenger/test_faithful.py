@@ -24,7 +24,7 @@ class Colour(enum.Enum):
 
 
 def with_attrs(name, fields, base=None):
-    made = {field: attrs.field(type=kind) for field, kind in fields.items()}
+    made = {field: attrs.field() for field in fields}
     bases = (base or object,)
     return attrs.make_class(name, made, bases, class_body={"__annotations__": fields}, eq=False)
 

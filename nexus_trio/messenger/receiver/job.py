@@ -16,7 +16,7 @@ from ..failed import Failure
 from .rules.retries import pause_before
 from .rules.stages import DONE, WAITING
 from .rules.window import Pool
-from .targets import Destination
+from .targets import Destination, Labels
 
 _NOT_YET: Any = object()
 
@@ -53,6 +53,10 @@ class Job(Tracked, msgspec.Struct, eq=False, gc=False):
     @property
     def is_decoded(self) -> bool:
         return self.message is not _NOT_YET
+
+    @property
+    def labels(self) -> Labels:
+        return (None, None) if self.destination is _NOT_YET else self.destination.labels
 
     @property
     def envelope(self) -> Envelope:

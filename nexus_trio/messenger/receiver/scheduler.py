@@ -125,6 +125,7 @@ class Scheduler(Source[Job]):
 
     def leave(self, intake: Intake) -> None:
         """What the receiver could not settle must not hold the others up."""
+        _drop_errors(intake.jobs)
         self._forget(intake, list(intake.jobs))
         for adapter in intake.refusing:
             adapter.backlog.clear()
@@ -739,6 +740,8 @@ class Scheduler(Source[Job]):
             self.processed += len(jobs) - unrouted if finished else 0
             intake.window.measure(self._now())
             self.parked += intake.report_settled(request, jobs, lost, unrouted)
+            if request is not Request.ACK:
+                _drop_errors(jobs)
         if not intake.jobs:
             intake.supply.holds_nothing()
         # A successor may now begin a batch, which only another empty fetch would flush.
@@ -775,3 +778,10 @@ class Scheduler(Source[Job]):
     def _note_idle_time(self) -> None:
         if not self.count(OFFERED, RUNNING):
             self.progressed_at = self._now()
+
+
+def _drop_errors(jobs: Iterable[Job]) -> None:
+    """An error's traceback may lead back to its job, and the collector cannot see that cycle."""
+    for job in jobs:
+        if job.history is not None:
+            job.history.error = None

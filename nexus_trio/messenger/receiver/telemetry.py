@@ -171,7 +171,7 @@ class Telemetry:
 
     def retried(self, job: Job, error: BaseException, wait: float) -> None:
         self.close_span(job, "retried", error)
-        self._count("messages.retried", _labels(job))
+        self._count("messages.retried", job.labels)
         self._emit(MessageRetried(job.message, error, job.delivery.attempts, wait, job.envelope))
 
     def isolating(self, job: Job) -> None:
@@ -192,7 +192,7 @@ class Telemetry:
     def _log(
         self, level: int, job: Job, text: str, *args: object, error: BaseException | None = None
     ) -> None:
-        message, (handler, name) = job.message, _labels(job)
+        message, (handler, name) = job.message, job.labels
         if isinstance(message, UnknownMessage):
             subject, name = "Message", message.type and printable(str(message.type)[:200])
         else:
@@ -213,7 +213,7 @@ class Telemetry:
                 self._reporter.emit(event, self._listener)
 
     def released(self, jobs: Sequence[Job]) -> None:
-        self._count_each("messages.released", map(_labels, jobs))
+        self._count_each("messages.released", (job.labels for job in jobs))
 
     def dead_lettered(self, jobs: Sequence[Job]) -> None:
         self._count("messages.dead_lettered", amount=len(jobs))
@@ -254,7 +254,3 @@ class Telemetry:
 
     def _emit(self, event: object) -> None:
         self._reporter.emit(event, self._listener)
-
-
-def _labels(job: Job) -> Labels:
-    return job.destination.labels if hasattr(job, "destination") else _NO_LABELS

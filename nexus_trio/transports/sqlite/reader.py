@@ -12,7 +12,8 @@ from .sql import among, read_headers
 
 # The four columns that most messages leave at their defaults share one argument.
 _READ_ROW = """nexus_read_row(
-    id, CAST(body AS BLOB), CAST(headers AS BLOB), key, CAST(message_id AS BLOB), sent_at,
+    id, CAST(body AS BLOB), CAST(headers AS BLOB), CAST(key AS BLOB),
+    CAST(message_id AS BLOB), sent_at,
     CASE WHEN attempts OR suspect OR crashes OR due > ?
         THEN json_array(attempts, suspect, crashes, max(due - ?, 0)) END)"""
 

@@ -1,8 +1,12 @@
 """Loggers that a program's logging set-up cannot switch off by accident."""
 
 import logging
-from collections.abc import MutableMapping
+import sys
 from typing import Any
+
+from .errors import describe, printable
+
+_FIELDS = "nexus_trio_fields"
 
 
 class Logger(logging.LoggerAdapter[logging.Logger]):
@@ -13,13 +17,28 @@ class Logger(logging.LoggerAdapter[logging.Logger]):
 
     def __init__(self, name: str) -> None:
         super().__init__(logging.getLogger(name))
+        self.logger.addFilter(_spread_fields)
 
     def isEnabledFor(self, level: int) -> bool:
         self.logger.disabled = False
         return super().isEnabledFor(level)
 
-    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> Any:
-        return msg, kwargs  # or it would drop the call's `extra`
+    def log(
+        self, level: int, msg: object, *args: object, fields: object = None, **options: Any
+    ) -> None:
+        """`fields` become attributes of the record. A filter that raises stops no worker."""
+        try:
+            if self.isEnabledFor(level):
+                self.logger.log(level, msg, *args, extra={_FIELDS: fields}, stacklevel=2, **options)
+        except Exception as error:
+            line = f"{str(msg) % args if args else msg} (logging this failed: {describe(error)})"
+            print(printable(line), file=sys.stderr)
+
+
+def _spread_fields(record: logging.LogRecord) -> bool:
+    """`extra` would raise if the program's record factory had set one of the same name."""
+    vars(record).update(vars(record).pop(_FIELDS, None) or {})
+    return True
 
 
 def duration(seconds: float) -> str:

@@ -41,10 +41,9 @@ class ThrottledLog:
             kind = level
         self._lines[kind] += 1
         if self._lines[kind] <= LINES_A_MINUTE:
-            plain = error is None or isinstance(error, NexusError)
-            shown = None if plain or error is None else presentable(error)
+            shown = None if error is None or isinstance(error, NexusError) else presentable(error)
             info = None if shown is None else (type(shown), shown, shown.__traceback__)
-            self._logger.log(level, text, *args, exc_info=info, extra=fields)
+            self._logger.log(level, text, *args, exc_info=info, fields=fields)
 
     def flush(self) -> None:
         """Say how many lines were left out."""

@@ -44,7 +44,8 @@ def fitted_to_problems(body: bytes, problems: list[Any]) -> bytes:
         place: Any = ()
         for step in problem["loc"]:  # in a union, some steps name a member and not a place
             value = parent[place]
-            if step in (range(len(value)) if isinstance(value, list) else _keys(value)):
+            is_index = isinstance(value, list) and isinstance(step, int) and step < len(value)
+            if is_index or step in _keys(value):
                 parent, place = value, step
         if problem["type"] in ("dict_type", "model_type", "dataclass_type"):
             parent[place] = _as_map(parent[place], is_record=problem["type"] != "dict_type")

@@ -4,6 +4,8 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping, Set
+from datetime import datetime
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -32,12 +34,13 @@ def first_change(sent: Any, arrived: Any, *, any_collection: bool = False) -> st
             one, other = getattr(sent, name, None), getattr(arrived, name, None)
             if type(one) in _SCALARS and one == other:
                 continue
+            if isinstance(one, Enum) and getattr(kind, "model_config", {}).get("use_enum_values"):
+                one = one.value  # pydantic leaves a default as it is
             if change := first_change(one, other, any_collection=loose):
                 return f".{name}{change}"
         return None
     if (pairs := _pairs(sent, arrived, any_collection)) is None:
-        both_nan = sent != sent and arrived != arrived
-        return None if sent == arrived or both_nan else _changed(sent, arrived)
+        return None if _are_equal(sent, arrived) else _changed(sent, arrived)
     for place, one, other in pairs:
         if type(one) in _SCALARS and one == other:
             continue
@@ -80,11 +83,21 @@ def _leaves(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
         yield place, value
 
 
+def _are_equal(sent: Any, arrived: Any) -> bool:
+    if isinstance(sent, datetime) and isinstance(arrived, datetime):
+        # In the hour that a zone repeats, `==` is false against any other zone.
+        same_kind = (sent.utcoffset() is None) == (arrived.utcoffset() is None)
+        return same_kind and not sent - arrived
+    return bool(sent == arrived or (sent != sent and arrived != arrived))
+
+
 def _pairs(sent: Any, arrived: Any, any_collection: bool) -> Iterator[tuple[Any, Any, Any]] | None:
     """The items of two collections that are alike so far, side by side."""
     if isinstance(sent, Mapping) and isinstance(arrived, Mapping):
         alike = sent.keys() == arrived.keys()
         return ((key, item, arrived[key]) for key, item in sent.items()) if alike else None
+    if isinstance(sent, Set) and isinstance(arrived, Set) and sent != arrived:
+        sent, arrived = sorted(sent, key=repr), sorted(arrived, key=repr)  # they may have no `==`
     for kind in _SEQUENCES:
         wanted = (*_SEQUENCES, set, frozenset) if any_collection else kind
         if isinstance(sent, wanted) and isinstance(arrived, kind) and len(sent) == len(arrived):
@@ -97,11 +110,12 @@ def _changed(sent: Any, arrived: Any) -> str:
     if isinstance(sent, float) and (found := first_non_finite(sent)):
         return found
     if isinstance(sent, Mapping) and isinstance(arrived, Mapping):
-        return " has keys that would arrive changed; JSON has only text for keys"
+        lost = [key for key in sent if key not in arrived] or list(arrived.keys() - sent.keys())
+        return f" would not arrive with the same keys, such as {lost[0]!r:.100}"
     one, other = type(sent).__name__, "None" if arrived is None else type(arrived).__name__
     if type(sent) is type(arrived):
         return f" holds a {one} that would arrive with another value"
-    return f" holds a {one}, which would arrive as {other}; declare the field with that type"
+    return f" holds a {one}, which would arrive as {other}; see how the field is declared"
 
 
 @lru_cache(maxsize=1000)

@@ -2,8 +2,9 @@
 
 import gzip
 import io
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,8 @@ import msgspec
 from .errors import MessageError, TooLargeError
 from .symfony import refuse_php_format
 
-GZIP = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
+_MOST_EXPANSION = 1032  # what deflate can reach
 _OWN_SERIALIZER = "give the endpoint a serializer that reads it"
 _BEGINNINGS = {
     b"Obj\x01": "an Avro container",
@@ -32,26 +34,47 @@ _ENVELOPES = {
     "a MassTransit envelope": {"messageType", "message"},
     "an Amazon SNS notification": {"TopicArn", "Message"},
 }
+_ENVELOPE_SIGN = re.compile(rb'"(?:op|schema|specversion|messageType|TopicArn)"')
 
 
 class PackedError(MessageError):
-    """The body is in gzip. Whoever knows the limit on its size can `unpack` it."""
+    """The body is in gzip, and only `read_body` knows how large it may become."""
 
 
-def unpack(body: bytes, limit: int) -> bytes:
+def read_body(
+    decode: Callable[[bytes, Mapping[str, Any]], Any],
+    body: bytes,
+    headers: Mapping[str, Any],
+    limit: int,
+    on_unpacked: Callable[[int], object] = bool,
+) -> Any:
+    """Decode `body`, and unpack it first if the serializer asks for that."""
+    with suppress(PackedError):
+        return decode(body, headers)
     try:
-        unpacked = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
+        body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
     except (OSError, EOFError, zlib.error) as error:
+        on_unpacked(min(len(body) * _MOST_EXPANSION, limit))
         raise MessageError(f"the body begins as gzip, but cannot be unpacked: {error}") from None
-    if len(unpacked) > limit:
+    on_unpacked(len(body))
+    if len(body) > limit:
         raise TooLargeError(f"unpacked, the message is over the max_message_size of {limit}")
-    return unpacked
+    return decode(body, headers)
+
+
+def refuse_envelope(body: bytes, declared: Set[str]) -> None:
+    """A class whose fields all have defaults would read one as an empty message."""
+    if _ENVELOPE_SIGN.search(body) and (found := _envelope(body)):
+        name, fields = found
+        if not declared & (fields - {"id"} if "specversion" in fields else fields):
+            raise MessageError(f"the body is {name}; {_OWN_SERIALIZER}")
 
 
 def refuse_known_format(body: bytes, headers: Mapping[str, Any]) -> None:
     """For a body that could not be read: say what it is, if that can be told."""
     refuse_php_format(body)
-    if name := _binary_format(body) or _envelope(body) or _declared_format(headers):
+    wrapper, _ = _envelope(body) or (None, None)
+    if name := _binary_format(body) or wrapper or _declared_format(headers):
         raise MessageError(f"the body is {name}; {_OWN_SERIALIZER}") from None
 
 
@@ -61,10 +84,11 @@ def _binary_format(body: bytes) -> str | None:
     return next((name for start, name in _BEGINNINGS.items() if body.startswith(start)), None)
 
 
-def _envelope(body: bytes) -> str | None:
+def _envelope(body: bytes) -> tuple[str, Set[str]] | None:
+    """Its name and its fields."""
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw]).keys()
-        return next((name for name, signs in _ENVELOPES.items() if signs <= fields), None)
+        return next(((name, fields) for name, signs in _ENVELOPES.items() if signs <= fields), None)
     return None
 
 

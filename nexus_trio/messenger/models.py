@@ -17,6 +17,15 @@ def field_types(cls: Any) -> list[Any]:
     return [field.annotation for field in cls.model_fields.values()]
 
 
+def field_names(cls: Any) -> set[str]:
+    """The top-level names that it reads, also through a choice of aliases or a path."""
+    names = set(cls.model_fields)
+    for field in cls.model_fields.values():
+        for alias in getattr(field.validation_alias, "choices", [field.validation_alias]):
+            names.add(getattr(alias, "path", [alias])[0])
+    return names
+
+
 def require_round_trip(cls: Any) -> None:
     """A field that is written under one name and read by another would lose its value."""
     config = cls.model_config

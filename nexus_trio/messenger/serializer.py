@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, get_args, get_origin, get_type_hints
 
 import attrs
@@ -12,9 +13,10 @@ from . import dialects
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
 from .faithful import first_change, first_non_finite, first_unwritable
-from .formats import GZIP, PackedError, refuse_known_format
+from .formats import GZIP_MAGIC, PackedError, refuse_envelope, refuse_known_format
 from .models import (
     encode_model,
+    field_names,
     field_types,
     is_model,
     is_secret,
@@ -85,6 +87,14 @@ class _Reader:
         except (TypeError, NameError) as error:
             raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None
 
+    @cached_property
+    def field_names(self) -> set[str]:
+        """As they are on the wire."""
+        if is_model(self.cls):
+            return field_names(self.cls)
+        info: Any = msgspec.inspect.type_info(self.annotation)
+        return {field.encode_name for field in info.fields}
+
     def decode_dialect(self, body: bytes) -> Any:
         """The slow way, for a body that `decode` has refused."""
         body = dialects.in_utf8(body)
@@ -146,7 +156,7 @@ class JsonSerializer:
         except RecursionError:
             raise MessageError("the JSON is nested too deeply") from None
 
-        if body.startswith(GZIP):
+        if body.startswith(GZIP_MAGIC):
             raise PackedError("the body is compressed with gzip")
         try:
             return reader.decode_dialect(body)
@@ -166,6 +176,7 @@ class JsonSerializer:
             found = {self._readers[each] for each in match_foreign_name(name, self._readers)}
             reader = found.pop() if len(found) == 1 else self._default
         if reader is not None:
+            refuse_envelope(body, reader.field_names)
             return reader
         refuse_php_format(body)
         problem = "no type header" if name is None else f"unknown type {name!r:.200}"
@@ -175,7 +186,12 @@ class JsonSerializer:
         require_message_class(annotation)
         _require_lossless(annotation, set())
         cls = class_of(annotation)
-        if self.types.get(type_name(cls)) is cls:
+        if (first := self._readers.get(type_name(cls))) and first.cls is cls:
+            if annotation not in (cls, known := first.annotation):
+                raise ConfigurationError(
+                    f"{known} and {annotation} have one name on the wire, so they cannot be told "
+                    "apart; make a subclass of each"
+                )
             return
         reader = _Reader(annotation)
         for name in type_names(cls):

@@ -30,6 +30,7 @@ _FOREIGN_HEADERS = (
     "type",
 )
 _RANKS = {name: rank for rank, name in enumerate(_FOREIGN_HEADERS)}
+_MOST_PARTS = 6  # of a dotted name, that may be the type and not its namespace
 _NOT_PLAIN = re.compile(r"[\W_]")
 
 
@@ -96,14 +97,20 @@ def foreign_type_name(headers: Mapping[str, Any]) -> str | None:
 def match_foreign_name(name: str, known: Iterable[str]) -> set[str]:
     """Those of the `known` names that it stands for.
 
-    `OrderPlaced` may be `com.shop.OrderPlaced`, `Shop.OrderPlaced, Shop` or `order.placed`.
+    `OrderPlaced` may be `com.shop.OrderPlaced`, `Shop.OrderPlaced, Shop` or `shop.order.placed`.
     """
     first = re.split("[,;]", name)[0].strip()  # .NET adds the assembly, and the base types
     for spelling in (name, first):
         if spelling in known:
             return {spelling}
-    spellings = {_plain(first), _plain(re.split(r"[.:/\\$+]", first)[-1])}
-    return {each for each in known if _plain(each) in spellings}
+    parts = re.split(r"[.:/\\$+]", first)
+    # In `user.created`, the last word alone would also match what another message is called.
+    fewest = 1 if parts[-1][:1].isupper() and not parts[-1].isupper() else 2
+    counts = (len(parts), *range(min(len(parts), _MOST_PARTS), fewest - 1, -1))
+    for spelling in (_plain("".join(parts[-count:])) for count in counts):
+        if found := {each for each in known if _plain(each) == spelling}:
+            return found
+    return set()
 
 
 def _plain(name: str) -> str:

@@ -21,6 +21,7 @@ from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.events import MessageConsumed, MessageRetried
 from ..messenger.failed import FailedMessage
+from ..messenger.formats import read_body
 from ..messenger.retry import RetryAfter, root_cause
 from ..messenger.transport import MAX_MESSAGE_SIZE, Key, Transport, encode_key
 from ..transports.dsn import parse_size
@@ -227,7 +228,9 @@ def _queue_for(worker: Worker, name: str) -> MemoryTransport:
 def _decoded(queue: Transport, failed: FailedMessage) -> ParkedMessage:
     message = None
     with suppress(Exception):  # its error already says why
-        message = queue.serializer.decode(failed.body or b"", failed.headers)
+        message = read_body(
+            queue.serializer.decode, failed.body or b"", failed.headers, queue.max_message_size
+        )
     return ParkedMessage(**attrs.asdict(failed, recurse=False), message=message)
 
 

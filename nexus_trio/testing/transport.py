@@ -77,7 +77,9 @@ class FaultyTransport(SeededTransport):
 
     def held(self) -> list[Delivery]:
         holders = (entry.holder for entry in self.broker.leased.values())
-        return [holder for holder in holders if holder is not None and holder.receipt is self]
+        return [
+            holder for holder in holders if holder is not None and holder.receipt is self.receipt
+        ]
 
     def lose(self, deliveries: Iterable[Delivery], *, suspect: bool) -> None:
         """The broker takes these back. No message is to blame, so none comes near to parking."""

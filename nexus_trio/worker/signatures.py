@@ -52,6 +52,8 @@ class Signature:
             takes_batch = len(wanted) == 1 and get_origin(wanted[0]) in _BATCHES
             if takes_batch:
                 wanted = [each for item in get_args(wanted[0]) for each in _members(item)]
+            if any(get_origin(each) in (*_BATCHES, tuple, set) for each in wanted):
+                raise ConfigurationError("a batch is one list, such as list[A] or list[A | B]")
             for each in wanted or [first.annotation]:
                 require_message_class(each)
         except ConfigurationError as error:
@@ -99,7 +101,8 @@ def _is_for_context(function: Callable[..., Any], parameter: inspect.Parameter) 
     try:
         members = list(_members(_evaluate(function, parameter.annotation)))
     except (NameError, AttributeError, TypeError):
-        return is_required or bool(re.search(r"\bHandlerContext\b", str(parameter.annotation)))
+        is_named = re.search(r"\bHandlerContext\b", str(parameter.annotation))
+        return is_required or bool(is_named) or parameter.name in ("ctx", "context")
     if members in ([_EMPTY], [Any], [object]):
         return is_required
     return any((get_origin(each) or each) is HandlerContext for each in members)
@@ -112,8 +115,8 @@ def _message_annotation(function: Callable[..., Any], parameter: inspect.Paramet
         return _evaluate(function, parameter.annotation)
     except (NameError, AttributeError) as error:
         raise ConfigurationError(
-            f"{error}. A message's class is needed to decode it, so define or import it at the top "
-            "of the module, and not under TYPE_CHECKING"
+            f"{error}. The message's annotation is needed to decode it, so define or import its "
+            "names at the top of the module, and not under TYPE_CHECKING"
         ) from None
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import attrs
 import msgspec
@@ -105,6 +106,24 @@ def test_a_value_that_would_change_is_refused_with_its_field(make, kind, value):
 def test_a_value_that_arrives_equal_is_sent(make, kind, value):
     arrived = through(build(make("Order", {"total": kind}), total=value)).total
     assert arrived == (list(value) if isinstance(value, tuple) else value)
+
+
+@each_library
+@pytest.mark.parametrize("fold", [0, 1])
+def test_a_time_in_the_hour_that_repeats_is_sent(make, fold):
+    when = datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=fold)
+    arrived = through(build(make("Order", {"at": datetime}), at=when))
+    assert arrived.at.timestamp() == when.timestamp()
+
+
+def test_an_enums_default_and_a_set_of_classes_with_no_equality_are_sent():
+    class Paint(pydantic.BaseModel, use_enum_values=True):
+        colour: Colour = Colour.RED
+
+    tag = with_attrs("Tag", {"name": str})
+    tagged = with_attrs("Tagged", {"tags": frozenset[tag]})
+    assert through(Paint()).colour == "red"
+    assert {each.name for each in through(tagged(frozenset(map(tag, "ab")))).tags} == {"a", "b"}
 
 
 def test_a_field_that_pydantic_leaves_out_is_refused():

@@ -4,7 +4,7 @@ import dataclasses
 import gzip
 import json
 import pickle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import msgspec
@@ -15,12 +15,17 @@ import trio
 from nexus_trio import (
     ConfigurationError,
     JsonSerializer,
+    MapMessageRouter,
     MessageError,
     Outgoing,
+    RetryPolicy,
+    Route,
     UnknownTypeError,
     message_type,
 )
+from nexus_trio.messenger.dialects import fitted_to_problems
 from tests.messenger.rig import counts, open_queue, open_rig, taking
+from tests.support.messages import Order
 
 
 @attrs.frozen
@@ -62,9 +67,19 @@ def test_a_message_is_read_as_the_type_that_it_names_and_no_other(header, form):
     assert read(JsonSerializer(Shipped, default=OrderPlaced), "Other") == OrderPlaced(7)
 
 
-@pytest.mark.parametrize("name", ["order.placed", "order_placed", "ORDER-PLACED"])
+@pytest.mark.parametrize(
+    "name", ["order.placed", "order_placed", "ORDER-PLACED", "com.shop.order.placed"]
+)
 def test_a_foreign_name_may_be_spelt_in_another_style(name):
     assert JsonSerializer(OrderPlaced, Shipped).decode(BODY, {"amqp.type": name}) == OrderPlaced(7)
+
+
+def test_the_last_word_of_a_dotted_name_is_not_its_type():
+    created, user_created = (attrs.make_class(name, []) for name in ("Created", "UserCreated"))
+    serializer = JsonSerializer(created, user_created)
+    assert serializer.decode(b"{}", {"ce_type": "user.created"}) == user_created()
+    with pytest.raises(UnknownTypeError):
+        serializer.decode(b"{}", {"ce_type": "invoice.created"})
 
 
 def test_the_type_header_comes_first_and_is_exact():
@@ -164,6 +179,33 @@ def test_a_format_that_is_not_read_is_named(body, headers, name):
         JsonSerializer(OrderPlaced).decode(body, headers)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        envelope(before=None, after={"id": 7}, op="c", source={}),
+        envelope(specversion="1.0", type="OrderCancelled", source="s", id=7),
+    ],
+    ids=["Debezium", "CloudEvent"],
+)
+def test_an_envelope_is_read_only_by_a_class_that_is_written_for_it(body):
+    lenient = msgspec.defstruct("Lenient", [("id", int, 0)])
+    meant = pydantic.create_model("Meant", source=(Any, None))
+    with pytest.raises(MessageError, match="serializer"):
+        JsonSerializer(lenient).decode(body, {})
+    assert JsonSerializer(meant).decode(body, {}).source is not None
+
+
+def test_a_long_list_in_a_union_is_not_searched_for_each_of_its_problems():
+    class Step(str):
+        def __eq__(self, other):
+            pytest.fail("it was compared with an index")
+
+        __hash__ = str.__hash__
+
+    problem = {"loc": (Step("list[int]"), 1), "type": "list_type"}
+    assert fitted_to_problems(b"[1, null]", [problem]) == b"[1,[]]"
+
+
 def packed(id, size=0):
     body = gzip.compress(envelope(id=id, note="x" * size))
     return Outgoing(body, {"type": "Order", "content_encoding": "gzip"})
@@ -192,3 +234,24 @@ async def test_unpacked_bytes_count_against_the_cap(autojump_clock, queue):
         assert (len(rig.started), rig.held) == (10, 10)
         await rig.idle()
     assert (sorted(rig.handled), await counts(queue)) == (list(range(60)), {})
+
+
+async def test_messages_that_go_back_packed_keep_the_order_of_a_handlers_key(autojump_clock, queue):
+    plain = [Outgoing(envelope(id=id), {"type": "Order"}) for id in (20, 21)]
+    await queue.publish([*(packed(id, 100_000) for id in range(20)), *plain])
+    async with open_rig(queue, traced=False) as rig:
+        route = Route(Order, rig.actor(taking(1), concurrency=50), key=lambda order: "one")
+        await trio.sleep(1)
+        rig.receive(MapMessageRouter(route), max_bytes_in_flight=500_000)
+        await rig.idle()
+    assert rig.handled == list(range(22))
+
+
+async def test_unpacked_bytes_count_though_the_message_is_unreadable(autojump_clock, queue):
+    await queue.publish([packed("no number", 100_000)] * 40)
+    async with open_rig(queue, traced=False, basic=True) as rig:
+        target = rig.actor(concurrency=50)
+        await trio.sleep(1)
+        rig.receive(target, max_bytes_in_flight=500_000, retry_unreadable=RetryPolicy(delay=9))
+        await trio.sleep(1)
+        assert rig.held == 5

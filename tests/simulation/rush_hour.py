@@ -212,7 +212,7 @@ class Life:
         self._scope.cancel()
         history.crashes[None] += 1
         for entry in list(history.broker.leased.values()):
-            if entry.holder.receipt is self._transport:
+            if entry.holder.receipt is self._transport.receipt:
                 history.crashes[history.messages[entry.id - 1]] += 1
                 entry.suspect = True
                 history.broker.hand_back(entry)

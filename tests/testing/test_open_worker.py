@@ -1,4 +1,7 @@
+import gc
+import logging
 import time
+import weakref
 from contextlib import asynccontextmanager, contextmanager
 
 import pytest
@@ -14,7 +17,7 @@ from nexus_trio import (
     UnrecoverableError,
     Worker,
 )
-from nexus_trio.testing import open_worker
+from nexus_trio.testing import open_worker, run
 from tests.support.bank import Deposit, python, worker_for
 
 
@@ -206,3 +209,26 @@ async def test_a_thread_trips_no_timeout(autojump_clock, kind):
         await app.send(Deposit(1))
         await app.wait_idle()
         assert (app.handled, app.stop_reason, trio.current_time()) == ([Deposit(1)], None, 0)
+
+
+def test_a_run_with_failures_leaves_no_worker_behind():
+    async def main():
+        worker = Worker("memory://", retry_unreadable=RetryPolicy(1))
+
+        @worker.handler
+        async def ship(deposit: Deposit, ctx):
+            raise OSError
+
+        async with open_worker(worker) as app:
+            await app.send(Deposit(1))
+            await app.send_raw("{", {"type": "Deposit"})
+            await app.wait_idle()
+        return weakref.ref(app)
+
+    logging.disable()  # a captured record would keep its error
+    try:
+        reference = run(main)
+    finally:
+        logging.disable(logging.NOTSET)
+    gc.collect()
+    assert reference() is None

@@ -42,6 +42,7 @@ async def hidden_context(m: Order, ctx: Context): return m, ctx
 async def hidden_others(m: Order, ctx: Any, x: Connection | None = None) -> Context: return m, ctx
 async def optional_context(m: Order, ctx: HandlerContext | None = None): return m, ctx
 async def optional_hidden(m: Order, ctx: Optional[HandlerContext[Connection]] = None): return m, ctx  # noqa: UP045
+async def optional_alias(m: Order, ctx: Context | None = None): return m, ctx
 async def by_name(m: Order, *, ctx: HandlerContext): return m, ctx
 async def third(m: Order, debug: bool = False, ctx: HandlerContext | None = None): return m, ctx
 async def annotated(m: Annotated[Order, "x"], ctx: Annotated[HandlerContext, "y"]): return m, ctx
@@ -55,6 +56,8 @@ async def constrained(m: Either, ctx): return m, ctx
 async def bounded(m: Bounded, ctx): return m, ctx
 async def generic(m: Box[Order], ctx): return m.item, ctx
 async def hidden_message(m: Deposit): ...
+async def two_boxes(m: Box[Order] | Box[Refund]): ...
+async def two_lists(m: list[Order] | list[Refund]): ...
 async def any_message(m: Any): ...
 # fmt: on
 
@@ -63,8 +66,8 @@ async def any_message(m: Any): ...
     "function",
     [
         hidden_state, hidden_module, hidden_context, hidden_others, optional_context,
-        optional_hidden, by_name, third, annotated, optional, quoted, sequence, alias,
-        generic_alias, new_type, constrained, bounded, generic,
+        optional_hidden, optional_alias, by_name, third, annotated, optional, quoted, sequence,
+        alias, generic_alias, new_type, constrained, bounded, generic,
     ],
 )  # fmt: skip
 async def test_the_handler_gets_its_message_and_its_context(autojump_clock, function):
@@ -83,7 +86,12 @@ async def test_the_handler_gets_its_message_and_its_context(autojump_clock, func
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(hidden_message, "'Deposit' is not defined.*TYPE_CHECKING"), (any_message, "Any cannot be")],
+    [
+        (hidden_message, "'Deposit' is not defined.*TYPE_CHECKING"),
+        (any_message, "Any cannot be"),
+        (two_boxes, "cannot be told apart"),
+        (two_lists, r"list\[A \| B\]"),
+    ],
 )
 def test_a_message_that_cannot_be_decoded_is_refused_for_that_reason(function, reason):
     with pytest.raises(ConfigurationError, match=reason):

@@ -7,7 +7,7 @@ import pytest
 from nexus_trio import RetryPolicy, Worker
 from nexus_trio._util.logs import duration
 from tests.support.messages import Order, Refund, orders
-from tests.support.workers import drain, send, started
+from tests.support.workers import drain, parked, send, started
 
 
 async def test_a_noisy_error_hides_no_other_kind_or_level(autojump_clock, caplog):
@@ -75,3 +75,28 @@ async def test_counters_have_the_handler_and_the_type_and_begin_at_zero(autojump
         ("consumed", "Order"): 2, ("consumed", "Refund"): 0,
         ("parked", "Order"): 0, ("parked", "Refund"): 1,
     }  # fmt: skip
+
+
+@pytest.mark.parametrize("trouble", ["a record factory", "a filter"])
+async def test_the_programs_logging_hooks_stop_no_worker(
+    autojump_clock, caplog, capsys, monkeypatch, trouble
+):
+    def with_message_id(*arguments, **options):
+        record = logging.LogRecord(*arguments, **options)
+        record.message_id = "-"
+        return record
+
+    if trouble == "a filter":
+        monkeypatch.setattr(caplog.handler, "filters", [lambda record: record.request_id])
+    else:
+        monkeypatch.setattr(logging, "_logRecordFactory", with_message_id)
+    worker = Worker("memory://")
+
+    @worker.handler
+    async def ship(order: Order):
+        raise OSError
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert [each.attempts for each in await parked(worker)] == [4]
+    assert "is parked" in (capsys.readouterr().err if trouble == "a filter" else caplog.text)

@@ -96,7 +96,8 @@ class Fetcher:
         intake, scheduler = self.intake, self._scheduler
         if intake.closed or intake.fatal or scheduler.priority.outranks(intake.rank):
             return 0
-        if any(pool.counts[RETURNING] for pool in intake.window.keyed):
+        keyed = intake.window.keyed
+        if keyed and any(pool.counts[RETURNING] for pool in (*keyed, intake.targets.unrouted)):
             return 0  # later messages of their keys would overtake them
         # A backlog leaves some of the caps to the other handlers.
         if intake.is_near_cap if backlogged and backlogged.busy else intake.fullness >= 1:

@@ -11,7 +11,7 @@ from ..._util.wakeup import Alarm, Wakeup
 from ...actors.events import EventListener
 from ...actors.reporting import Reporter
 from ..envelope import Delivery, Tombstone, text_or_bytes
-from ..formats import PackedError, unpack
+from ..formats import read_body
 from ..routing import MessageRouter, Target, Tellable
 from ..transport import Receiver, too_large
 from .broker import Broker, Request
@@ -103,24 +103,21 @@ class Intake:
         too_many = 4 * len(self.timetable) >= config.max_in_flight - 3
         return too_many or 2 * self.bytes > config.max_bytes_in_flight
 
-    def read(self, delivery: Delivery) -> tuple[Any, int]:
-        """A fresh copy of the message, and its size if it had to be unpacked."""
-        receiver, body = self.broker.receiver, delivery.body
-        if body is None:
-            return Tombstone(text_or_bytes(delivery.key)), 0
-        if len(body) > receiver.max_message_size:
-            raise too_large(body, receiver.max_message_size)
-        try:
-            return receiver.serializer.decode(body, delivery.headers), 0
-        except PackedError:
-            pass
-        body = unpack(body, receiver.max_message_size)
-        return receiver.serializer.decode(body, delivery.headers), len(body)
+    def read(self, delivery: Delivery, on_unpacked: Callable[[int], object] = bool) -> Any:
+        """A fresh copy of the message."""
+        receiver = self.broker.receiver
+        if delivery.body is None:
+            return Tombstone(text_or_bytes(delivery.key))
+        if len(delivery.body) > (limit := receiver.max_message_size):
+            raise too_large(delivery.body, limit)
+        decode = receiver.serializer.decode
+        return read_body(decode, delivery.body, delivery.headers, limit, on_unpacked)
 
     def keeps_order_of(self, delivery: Delivery) -> bool:
-        """Whether its key stays in order if it is handed back."""
+        """Whether its keys stay in order if it is handed back unread."""
         abilities = self.broker.abilities
-        return delivery.key is None or abilities.keeps_order or not abilities.shares_work
+        has_key = delivery.key is not None or self.targets.has_route_keys
+        return not has_key or abilities.keeps_order or not abilities.shares_work
 
     def can_defer(self, job: Job) -> bool:
         return can_wait_in_broker(

@@ -55,8 +55,12 @@ class Job(Tracked, msgspec.Struct, eq=False, gc=False):
         return self.message is not _NOT_YET
 
     @property
+    def is_routed(self) -> bool:
+        return self.destination is not _NOT_YET
+
+    @property
     def labels(self) -> Labels:
-        return (None, None) if self.destination is _NOT_YET else self.destination.labels
+        return self.destination.labels if self.is_routed else (None, None)
 
     @property
     def envelope(self) -> Envelope:
@@ -106,7 +110,7 @@ class History:
         #: The inbox of the actor that stopped without taking it.
         self.turned_away_by: object = None
         self.failure: Failure | None = None
-        #: What it is being parked for; or why it cannot be read, while it waits for a newer worker.
+        #: What it is being parked for.
         self.error: BaseException | None = None
 
     def next_pause(self) -> float:

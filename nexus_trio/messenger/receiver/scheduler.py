@@ -21,7 +21,7 @@ from ...actors.reporting import Reporter
 from ..envelope import Delivery, UnknownMessage, size_of
 from ..errors import TargetStoppedError, TooLargeError, UnknownTypeError
 from ..failed import Failure
-from ..formats import GZIP
+from ..formats import GZIP_MAGIC
 from .broker import Request
 from .intake import Intake, Wiring
 from .job import Job
@@ -44,7 +44,7 @@ from .rules.suspects import Isolation, Verdict
 from .rules.window import Pool
 
 _ACCEPTED = EnqueueResult.ACCEPTED
-_GZIP_BEGINS = GZIP[0]
+_GZIP_BEGINS = GZIP_MAGIC[0]
 
 
 class Scheduler(Source[Job]):
@@ -156,9 +156,10 @@ class Scheduler(Source[Job]):
             try:
                 if body and len(body) <= size_limit and body[0] != _GZIP_BEGINS:
                     message = job.message = decode(body, delivery.headers)
-                elif self._read_unusual(intake, job, intake.bytes - bytes_before):
+                elif self._unpack_and_read(intake, job, intake.bytes - bytes_before):
                     message = job.message
                 else:
+                    size_limit = 0  # so the rest go back too, and cannot overtake it
                     returns.append(job)
                     continue
                 job.destination = to = known.get(type(message)) or targets.route(message, delivery)
@@ -190,13 +191,16 @@ class Scheduler(Source[Job]):
             for inbox in targets.inboxes():
                 inbox.wake_batch()  # they may be companions for it
 
-    def _read_unusual(self, intake: Intake, job: Job, unpacked: int) -> bool:
+    def _unpack_and_read(self, intake: Intake, job: Job, unpacked: int) -> bool:
         """False if it goes back unread, because this fetch has `unpacked` to too many bytes."""
         delivery = job.delivery
-        if unpacked < intake.config.max_bytes_in_flight or not intake.keeps_order_of(delivery):
-            job.message, size = intake.read(delivery)
+
+        def charge(size: int) -> None:
             delivery.size += size
             intake.bytes += size
+
+        if unpacked < intake.config.max_bytes_in_flight or not intake.keeps_order_of(delivery):
+            job.message = intake.read(delivery, charge)
             return True
         self._set_aside(intake, job)
         history = job.ensure_history()
@@ -221,7 +225,6 @@ class Scheduler(Source[Job]):
         if policy is not None and is_unreadable and not isinstance(error, TooLargeError):
             delivery.attempts += not due_in
             if (wait := due_in or policy.wait_after(delivery.attempts)) is not None:
-                job.ensure_history().error = error
                 if not due_in:
                     intake.telemetry.unreadable(job, error, wait)
                 return self._wait_to_retry(intake, job, wait, longest=0)
@@ -358,13 +361,17 @@ class Scheduler(Source[Job]):
         return min(intake.timetable.next_due, self.isolation.changes_at, poll)
 
     def _retry_is_due(self, intake: Intake, job: Job) -> None:
-        if not isinstance(error := job.ensure_history().error, Exception):
+        if job.is_routed:
             intake.window.retry_is_due(job.pool)
             self._unblock(job)
             return
-        job.blockers -= 1  # this worker could not read it before, and is no newer now
-        if not self._reject(intake, job, error):
-            self.hand_back(intake, [job])
+        job.blockers -= 1
+        try:  # this worker could not read it before, and is no newer now
+            intake.targets.route(intake.read(job.delivery), job.delivery)
+        except Exception as error:
+            if self._reject(intake, job, error):
+                return
+        self.hand_back(intake, [job])
 
     # A suspect takes a detour: it waits for its turn, and the broker counts its next crash.
 
@@ -614,7 +621,7 @@ class Scheduler(Source[Job]):
                 return False
         if has_run:  # the attempt may have changed the message
             try:
-                job.message, _ = intake.read(job.delivery)
+                job.message = intake.read(job.delivery)
             except Exception:
                 return False  # its next fetch reports that
         job.blockers += 1

@@ -15,6 +15,7 @@ from ...actors.events import EventListener
 from ...actors.mailbox import EnqueueResult
 from ...actors.reporting import Reporter
 from ..envelope import UnknownMessage
+from ..errors import MessageError, UnknownTypeError
 from ..events import (
     MessageConsumed,
     MessageDeadLettered,
@@ -154,8 +155,9 @@ class Telemetry:
         self.open_span(job)
         if wait is None:
             self.close_span(job, "rejected", error)
-        else:
-            self.retried(job, error, wait)
+        else:  # a new error, since the frames of the first would keep the whole fetch alive
+            kind = UnknownTypeError if isinstance(error, UnknownTypeError) else MessageError
+            self.retried(job, kind(describe(error)), wait)
 
     def attempt_failed(self, job: Job, error: BaseException, wait: float | None) -> None:
         """`wait` is `None` if that was the last attempt."""

@@ -37,6 +37,8 @@ class MemoryTransport(Transport):
         self.broker = broker or MemoryBroker()
         self.lease = redeliver_timeout
         self.attributes = {"messaging.system": "memory"}
+        #: Not the transport itself, which a delivery that is kept would then keep for good.
+        self.receipt = object()
         self._closed = False
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
@@ -52,7 +54,7 @@ class MemoryTransport(Transport):
         self.broker.catch_up()
         deliveries = self.broker.take(limit, max_bytes, trio.current_time() + self.lease, skip)
         for delivery in deliveries:
-            delivery.receipt = self
+            delivery.receipt = self.receipt
         return deliveries
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
@@ -132,7 +134,7 @@ class MemoryTransport(Transport):
     def close(self) -> None:
         self._closed = True
         for entry in list(self.broker.leased.values()):
-            if entry.holder is not None and entry.holder.receipt is self:
+            if entry.holder is not None and entry.holder.receipt is self.receipt:
                 self.broker.hand_back(entry)
 
     async def _begin(self) -> None:

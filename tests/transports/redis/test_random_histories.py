@@ -139,7 +139,7 @@ class History:
     async def freeze(self, transport):
         if isinstance(self.broker, Memory):
             for entry in list(self.broker.broker.leased.values()):
-                if entry.holder.receipt is transport:
+                if entry.holder.receipt is transport.receipt:
                     entry.suspect = True
                     self.broker.broker.hand_back(entry)
         else:

@@ -107,12 +107,14 @@ class Caller:
         self, context: Context, function: Callable[..., Awaitable[Any]], *arguments: Any
     ) -> Any:
         async def call() -> Any:
+            await trio.lowlevel.cancel_shielded_checkpoint()  # so that it has a second step
             return await function(*arguments)
 
         async def on_loop() -> Any:
             self._slot.in_thread = False  # a timeout can cancel this part
             try:
-                return await Isolated(context, call())
+                request = context.run((coroutine := call()).send, None)
+                return await Isolated(context, coroutine, request)
             finally:
                 self._slot.in_thread = True
                 with trio.CancelScope(shield=True):

@@ -19,7 +19,7 @@ from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.type_names import class_of
 from .calls import Caller
 from .context import HandlerContext
-from .isolation import Isolated, failure_in
+from .isolation import RETURNED, Isolated, failure_in
 from .metrics import Measurements
 from .middleware import Middleware
 from .options import HandlerOptions
@@ -119,8 +119,12 @@ class _Run:
             slot.deadline = (began := now()) + timeout
             if timekeeper.dormant:
                 timekeeper.wake(slot.deadline)
+            context = copy_context()
             try:
-                await Isolated(copy_context(), call(message))
+                coroutine = call(message)
+                request = context.run(next, coroutine.__await__(), RETURNED)
+                if request is not RETURNED:
+                    await Isolated(context, coroutine, request)
             except BaseException as error:
                 if (failure := failure_in(error)) is None:
                     if isinstance(error, SystemExit):  # a signal's doing, not the message's
@@ -131,7 +135,7 @@ class _Run:
             slot.deadline = math.inf
             if self._durations is not None:
                 self._durations.add(began, now())
-            del message  # or each idle slot would keep its last one, which no cap counts
+            del message, context  # or each idle slot would keep its last, which no cap counts
 
     def _make_context(self) -> HandlerContext[Any]:
         each = self._resources

@@ -9,25 +9,34 @@ from typing import Any, Self
 
 import trio
 
+#: What the first step of a coroutine gives, if it has returned without waiting.
+RETURNED = object()
+
 
 class Isolated(Generator[Any, Any, Any]):
-    """Awaits `coroutine` in `context`. A task of its own would do that at ten times the cost."""
+    """Awaits `coroutine` in `context`. A task of its own would do that at ten times the cost.
 
-    __slots__ = ("_context", "_coroutine", "_outer", "_task")
+    The caller has taken the first step, since most calls need no other:
+    ``request = context.run(next, coroutine.__await__(), RETURNED)``
+    """
 
-    def __init__(self, context: Context, coroutine: Coroutine[Any, Any, Any]) -> None:
+    __slots__ = ("_context", "_coroutine", "_outer", "_request", "_task")
+
+    def __init__(
+        self, context: Context, coroutine: Coroutine[Any, Any, Any], request: object
+    ) -> None:
         self._context = context
         self._coroutine = coroutine
+        self._request = request
+        self._task = trio.lowlevel.current_task()
+        self._outer = self._task.context
 
     def __await__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        """The first step, and for a handler that never waits the only one."""
-        request = self._context.run(self._coroutine.send, None)
-        self._task = trio.lowlevel.current_task()
-        self._outer = self._task.context
-        return request
+        """Pass on to Trio what the first step asked of it."""
+        return self._request
 
     def send(self, value: Any) -> Any:
         try:

@@ -2,11 +2,11 @@
 
 import trio
 
-from nexus_trio.actors.inbox import Source, Tracked
+from nexus_trio.actors.inbox import PlainTracked, Source
 from nexus_trio.actors.ref import inbox_of
 
 
-class Recorded(Tracked, Source):
+class Recorded(PlainTracked, Source):
     """It is its own source."""
 
     def __init__(self, message, *, broker=True):

@@ -28,7 +28,10 @@ def test_a_stuck_handler_is_shown_and_its_message_is_parked_in_the_end(project, 
     assert "runpy" not in log
     codes = []
     while 0 not in codes:
-        assert len(codes) < 3, project.read("stderr")
+        # A blocked loop cannot count its attempt, so it is parked after four crashes.
+        assert len(codes) < (4 if (kind, stuck) == ("async def", BLOCK) else 3), project.read(
+            "stderr"
+        )
         codes.append(project.start(*CONSUME, "--until-empty").wait(60))
     assert set(codes) <= {0, 3}
     assert set(project.handled()) == {0, 2}

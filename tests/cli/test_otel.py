@@ -82,10 +82,13 @@ def test_the_metrics_arrive_with_the_conventions_attributes(project, collector):
 
     points = collector.points
     for name in ["messages.in_flight", "lag", "messages.retried", "messages.parked"]:
+        is_counter = name.endswith(("retried", "parked"))
+        own = {"nexus.handler": "ship", "nexus.message.type": "OrderPlaced"} if is_counter else {}
         assert attributes(points[f"nexus.messenger.{name}"][0]) == {
             "messaging.system": "sqlite",
             "messaging.destination.name": "default",
             "nexus.endpoint": "default",
+            **own,
         }
     assert points["nexus.messenger.messages.retried"][0].as_int == 1
     assert points["nexus.messenger.messages.parked"][0].as_int == 1

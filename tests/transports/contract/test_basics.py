@@ -116,7 +116,7 @@ async def test_a_due_message_goes_before_one_requeued_later(clock, broker, trans
     assert numbers(await take(transport, 2)) == [1, 2]
 
 
-@pytest.mark.parametrize("delay", [-1, float("nan"), float("inf")])
+@pytest.mark.parametrize("delay", ["1", float("nan"), float("inf")])
 async def test_an_impossible_delay_is_refused(clock, transport, delay):
     with pytest.raises(ConfigurationError, match="delay"):
         await transport.send(Note(1), delay=delay)

@@ -1,10 +1,12 @@
 """A connection that shares the file's one write lock, and its log, with other processes."""
 
+import fcntl
 import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 # A thread cannot be cancelled, so it waits for a lock only this long before asking Trio again.
 _BUSY_MS = 100
@@ -20,10 +22,13 @@ _RESTART_MS = 30
 
 class Connection(sqlite3.Connection):
     def __init__(self, path: str) -> None:
+        real = os.path.realpath(path)
+        if not os.path.exists(real):
+            _clear_the_way(real)
         super().__init__(
             path, timeout=_BUSY_MS / 1000, isolation_level=None, check_same_thread=False
         )
-        self._log = f"{os.path.realpath(path)}-wal"
+        self._log = f"{real}-wal"
         self._restart_log_at = 0
         self._turn_began = self._unlocked_at = 0.0
 
@@ -103,3 +108,17 @@ class Connection(sqlite3.Connection):
     def _set(self, **pragmas: object) -> None:
         for name, value in pragmas.items():
             self.execute(f"PRAGMA {name} = {value}")
+
+
+def _clear_the_way(path: str) -> None:
+    """A deleted file's log and its index may still be open, and a new file must not inherit them.
+
+    The lock keeps a second process from removing those of the new file.
+    """
+    with suppress(OSError), ExitStack() as stack:  # SQLite says why, if it cannot make the file
+        stack.callback(os.close, folder := os.open(os.path.dirname(path), os.O_RDONLY))
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if not os.path.exists(path):
+            for ending in ("-wal", "-shm"):
+                Path(path + ending).unlink(missing_ok=True)
+            sqlite3.connect(path).close()

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import trio
 
+from .gil import hand_over_the_gil
 from .thread import AsyncioThread, owned_tasks
 
 P = ParamSpec("P")
@@ -41,6 +42,7 @@ class Bridge(trio.abc.AsyncResource):
         returns its result, and the caller is cancelled at its next checkpoint.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
+        hand_over_the_gil()
         return await _Call(self, partial(function, *args, **kwargs)).run()  # type: ignore[no-any-return]
 
     def call_now(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

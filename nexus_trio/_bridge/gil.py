@@ -1,5 +1,6 @@
 """Keeping other threads alive beside a busy Trio loop."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,19 +18,28 @@ class _Nap(trio.abc.Instrument):
 
     def __init__(self) -> None:
         self.users = 0
-        self._busy_since: float | None = None
+        self.busy_since: float | None = None
 
     def before_io_wait(self, timeout: float) -> None:
         if timeout > 0:
-            self._busy_since = None
-        elif self._busy_since is None:
-            self._busy_since = time.perf_counter()
-        elif time.perf_counter() - self._busy_since > 0.005:
+            self.busy_since = None
+        elif self.busy_since is None:
+            self.busy_since = time.perf_counter()
+        elif time.perf_counter() - self.busy_since > 0.005:
             time.sleep(50e-6)
-            self._busy_since = time.perf_counter()
+            self.busy_since = time.perf_counter()
 
 
 _nap = trio.lowlevel.RunVar[_Nap | None]("nap", default=None)
+
+
+def hand_over_the_gil() -> None:
+    """Another thread has been given a call for the broker: let it begin at the next poll.
+
+    The broker then works on that call while the handlers run, and not only after them.
+    """
+    if (nap := _nap.get()) is not None:
+        nap.busy_since = -math.inf
 
 
 @contextmanager

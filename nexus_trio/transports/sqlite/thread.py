@@ -10,6 +10,7 @@ from typing import TypeVar
 import trio
 
 from ..._bridge.clock import hold_the_clock
+from ..._bridge.gil import hand_over_the_gil
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class OwnThread:
         with hold_the_clock():
             async with self._turn:
                 self._jobs.put(job)
+                hand_over_the_gil()
                 with trio.CancelScope(shield=True):
                     await done.wait()
         return result.result()

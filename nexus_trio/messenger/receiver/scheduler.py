@@ -762,8 +762,8 @@ class Scheduler(Source[Job]):
         for job in jobs:
             del held[job]
             job.pool.finished += finished
-            size += job.delivery.size
-            if job.delivery.key is not None:  # the broker may have kept its successor from us
+            size += (delivery := job.delivery).size
+            if delivery.key is not None:  # the broker may have kept its successor from us
                 keyed = True
             if job.keys:
                 self._leave_lanes(job)

@@ -92,7 +92,9 @@ class Telemetry:
             self._counters[name].add(amount, self._attributes_of(labels))
 
     def _count_each(self, name: str, labels: Iterable[Labels]) -> None:
-        for each, amount in Counter(labels).items():
+        every = list(labels)
+        alike = every and every.count(every[0]) == len(every)  # far quicker than hashing each
+        for each, amount in ({every[0]: len(every)} if alike else Counter(every)).items():
             self._count(name, each, amount)
 
     def _attributes_of(self, labels: Labels) -> Mapping[str, str]:

@@ -210,12 +210,14 @@ def test_a_signal_that_raises_in_a_handler_still_stops_the_worker(number):
         await send(worker, orders(1))
         await drain(worker)
 
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(9))
+    # A test run that was started in the background inherits an ignored SIGINT.
+    handler = signal.default_int_handler if number == signal.SIGINT else lambda *_: sys.exit(9)
+    before = signal.signal(number, handler)
     try:
         with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
             trio.run(main)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(number, before)
     assert trio.run(left, worker) == {"ready": 1}
 
 

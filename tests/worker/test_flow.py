@@ -233,3 +233,20 @@ async def test_retries_that_keep_the_handler_busy_let_new_messages_in(
     async with started(worker):
         await trio.sleep(3 * (failing + 20) * seconds)
     assert len(handled) == 10
+
+
+async def test_retries_that_are_due_and_have_no_slot_are_surplus_too(autojump_clock):
+    first, second = workers_on_one_queue(2)
+    begun = add(second, Order, 1)
+
+    @first.handler
+    async def ship(order: Order):
+        await trio.sleep(0 if trio.current_time() < 1 else 10)
+        raise RetryAfter(1.2)
+
+    await send(first, orders(4))
+    async with started(first):
+        await trio.sleep(1)
+        async with started(second):
+            await trio.sleep(5)
+            assert begun

@@ -150,7 +150,7 @@ class Fetcher:
             if jobs := self._surplus.choose(now):
                 self._supply.may_have_more()
                 self._expect_more(True)
-                self._scheduler.hand_back(self.intake, jobs)
+                self._scheduler.hand_back_surplus(self.intake, jobs)
         self._next_review()
 
     def _in_the_way(self) -> list[Pool]:

@@ -55,6 +55,11 @@ class Job(Tracked, msgspec.Struct, eq=False, gc=False):
         return self.message is not _NOT_YET
 
     @property
+    def has_waited(self) -> bool:
+        """For a retry, in this worker's memory."""
+        return self.history is not None and self.history.due > -math.inf
+
+    @property
     def is_routed(self) -> bool:
         return self.destination is not _NOT_YET
 

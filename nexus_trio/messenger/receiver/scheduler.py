@@ -682,6 +682,13 @@ class Scheduler(Source[Job]):
         if intake.paused:
             intake.timer.set()
 
+    def hand_back_surplus(self, intake: Intake, jobs: list[Job]) -> None:
+        """A retry that is due waits a moment more, which puts it behind the broker's backlog."""
+        for job in jobs:
+            if job.has_waited and (history := job.ensure_history()).due <= self._now():
+                history.due = self._now() + 0.01
+        self.hand_back(intake, jobs)
+
     def hand_back(self, intake: Intake, jobs: Iterable[Job]) -> None:
         """Return those that have not started, and all that would else overtake them on a key."""
         returned = self._with_followers(intake, [job for job in jobs if job.stage < RUNNING])

@@ -1,6 +1,5 @@
 """Choosing the messages that are better off in the broker, though nobody has asked for them."""
 
-import math
 from collections.abc import Hashable, Iterator
 
 from .intake import Intake
@@ -48,13 +47,17 @@ class Surplus:
             if pool.keyed and job.pool.keyed and job.stage == RUNNING:
                 break  # likewise: to reach this one, all before it would be read again
             is_unstarted = job.pool is pool and job.stage < RUNNING and job.stage != COUNTING
-            if is_unstarted and not _is_retry(job) and self._can_return(job):
+            if is_unstarted and not self._must_retry_here(job) and self._can_return(job):
                 spare.append(job)
-        # Each retry that is in line has let one new message in, and that one must get its turn.
+        # Each such retry in line has let one new message in, and that one must get its turn.
         in_line = (
             job for job in self._intake.jobs if job.pool is pool and PAUSED <= job.stage < RUNNING
         )
-        return spare[: max(len(spare) - sum(map(_is_retry, in_line)), 0)]
+        return spare[: max(len(spare) - sum(map(self._must_retry_here, in_line)), 0)]
+
+    def _must_retry_here(self, job: Job) -> bool:
+        """Handed back, it would come again before the messages that waited longer."""
+        return job.has_waited and not self._intake.can_defer(job)
 
     def _can_return(self, job: Job) -> bool:
         if job.keys and not self._abilities.keeps_order:
@@ -83,8 +86,3 @@ class Surplus:
                 pinned.update(job.keys)
             else:
                 yield job
-
-
-def _is_retry(job: Job) -> bool:
-    """Whether it has waited in this worker's memory."""
-    return job.history is not None and job.history.due > -math.inf

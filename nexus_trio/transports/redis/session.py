@@ -12,13 +12,13 @@ import msgspec
 from ..._util.logs import Logger
 from ...messenger.errors import TransportError
 from ...messenger.transport import TransportStatistics
+from ..sends import Run
 from .consumer import Consumer
 from .link import Link, milliseconds
 from .permissions import SENDER, STATS, Permissions
 from .primary import Primary
 from .recovery import Recovery
 from .replication import Replication
-from .sends import Run
 from .settings import Settings
 from .waiter import Waiter
 
@@ -68,7 +68,7 @@ class Session:
                 await link.close()
             await self._primary.close()
 
-    async def publish(self, link: Link, runs: Sequence[Run]) -> None:
+    async def publish(self, link: Link, runs: Sequence[Run[bytes]]) -> None:
         await self.permissions.require(SENDER, link)
         shape = msgspec.json.encode([(delay, len(messages)) for delay, messages in runs])
         messages = [message for _, messages in runs for message in messages]

@@ -1,24 +1,25 @@
 """A Redis stream and consumer group as a `Transport`."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 import trio
 
 from ..._bridge.bridge import Bridge
-from ..._util.nurseries import open_plain_nursery
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
 from ...messenger.transport import Abilities, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
+from ..sends import Run, SendQueue
 from . import wire
+from .connection import UPLOAD_BYTES
+from .consumer import BATCH
 from .failed import FailedStream
 from .link import Link, milliseconds
 from .permissions import FAILED
-from .sends import Run, SendQueue
 from .session import Session
 from .settings import Settings
 
@@ -37,29 +38,13 @@ class RedisTransport(BridgedTransport):
         }
         self.session = bridge.call_now(Session, settings, self._on_recall)
         self._consumer = self.session.consumer
-        self._sends = SendQueue()
+        self._sends = SendQueue[bytes](BATCH, UPLOAD_BYTES)
 
-    @asynccontextmanager
-    async def sending(self) -> AsyncIterator[None]:
-        """Runs the tasks that carry sends. They are shielded, since cleanup may still send."""
-        shield = trio.CancelScope(shield=True)
-
-        async def write(link: Link, runs: list[Run]) -> None:
+    def sending(self) -> AbstractAsyncContextManager[None]:
+        async def write(link: Link, runs: list[Run[bytes]]) -> None:
             await self._call(self.session.publish, link, runs)
 
-        async def serve() -> None:
-            with shield:
-                async with trio.open_nursery() as nursery:
-                    for link in self.session.sending_links:
-                        nursery.start_soon(self._sends.serve, partial(write, link))
-
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(serve)
-            try:
-                yield
-            finally:
-                self._sends.close()
-                shield.cancel()
+        return self._sends.serving(*(partial(write, link) for link in self.session.sending_links))
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._sends.send(wire.encode_all(batch, delayed=delay > 0), milliseconds(delay))

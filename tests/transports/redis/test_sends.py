@@ -6,7 +6,7 @@ import trio.testing
 
 from nexus_trio import MessageError, Outgoing, TransportError, open_transport
 from nexus_trio.transports.redis.pace import Pace
-from nexus_trio.transports.redis.sends import SendQueue
+from nexus_trio.transports.sends import SendQueue
 from tests.support.brokers import PLENTY, SERIALIZER, Note, assert_counts, notes, numbers, take
 from tests.support.proxy import Proxy
 
@@ -88,7 +88,7 @@ class Wire:
     """Two connections for a `SendQueue`, whose trips end when the test says so."""
 
     def __init__(self, nursery):
-        self.queue, self.trips, self._ends, self._nursery = SendQueue(), [], [], nursery
+        self.queue, self.trips, self._ends, self._nursery = SendQueue(9, MIB), [], [], nursery
         self.outcomes = {}
         for _ in range(2):
             nursery.start_soon(self.queue.serve, self._write)

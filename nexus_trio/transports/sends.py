@@ -2,22 +2,26 @@
 
 import copy
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Sized
+from contextlib import asynccontextmanager
+from typing import Generic, TypeAlias, TypeVar
 
 import attrs
 import trio
 
-from .connection import UPLOAD_BYTES
-from .consumer import BATCH
+from .._util.nurseries import open_plain_nursery
 
-#: Encoded messages, with their delay in milliseconds.
-Run = tuple[int, Sequence[bytes]]
+#: A message as the broker takes it. Its length is its size in bytes.
+M = TypeVar("M", bound=Sized)
+#: The messages of one send, after their delay in milliseconds.
+Run: TypeAlias = tuple[int, Sequence[M]]
+Write: TypeAlias = Callable[[list[Run[M]]], Awaitable[None]]
 
 
 @attrs.define(eq=False)
-class _Trip:
+class _Trip(Generic[M]):
     #: By sender, so that one who is cancelled before the trip begins can withdraw.
-    runs: dict[object, Run] = attrs.Factory(dict)
+    runs: dict[object, Run[M]] = attrs.Factory(dict)
     count: int = 0
     size: int = 0
     done: trio.Event = attrs.Factory(trio.Event)
@@ -26,30 +30,50 @@ class _Trip:
     holds_others_back: bool = False
 
 
-class SendQueue:
+class SendQueue(Generic[M]):
     """What is sent while every connection is busy makes up the next trip: no timer is needed."""
 
-    def __init__(self) -> None:
-        self._waiting: deque[_Trip] = deque()
-        self._under_way: set[_Trip] = set()
+    def __init__(self, max_count: int, max_size: int) -> None:
+        self._max_count, self._max_size = max_count, max_size
+        self._waiting: deque[_Trip[M]] = deque()
+        self._under_way: set[_Trip[M]] = set()
         # The last in goes first, so a program that sends little uses one connection.
         self._idle: list[trio.Event] = []
         self._closed = False
 
-    async def send(self, messages: Sequence[bytes], delay: int) -> None:
+    @asynccontextmanager
+    async def serving(self, *writes: Write[M]) -> AsyncIterator[None]:
+        """Runs a task for each connection. They are shielded, since cleanup may still send."""
+        shield = trio.CancelScope(shield=True)
+
+        async def serve_all() -> None:
+            with shield:
+                async with trio.open_nursery() as nursery:
+                    for write in writes:
+                        nursery.start_soon(self.serve, write)
+
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(serve_all)
+            try:
+                yield
+            finally:
+                self.close()
+                shield.cancel()
+
+    async def send(self, messages: Sequence[M], delay: int) -> None:
         """If this is cancelled, the messages go only if they were on their way."""
         if not messages:
             await trio.lowlevel.checkpoint()
         start = size = 0
         for end, message in enumerate(messages):
-            if end > start and not _fits(end - start + 1, size + len(message)):
+            if end > start and not self._fits(end - start + 1, size + len(message)):
                 await self._send((delay, messages[start:end]), size)
                 start, size = end, 0
             size += len(message)
         if messages:
             await self._send((delay, messages[start:]), size)
 
-    async def serve(self, write: Callable[[list[Run]], Awaitable[None]]) -> None:
+    async def serve(self, write: Write[M]) -> None:
         """Make trips over one connection, until `close`. Several tasks may each do so."""
         while True:
             while not self._waiting or any(each.holds_others_back for each in self._under_way):
@@ -74,12 +98,12 @@ class SendQueue:
             trip.error = trio.ClosedResourceError("the connection was closed during the call")
             trip.done.set()
 
-    async def _send(self, run: Run, size: int) -> None:
+    async def _send(self, run: Run[M], size: int) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed:
             raise trio.ClosedResourceError("the connection was used after it was closed")
         waiting, count = self._waiting, len(run[1])
-        if not waiting or not _fits(waiting[-1].count + count, waiting[-1].size + size):
+        if not waiting or not self._fits(waiting[-1].count + count, waiting[-1].size + size):
             waiting.append(_Trip())
             self._wake_one()
         trip, sender = waiting[-1], object()
@@ -99,7 +123,6 @@ class SendQueue:
         if self._idle:
             self._idle.pop().set()
 
-
-def _fits(count: int, size: int) -> bool:
-    """A larger message goes alone, since a server that finds it too large fails the whole trip."""
-    return count <= BATCH and size <= UPLOAD_BYTES
+    def _fits(self, count: int, size: int) -> bool:
+        """A larger message goes alone: a server that finds it too large fails the whole trip."""
+        return count <= self._max_count and size <= self._max_size

@@ -82,6 +82,13 @@ def kafka(session: nox.Session) -> None:
 
 
 @nox.session
+def postgresql(session: nox.Session) -> None:
+    """Serve PostgreSQL on 127.0.0.1:5432 for the examples, or on the port after `--`."""
+    session.install("psutil", *PROJECT["project"]["optional-dependencies"]["postgres"])
+    session.run("python", "-m", "tests.support.postgresql_server", *session.posargs)
+
+
+@nox.session
 def course(session: nox.Session) -> None:
     """Make the course's pictures, excerpts and outputs from its lesson files."""
     session.install("-e", ".")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.kafka_server import KafkaServer
+from tests.support.postgresql_server import PgBouncer, PostgresqlServer
 from tests.support.rabbitmq_server import RabbitServer
 from tests.support.redis_server import RedisServer
 from tests.support.servers import Unavailable
@@ -21,9 +22,9 @@ settings.load_profile("seeded")
 
 
 @contextmanager
-def running(kind, tmp_path_factory):
+def running(kind, tmp_path_factory, *arguments):
     try:
-        server = kind(tmp_path_factory.mktemp(kind.__name__))
+        server = kind(tmp_path_factory.mktemp(kind.__name__), *arguments)
     except Unavailable as reason:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
     with server:
@@ -34,6 +35,18 @@ def running(kind, tmp_path_factory):
 def kafka(tmp_path_factory):
     """Shared by all tests, so each uses topics of its own, and restarts it if it stops it."""
     with running(KafkaServer, tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql(tmp_path_factory):
+    with running(PostgresqlServer, tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(tmp_path_factory, postgresql):
+    with running(PgBouncer, tmp_path_factory, postgresql) as server:
         yield server
 
 

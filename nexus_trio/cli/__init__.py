@@ -9,6 +9,7 @@ from .consume import consume
 from .exits import ReportingGroup
 from .failed import failed
 from .running.deadline import guard_exit
+from .schema import schema
 from .send import send
 from .stats import stats
 
@@ -17,7 +18,7 @@ __all__ = ["main", "run"]
 
 @click.group(
     cls=ReportingGroup,
-    commands=[consume, send, stats, failed],
+    commands=[consume, send, stats, failed, schema],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="nexus-trio", message="nexus-trio %(version)s")

@@ -16,6 +16,8 @@ logger = Logger("nexus_trio.transports")
 
 Converter = Callable[[Any], Any]
 
+POSTGRESQL = ("postgresql", "postgres")
+
 # Symfony leaves out the slashes where the hosts are options, as in `redis:?host[a]&host[b]`.
 _SHAPE = re.compile(
     r"([A-Za-z][A-Za-z0-9+]*):(?://|(?=.*[?&]host\[))([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL
@@ -44,6 +46,8 @@ class Dsn:
         # As in Symfony, a "+" in the query is a space. Kafka's logins are no options of Symfony's,
         # and generated passwords are full of them.
         query = re.sub(r"(?<![^&])sasl_[^&]*", lambda login: login[0].replace("+", "%2B"), query)
+        if scheme.lower() in POSTGRESQL:  # to libpq, it is never a space
+            query = query.replace("+", "%2B")
         pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
         # PHP numbers the entries of a list written as `name[]=a&name[]=b`.
         pairs = [(re.sub(r"\[]$", f"[{n}]", name), value) for n, (name, value) in enumerate(pairs)]

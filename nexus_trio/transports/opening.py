@@ -14,6 +14,8 @@ from .dsn import Dsn
 _MODULES = {
     "memory": ".memory.transport",
     "sqlite": ".sqlite.transport",
+    "postgresql": ".postgresql.transport",
+    "postgres": ".postgresql.transport",
     "kafka": ".kafka.transport",
     "redis": ".redis.transport",
     "rediss": ".redis.transport",
@@ -46,9 +48,9 @@ def open_transport(
     try:
         module = import_module(name, __package__)
     except ModuleNotFoundError as error:
+        extra = name.split(".")[1].replace("postgresql", "postgres")
         raise ConfigurationError(
-            f"{parsed.scheme}:// needs the package {error.name}: "
-            f"install nexus-trio[{name.split('.')[1]}]"
+            f"{parsed.scheme}:// needs the package {error.name}: install nexus-trio[{extra}]"
         ) from None
     opened: AbstractAsyncContextManager[Transport] = module.connect(parsed, serializer)
     return opened

@@ -95,6 +95,31 @@ class Sqlite(Broker):
         self.sql("UPDATE nexus_messages SET deadline = 0 WHERE state = 4")
 
 
+class Postgresql(Broker):
+    """Its tables are in a schema of their own."""
+
+    fixture = "postgresql"
+
+    def __init__(self, server):
+        self.server, self.schema = server, f"s{uuid.uuid4().hex[:12]}"
+        self.dsn = f"{server.url}?schema={self.schema}"
+
+    def dsn_with_lease(self, seconds):
+        return f"{self.dsn}&redeliver_timeout={seconds}"
+
+    def connect(self, **options):
+        """A connection of the user's own, which finds the tables by their plain names."""
+        return self.server.connect(options=f"-c search_path={self.schema}", **options)
+
+    def sql(self, statement, *values):
+        with self.connect(autocommit=True) as db:
+            cursor = db.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+    async def lose_leases(self, transport):
+        self.sql("UPDATE nexus_messages SET due = clock_timestamp() WHERE state = 'leased'")
+
+
 class Kafka(Broker):
     """A topic of one partition, which has one reader at a time."""
 
@@ -204,7 +229,7 @@ class QuorumRabbit(Rabbit):
         super().__init__(server)
 
 
-BROKERS = [Memory, Sqlite, Kafka, Redis, Rabbit, QuorumRabbit]
+BROKERS = [Memory, Sqlite, Postgresql, Kafka, Redis, Rabbit, QuorumRabbit]
 
 
 def needs(broker, *abilities):

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from .brokers import Kafka, Rabbit, Redis, Sqlite
+from .brokers import Kafka, Postgresql, Rabbit, Redis, Sqlite
 from .kafka_server import KafkaServer
+from .postgresql_server import PostgresqlServer
 from .processes import Project
 from .rabbitmq_server import RabbitServer
 from .redis_server import RedisServer
 
 KINDS = {
     "sqlite": (Sqlite, None),
+    "postgresql": (Postgresql, PostgresqlServer),
     "redis": (Redis, RedisServer),
     "rabbitmq": (Rabbit, RabbitServer),
     "kafka": (Kafka, KafkaServer),

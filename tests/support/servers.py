@@ -62,6 +62,10 @@ class Server:
     def environment(self):
         return {}
 
+    def account(self):
+        """The arguments for `Popen` that say whom it runs as."""
+        return {}
+
     def is_ready(self):
         return accepts(self.port)
 
@@ -81,6 +85,7 @@ class Server:
             self.process = subprocess.Popen(
                 self.command(), cwd=self.folder, env={**os.environ, **self.environment()},
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
+                **self.account(),
             )  # fmt: skip
         deadline = time.monotonic() + START_SECONDS
         while not self.is_ready():

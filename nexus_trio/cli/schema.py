@@ -1,0 +1,32 @@
+"""`nexus-trio schema`."""
+
+import click
+
+from .._util.errors import ConfigurationError
+from ..transports.dsn import POSTGRESQL
+from ..transports.opening import parse_dsn
+from ..transports.postgresql.schema import parse_schema, script
+from ..worker.endpoint import choose_endpoint
+from .app import load_worker_quietly
+from .options import TEXT, app_argument
+from .output import emit
+
+
+@click.command()
+@app_argument
+@click.option("--transport", "name", type=TEXT, help="Print it for this endpoint alone.")
+def schema(app: str, name: str | None) -> None:
+    """Print the SQL that creates the PostgreSQL tables. It does not connect."""
+    endpoints = load_worker_quietly(app).endpoints
+    chosen = endpoints if name is None else [choose_endpoint(endpoints, name)]
+    dsns = [parse_dsn(endpoints[each].dsn, endpoints[each].options) for each in chosen]
+    # The queues of one schema share its tables.
+    schemas = dict.fromkeys(dsn.query.get("schema") for dsn in dsns if dsn.scheme in POSTGRESQL)
+    if not schemas:
+        raise ConfigurationError(
+            f"only PostgreSQL has a schema to print, and not the endpoint {' or '.join(chosen)}"
+        )
+    try:
+        emit("\n".join(script(None if each is None else parse_schema(each)) for each in schemas))
+    except ValueError as error:
+        raise ConfigurationError(f"the DSN option schema is wrong: {error}") from None

@@ -1,0 +1,127 @@
+"""Leasing messages, and waiting until there are some."""
+
+import asyncio
+import math
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from ...messenger.envelope import Delivery
+from .batch import storable
+from .bookmarks import Bookmarks
+from .installation import WORKER, Installation
+from .leases import Leases
+from .link import Connection, Link
+from .settings import Settings
+from .wire import read_deliveries
+
+# The most messages that one statement leases or goes through, since others wait for it.
+_SLICE = 2000
+# For so long one `get` goes on through a backlog that it cannot take.
+_DIGGING_SECONDS = 0.25
+# Sends come in bursts, and not all of them notify. So polls start this close, and then spread out.
+_FIRST_PAUSE = 0.002
+_PRUNE_SECONDS = 60
+
+
+class Fetcher:
+    def __init__(self, settings: Settings, installation: Installation, leases: Leases) -> None:
+        self.link = Link(settings, self._greet, self.announce)
+        self._queue, self._lease_seconds = settings.queue, settings.redeliver_timeout
+        self._installation = installation
+        self._leases = leases
+        self._bookmarks = Bookmarks()
+        self._news = asyncio.Event()
+        self._pause = _FIRST_PAUSE
+        self._prune_at = 0.0
+
+    def announce(self) -> None:
+        """There may be something new to fetch."""
+        self._news.set()
+
+    async def get(self, limit: int, max_bytes: int, skip: Collection[str] = ()) -> list[Delivery]:
+        await self._installation.require(WORKER, self.link)
+        await self._leases.end_abandoned(self.link)
+        if limit <= 0 or max_bytes <= 0:
+            return []
+        await self._prune_floors()
+        reach, until = 0, time.monotonic() + _DIGGING_SECONDS
+        while True:
+            self._news.clear()
+            deliveries, has_work = await self._fetch(min(limit, _SLICE), max_bytes, skip, reach)
+            if deliveries or not has_work or time.monotonic() >= until:
+                return deliveries
+            reach = min(max(reach, limit) * 8, _SLICE)
+
+    async def wait(self, interval: float, skip: Collection[str]) -> None:
+        """It polls by itself, since a look costs less than a round of the receiver's."""
+        while True:
+            if self._news.is_set():
+                self._pause = _FIRST_PAUSE
+                if not skip:
+                    return
+            self._news.clear()
+            if (quiet_for := await self._look(skip)) <= 0:
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(self._pause, interval, quiet_for)):
+                    await self._news.wait()
+            self._pause = min(self._pause * 2, interval)
+
+    async def _fetch(
+        self, limit: int, max_bytes: int, skip: Collection[str], reach: int
+    ) -> tuple[list[Delivery], bool]:
+        schema, began = self._installation.prefix, time.monotonic()
+        with self._leases.begin(self.link) as lease:
+            bookmark, has_work, ids, size = await self.link.call(
+                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes
+                FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
+                (
+                    *self._search(skip),
+                    limit,
+                    min(max_bytes, 2**28),
+                    reach,
+                    lease,
+                    self._lease_seconds,
+                ),
+            )
+            self._bookmarks.keep(skip, bookmark, began, time.monotonic())
+            if ids == "{}":
+                return [], has_work
+            query = f"SELECT * FROM {schema}.nexus_read(%s, %s)"
+            deliveries = read_deliveries(
+                await self.link.rows(query, (ids, lease), size=size), lease
+            )
+            if len(deliveries) <= ids.count(","):  # a crash undid it, or the lease ran out
+                self._leases.abandon(lease, self.link)
+                return [], True
+        self._leases.hold(lease, len(deliveries))
+        self._pause = _FIRST_PAUSE
+        return deliveries, True
+
+    async def _look(self, skip: Collection[str]) -> float:
+        """The seconds until a fetch has something to do, as far as is known."""
+        began = time.monotonic()
+        bookmark, has_work, quiet_for = await self.link.call(
+            f"""SELECT to_jsonb(b)::text, has_work, quiet_for
+            FROM {self._installation.prefix}.nexus_look(%s, %s, %s) AS b""",
+            self._search(skip),
+        )
+        self._bookmarks.keep(skip, bookmark, began, time.monotonic())
+        return 0 if has_work else quiet_for or math.inf
+
+    def _search(self, skip: Collection[str]) -> tuple[str, list[str], str | None]:
+        return self._queue, list(map(storable, skip)), self._bookmarks.find(skip, time.monotonic())
+
+    async def _prune_floors(self) -> None:
+        if time.monotonic() >= self._prune_at:
+            self._prune_at = time.monotonic() + _PRUNE_SECONDS
+            await self.link.call(f"SELECT {self._installation.prefix}.nexus_prune_floors()", ())
+
+    async def _greet(self, connection: Connection) -> None:
+        await self._installation.greet(connection)
+        query = f"SELECT pg_backend_pid(), {self._installation.prefix}.nexus_channel(%s)"
+        [(process, channel)] = await (await connection.execute(query, [self._queue])).fetchall()
+        # A pooler makes up the number that it tells us. There, LISTEN would be left to others.
+        if process == connection.info.backend_pid:
+            await connection.execute(f"LISTEN {channel}")

@@ -1,0 +1,156 @@
+"""One connection, made when it is needed and dropped at any error."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
+
+import psycopg
+
+from ...messenger.errors import TransportError
+from .settings import Settings
+
+T = TypeVar("T")
+Connection: TypeAlias = psycopg.AsyncConnection[Any]
+
+#: How long the server has to answer. Each silence doubles that, in case it was only slow.
+ANSWER_SECONDS = 10.0
+_MOST_DOUBLINGS = 3
+# A call gets a second more for so many bytes.
+_SLOWEST_TRANSFER = 2**18
+
+
+class Link:
+    """It keeps nothing on the server between calls, so a pooler may stand in between.
+
+    Calls take turns. One that has begun runs on when its caller is cancelled: that keeps the
+    connection, and the next call cannot overtake it.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        greet: Callable[[Connection], Awaitable[None]],
+        on_news: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_news` is told of each notification, and when some may have been missed."""
+        self._settings = settings
+        self._greet = greet
+        self._on_news = on_news
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+        self._running: asyncio.Task[Any] | None = None
+        self._watched: int | None = None
+        self._silences = 0
+
+    async def rows(self, query: str, values: Sequence[Any], *, size: int = 0) -> list[Any]:
+        """One statement. `size` is about how many bytes it moves."""
+
+        async def work(connection: Connection) -> list[Any]:
+            return await (await connection.execute(query, values, binary=True)).fetchall()
+
+        return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
+
+    async def call(self, query: str, values: Sequence[Any], *, then: str = "") -> Any:
+        """The row of one statement, which sees all that is committed, whatever the defaults are.
+
+        The whole transaction goes in one message, so the server never waits for us inside it.
+        """
+
+        async def work(connection: Connection) -> Any:
+            cursor = psycopg.AsyncClientCursor(connection)
+            script = f"BEGIN ISOLATION LEVEL READ COMMITTED; {query}; COMMIT; {then}"
+            await cursor.execute(script, values)
+            cursor.nextset()
+            return await cursor.fetchone()
+
+        size = sum(len(value) for value in values if isinstance(value, str))
+        return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
+
+    async def run(self, work: Callable[[Connection], Awaitable[T]], more_seconds: float = 0) -> T:
+        await self._turn.acquire()
+        self._running = task = asyncio.create_task(self._attempt(work, more_seconds))
+        task.add_done_callback(self._end_turn)
+        return await asyncio.shield(task)
+
+    async def close(self) -> None:
+        if self._running is not None:
+            if self._connection is None:
+                self._running.cancel()
+            self._hang_up()
+            await asyncio.wait([self._running])
+        self._drop()
+
+    async def _attempt(self, work: Callable[[Connection], Awaitable[T]], more_seconds: float) -> T:
+        self._stop_watching()
+        seconds, alarm = ANSWER_SECONDS * 2**self._silences + more_seconds, None
+        loop = asyncio.get_running_loop()
+        try:
+            is_new = self._connection is None
+            self._connection = connection = self._connection or await self._connect()
+            alarm = loop.call_later(seconds, self._hang_up)
+            if is_new:
+                await self._greet(connection)
+            result = await work(connection)
+        except BaseException as error:
+            self._drop()
+            if not isinstance(error, psycopg.Error):
+                raise
+            cause = error.diag.message_primary or " ".join(str(error).split())
+            if alarm is not None and loop.time() >= alarm.when():
+                self._silences = min(self._silences + 1, _MOST_DOUBLINGS)
+                cause = f"no answer for {seconds:.0f} s"
+            raise TransportError(f"{self._settings.server}: {cause}") from None
+        finally:
+            if alarm is not None:
+                alarm.cancel()
+        self._silences = 0
+        self._watched = connection.fileno()
+        loop.add_reader(self._watched, self._read_unasked, connection)
+        return result
+
+    async def _connect(self) -> Connection:
+        libpq: dict[str, Any] = dict(self._settings.libpq)
+        connection = await psycopg.AsyncConnection.connect(
+            autocommit=True, prepare_threshold=None, **libpq
+        )
+        connection.add_notify_handler(lambda _: self._on_news())
+        return connection
+
+    def _end_turn(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled():
+            task.exception()  # its caller may be gone
+        self._running = None
+        self._turn.release()
+
+    def _read_unasked(self, connection: Connection) -> None:
+        """Between calls, the server speaks only to notify or to say goodbye."""
+        try:
+            connection.pgconn.consume_input()
+            while connection.pgconn.notifies():
+                self._on_news()
+        except psycopg.Error:
+            self._drop()
+            self._on_news()
+
+    def _stop_watching(self) -> None:
+        if self._watched is not None:
+            asyncio.get_running_loop().remove_reader(self._watched)
+            self._watched = None
+
+    def _hang_up(self) -> None:
+        """This fails the call at once. Cancelling it would ask the server, and wait for that."""
+        if self._connection is not None:
+            with (
+                suppress(OSError, psycopg.Error),
+                socket.socket(fileno=os.dup(self._connection.fileno())) as same,
+            ):
+                same.shutdown(socket.SHUT_RDWR)
+
+    def _drop(self) -> None:
+        self._stop_watching()
+        if self._connection is not None:
+            self._connection.pgconn.finish()
+            self._connection = None

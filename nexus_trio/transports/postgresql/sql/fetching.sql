@@ -1,0 +1,157 @@
+-- Goes through the first `_count` messages that are new or due, in the order in which they became
+-- so. Those with a key join their lanes. Returns the ones that can be taken now.
+CREATE FUNCTION @schema@nexus_admit(_queue text, _skip text[], _count integer, b @schema@nexus_bookmark)
+RETURNS bigint[]
+LANGUAGE plpgsql @path@ @plans@ AS $$
+DECLARE
+    ids bigint[];
+    joining bigint[];
+    retries bigint[];
+BEGIN
+    -- A transaction may have ended since the bookmark was made. That is asked in the very snapshot
+    -- of the search, or its later messages could be seen without its earlier ones.
+    WITH back_to AS (
+        SELECT least(min(place), b.new) AS place, least(min(time), b.delayed) AS time
+        FROM unnest(b.open_xids, b.open_places, b.open_times) AS was_open (xid, place, time)
+        WHERE pg_visible_in_snapshot(xid, pg_current_snapshot())
+    )
+    SELECT array_agg(id), array_agg(id) FILTER (WHERE has_key AND NOT has_lane),
+        array_agg(id) FILTER (WHERE has_lane)
+    INTO ids, joining, retries
+    FROM (
+        (
+            -- The running maximum keeps these in the order of their ids, whatever the clock did.
+            SELECT id, key IS NOT NULL AS has_key, false AS has_lane,
+                max(due) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS due
+            FROM nexus_messages WHERE queue = _queue AND state = 'new'
+                AND place BETWEEN (SELECT place FROM back_to) AND b.last_id
+                AND (key IS NOT NULL OR type <> ALL (_skip))
+            ORDER BY place LIMIT _count
+        ) UNION ALL (
+            SELECT id, key IS NOT NULL, lane IS NOT NULL, due
+            FROM nexus_messages WHERE queue = _queue AND state = 'delayed'
+                AND due BETWEEN (SELECT time FROM back_to) AND b.made_at
+                AND (key IS NOT NULL OR type <> ALL (_skip))
+            ORDER BY due, id LIMIT _count
+        )
+        ORDER BY due, id LIMIT _count
+    ) AS arrived;
+
+    IF joining IS NULL AND retries IS NULL THEN
+        RETURN ids;
+    END IF;
+    IF retries IS NOT NULL THEN
+        PERFORM nexus_free(retries, 'next');
+    END IF;
+    IF joining IS NOT NULL THEN
+        PERFORM nexus_join_lanes(joining);
+    END IF;
+    RETURN ARRAY(
+        SELECT id FROM unnest(ids) WITH ORDINALITY AS arrived (id, n) JOIN nexus_messages USING (id)
+        WHERE state <> 'behind' AND type <> ALL (_skip) ORDER BY n
+    );
+END $$;
+
+-- Leases up to `_limit` messages. To get past a backlog on one key, it goes through `_reach` new ones.
+CREATE FUNCTION @schema@nexus_fetch(
+    _queue text, _skip text[], _bookmark jsonb,
+    _limit integer, _max_bytes bigint, _reach integer, _lease bigint, _seconds double precision,
+    OUT bookmark jsonb, OUT ids bigint[], OUT bytes bigint
+)
+LANGUAGE plpgsql @path@ @plans@ AS $$
+DECLARE
+    b nexus_bookmark := nexus_look(_queue, _skip, _bookmark);
+    expired bigint[];
+    heads bigint[];
+    followers bigint[];
+    floors bigint[];
+    room integer;
+    deadline timestamptz;
+BEGIN
+    bookmark := to_jsonb(b);
+    ids := '{}';
+    IF NOT b.has_work THEN
+        RETURN;
+    END IF;
+    PERFORM nexus_lock(_queue);
+
+    -- All at once, or a holder that was only frozen could renew the rest of a key whose first
+    -- message it has lost.
+    expired := ARRAY(
+        SELECT id FROM nexus_messages
+        WHERE queue = _queue AND state = 'leased' AND due BETWEEN b.leased AND b.made_at
+    );
+    IF expired <> '{}' THEN
+        PERFORM nexus_free(expired, 'returned', _suspect => true);
+    END IF;
+
+    -- The first two kinds have been at the front of the queue before, so they are the oldest.
+    ids := ARRAY(
+        (SELECT id FROM (
+            SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'returned'
+                AND place >= b.returned AND type <> ALL (_skip) ORDER BY place OFFSET 0
+        ) AS returned ORDER BY id LIMIT _limit)
+        UNION ALL
+        (SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'next'
+            AND place >= b.next AND type <> ALL (_skip) ORDER BY place LIMIT _limit)
+        LIMIT _limit
+    );
+    room := _limit - cardinality(ids);
+    IF room > 0 THEN
+        ids := (ids || nexus_admit(_queue, _skip, greatest(room, _reach), b))[:_limit];
+        room := _limit - cardinality(ids);
+    END IF;
+    SELECT sum(size), array_agg(id) FILTER (WHERE lane IS NOT NULL) INTO bytes, heads
+    FROM nexus_messages WHERE id = ANY (ids);
+
+    -- What room is left goes to the messages right behind these on their keys.
+    IF room > 0 AND heads IS NOT NULL THEN
+        SELECT array_agg(id), array_agg(floor), bytes + coalesce(sum(size), 0)
+        INTO followers, floors, bytes
+        FROM (
+            SELECT follower.id, follower.size, head.turn AS floor
+            FROM nexus_messages AS head, LATERAL (
+                SELECT id, size, turn, bool_and(state = 'behind' AND type <> ALL (_skip))
+                    OVER (ORDER BY turn ROWS UNBOUNDED PRECEDING) AS is_free
+                FROM nexus_messages WHERE lane = head.lane AND turn > head.turn
+                ORDER BY turn LIMIT (room - 1) / cardinality(heads) + 1
+            ) AS follower
+            WHERE head.id = ANY (heads) AND is_free ORDER BY follower.turn LIMIT room
+        ) AS in_order;
+    END IF;
+
+    IF bytes >= _max_bytes THEN
+        SELECT count(*), sum(size) INTO room, bytes FROM (
+            SELECT size, sum(size) OVER (ORDER BY n) - size AS before
+            FROM unnest(ids || followers) WITH ORDINALITY AS chosen (id, n)
+                JOIN nexus_messages USING (id)
+        ) AS sums WHERE before < _max_bytes;
+        followers := followers[:room - cardinality(ids)];
+        ids := ids[:room];
+    END IF;
+
+    deadline := clock_timestamp() + make_interval(secs => _seconds);
+    UPDATE nexus_messages SET state = 'leased', lease = _lease, due = deadline, floor = turn
+    WHERE id = ANY (ids);
+    IF followers <> '{}' THEN
+        UPDATE nexus_messages AS m
+        SET state = 'leased', lease = _lease, due = deadline, floor = follower.floor
+        FROM unnest(followers, floors) AS follower (id, floor) WHERE m.id = follower.id;
+        ids := ids || followers;
+    END IF;
+END $$;
+
+-- The messages of a fetch, once its leases are on disk. The queue is not locked while they travel.
+CREATE FUNCTION @schema@nexus_read(_ids bigint[], _lease bigint) RETURNS TABLE (
+    id bigint, body bytea, headers text, key bytea, attempts integer, suspect boolean,
+    message_id text, sent_at double precision, size integer, crashes integer,
+    delay double precision, turn bigint
+)
+LANGUAGE plpgsql @path@ @plans@ SET work_mem = '32MB' AS $$
+BEGIN
+    PERFORM nexus_flush();
+    RETURN QUERY
+    SELECT m.id, m.body, m.headers, m.key, m.attempts, m.suspect, m.message_id, m.sent_at, m.size,
+        m.crashes, greatest(date_part('epoch', m.retry_at - now()), 0), m.turn
+    FROM nexus_messages AS m WHERE m.id = ANY (_ids) AND m.lease = _lease ORDER BY m.id;
+END $$;

@@ -1,0 +1,78 @@
+"""A queue in PostgreSQL as a `Transport`."""
+
+import math
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+
+from ..._bridge.bridge import Bridge
+from ...messenger.envelope import Delivery, Outgoing
+from ...messenger.failed import FailedStore
+from ...messenger.serializer import Serializer
+from ...messenger.transport import Abilities, Transport, id_set
+from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
+from ..dsn import Dsn
+from ..sends import SendQueue
+from .batch import Address, Row, rows, storable_delay
+from .failed import FailedTable
+from .session import Session
+from .settings import Settings
+
+_COMMIT_MESSAGES, _COMMIT_BYTES = 10_000, 16 * 2**20
+
+
+class PostgresqlTransport(BridgedTransport):
+    abilities = Abilities(stores_waits=True, defers=True, keeps_order=True, skips_types=True)
+    session: Session
+
+    def __init__(self, bridge: Bridge, settings: Settings, serializer: Serializer) -> None:
+        super().__init__(bridge, serializer, settings.max_message_size)
+        self.lease = settings.redeliver_timeout
+        self.attributes = {
+            "messaging.system": "postgresql",
+            "messaging.destination.name": settings.queue,
+        }
+        self.session = bridge.call_now(Session, settings)
+        self._consumer = self.session.consumer
+        self._sends = SendQueue[Row](_COMMIT_MESSAGES, _COMMIT_BYTES)
+
+    @property
+    def address(self) -> Address:
+        """What `send_call` needs to send to this queue on another connection."""
+        return self.session.address
+
+    def sending(self) -> AbstractAsyncContextManager[None]:
+        return self._sends.serving(lambda runs: self._call(self.session.publish, runs))
+
+    async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
+        await self._sends.send(rows(batch), math.ceil(storable_delay(delay) * 1000))
+
+    async def prepare(self) -> None:
+        await self.get(0, 0)
+
+    async def get(
+        self, limit: int, max_bytes: int, skip: Collection[str] = ()
+    ) -> Sequence[Delivery]:
+        return await self._call(self.session.consumer.get, limit, max_bytes, list(skip))
+
+    async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
+        await self._call(self.session.consumer.fetcher.wait, timeout, list(skip))
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        return await self._call(self.session.consumer.defer, deliveries)
+
+    @asynccontextmanager
+    async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:
+        session, chosen = self.session, None if ids is None else id_set(ids)
+        table = FailedTable(session.operator_link, session.installation, self.address.queue, chosen)
+        await self._call(table.begin)
+        yield BridgedFailedStore(self._bridge, table)
+
+
+@asynccontextmanager
+async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
+    make = partial(PostgresqlTransport, settings=Settings.from_dsn(dsn), serializer=serializer)
+    async with open_bridged(make) as opened:
+        assert isinstance(opened, PostgresqlTransport)
+        async with opened.sending():
+            yield opened

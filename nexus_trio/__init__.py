@@ -38,6 +38,7 @@ from .worker.endpoint import Endpoint
 from .worker.handle import WorkerHandle
 from .worker.health import Health, HealthState
 from .worker.metrics import Metric
+from .worker.producer import AsyncProducer, Producer
 from .worker.running import MemoryLimitError
 from .worker.timeouts import HandlerTimeoutError
 from .worker.worker import Worker
@@ -56,6 +57,7 @@ __all__ = [
     "ActorSystem",
     "ActorTree",
     "AskError",
+    "AsyncProducer",
     "Backoff",
     "BackpressureCapable",
     "Behavior",
@@ -93,6 +95,7 @@ __all__ = [
     "NexusError",
     "Outgoing",
     "Overflow",
+    "Producer",
     "Receiver",
     "ReceiverActor",
     "ReceiverActorConfig",

@@ -60,3 +60,9 @@ def redis_server(tmp_path_factory):
 def rabbitmq(tmp_path_factory):
     with running(RabbitServer, tmp_path_factory) as server:
         yield server
+
+
+@pytest.fixture(params=["trio", "asyncio"])
+def loop(request):
+    """For a test of handlers that must hold on either loop. It waits through anyio."""
+    return request.param

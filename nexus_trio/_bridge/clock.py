@@ -7,7 +7,14 @@ from typing import Any
 
 import trio
 
+#: The real seconds for which virtual time waits for a socket or a thread that says nothing.
+PATIENCE_SECONDS = 5
+
 _holds = trio.lowlevel.RunVar[tuple[int, float]]("clock_holds", default=(0, math.inf))
+
+
+def time_is_virtual() -> bool:
+    return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
 
 
 def hold_the_clock() -> AbstractContextManager[None]:
@@ -33,8 +40,8 @@ def _with_holds(change: int) -> Iterator[None]:
 
 
 def _add_holds(change: int) -> None:
-    clock: Any = trio.lowlevel.current_clock()
-    if hasattr(clock, "autojump_threshold"):
+    if time_is_virtual():
+        clock: Any = trio.lowlevel.current_clock()
         holds, threshold = _holds.get()
         threshold = threshold if holds else clock.autojump_threshold
         _holds.set((holds + change, threshold))

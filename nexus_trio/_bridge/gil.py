@@ -1,4 +1,4 @@
-"""Keeping other threads alive beside a busy Trio loop."""
+"""Keeping other threads alive beside a busy event loop."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import trio
 
 
-class _Nap(trio.abc.Instrument):
+class Nap(trio.abc.Instrument):
     """Sleeps for a moment in every 5 ms that the loop is busy, and more often during a call.
 
     Python makes a thread give up the GIL only when another has waited 5 ms without a release.
@@ -33,7 +33,7 @@ class _Nap(trio.abc.Instrument):
             self.busy_since = time.perf_counter()
 
 
-_nap = trio.lowlevel.RunVar[_Nap | None]("nap", default=None)
+_nap = trio.lowlevel.RunVar[Nap | None]("nap", default=None)
 
 
 def hand_over_the_gil() -> None:
@@ -53,7 +53,7 @@ def give_a_head_start() -> None:
 @contextmanager
 def share_the_gil() -> Iterator[None]:
     """Within the block, other threads get their turn however busy Trio is. Costs about 2%."""
-    nap = _nap.get() or _Nap()
+    nap = _nap.get() or Nap()
     _nap.set(nap)
     nap.users += 1
     trio.lowlevel.add_instrument(nap)

@@ -65,6 +65,31 @@ class Hand:
         if previous is not None and previous is not self and previous.task is task:
             previous.abandon()
 
+    # A loop that passes its work to another thread takes several messages for each trip.
+
+    def take_ahead(self, count: int) -> list[Tracked]:
+        """Take up to `count` more of the tracked messages that wait, to do one after another."""
+        inbox, taken = self.actor.inbox, []
+        with suppress(trio.WouldBlock, trio.EndOfChannel):
+            for _ in range(count):
+                item = inbox.put_back.pop() if inbox.put_back else inbox.receiver.receive_nowait()
+                if not isinstance(item, Tracked) or item.max_batch is not None:
+                    inbox.return_to_front([item])
+                    break
+                if item.source.start(item):
+                    taken.append(item)
+        self.items += taken
+        inbox.announce_room()
+        return taken
+
+    def keep_only(self, place: int) -> None:
+        """The messages before this one are handled, and those behind it were never begun."""
+        items, self.items = self.items, [self.items[place]]
+        behind = [item for item in items[place + 1 :] if item.source.put_back(item)]
+        self.actor.inbox.return_to_front(behind)
+        for item in items[:place]:
+            item.source.handled(item)
+
     def give_up(self, error: BaseException | None) -> None:
         """What is in hand has failed with `error`, or is unfinished if there is none."""
         if (observer := self.actor.observer) is not None:

@@ -54,6 +54,14 @@ class Source(Generic[T]):
         """Whether the actor may have the message. A batch that had to wait asks once more."""
         return True
 
+    def may_begin(self, item: T) -> bool:
+        """Whether work may still begin, some time after `start`. Any thread may ask."""
+        return True
+
+    def put_back(self, item: T) -> bool:
+        """Undo `start`, since no work has begun. Return false to keep it out of the mailbox."""
+        return True
+
     def handled(self, item: T) -> None:
         """The loop came round for the next message."""
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import trio
 
+from .._bridge.clock import time_is_virtual
+
 SLICE_SECONDS = 0.001
 
 
@@ -20,7 +22,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self.now: Callable[[], float] = time.perf_counter
-        if hasattr(trio.lowlevel.current_clock(), "autojump_threshold"):
+        if time_is_virtual():
             # A test must not depend on the machine's speed, so each message takes a microsecond.
             self.now = itertools.count(0, 1e-6).__next__
         self.begin_slice()

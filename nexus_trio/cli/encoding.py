@@ -53,7 +53,8 @@ class Encoder:
 
 
 def _known_types(worker: Worker, endpoint: Endpoint) -> dict[str, type]:
-    handled = {type_name(class_of(each)): each for each in worker.annotations}
+    routed = [cls for each in worker.endpoints.values() for cls in each.types]
+    handled = {type_name(class_of(each)): each for each in (*routed, *worker.annotations)}
     handled |= JsonSerializer(default=endpoint.default).types
     own = endpoint.serializer
     if not isinstance(own, JsonSerializer):

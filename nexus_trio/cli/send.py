@@ -13,8 +13,9 @@ from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError
 from ..messenger.transport import Transport, encode_key, too_large
+from ..messenger.type_names import type_name as name_of
 from ..transports.opening import parse_dsn
-from ..worker.endpoint import choose_endpoint
+from ..worker.endpoint import endpoint_for
 from ..worker.running import STOP_SECONDS
 from ..worker.worker import Worker
 from .app import load_worker_quietly
@@ -53,7 +54,7 @@ def send(
     if (json is None) == (file is None):
         raise click.UsageError("give either a JSON argument or --file")
     worker = load_worker_quietly(app)
-    name = _destination(worker, to)
+    name = _destination(worker, to, type_name)
     encoder = Encoder(worker, worker.endpoints[name], type_name)
     deadline = HardDeadline(LifecycleThresholds.none(), STOP_SECONDS)
     stopper = Stopper(STOP_SECONDS, deadline)
@@ -70,9 +71,11 @@ def send(
         emit(printable(f"Sent {count_of(sender.sent, f'{type_name} message')}"))
 
 
-def _destination(worker: Worker, to: str | None) -> str:
+def _destination(worker: Worker, to: str | None, type_name: str) -> str:
+    routed = [cls for each in worker.endpoints.values() for cls in each.types]
+    named = (cls for cls in (*worker.types, *routed) if name_of(cls) == type_name)
     try:
-        name = choose_endpoint(worker.endpoints, to)
+        name = endpoint_for(worker.endpoints, next(named, object), to)
     except ConfigurationError as error:
         raise ConfigurationError(f"--to: {error}") from None
     if parse_dsn(worker.endpoints[name].dsn).scheme == "memory":

@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import datetime
 from typing import Any, Protocol, TypeAlias
 
@@ -150,13 +150,14 @@ class Transport(Receiver, abc.ABC):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> None:
-        """Return once the broker has `message`. If this is cancelled, it may have it or not.
+    ) -> str:
+        """Return the id of `message`, once the broker has it. If this is cancelled, it may have it.
 
         Messages with the same `key` are handled in order. One with a `delay`, or a time `at` which
         it is due, joins that order then. A time in the past means now.
         """
-        await self.send_many([message], key=key, delay=delay, at=at, headers=headers)
+        [id] = await self.send_many([message], key=key, delay=delay, at=at, headers=headers)
+        return id
 
     async def send_many(
         self,
@@ -166,31 +167,30 @@ class Transport(Receiver, abc.ABC):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> None:
+    ) -> list[str]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
         If the broker fails or refuses a message, others may have been sent.
         `key` may be a function of the message.
         """
-        extra, seconds = _checked(headers or {}), seconds_until(delay, at)
-        batch = []
-        for message in messages:
-            if isinstance(message, Tombstone):
-                batch.append(Outgoing(None, extra, encode_key(message.key)))
-                continue
-            body, own = self.serializer.encode(message)
-            its_key = key(message) if callable(key) else key
-            batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))
-        await self.publish(batch, delay=seconds)
+        seconds = seconds_until(delay, at)
+        return await self.publish(
+            encode_all(self.serializer, messages, key, headers), delay=seconds
+        )
 
-    async def publish(self, batch: Sequence[Outgoing], *, delay: Delay = 0) -> None:
-        """Send messages that are already encoded."""
+    async def publish(self, batch: Sequence[Outgoing], *, delay: Delay = 0) -> list[str]:
+        """Send messages that are already encoded. Returns their ids."""
         delay = seconds_until(delay)
+        with self._sending(batch):
+            await self._publish(batch := stamped(batch), delay)
+        return ids_of(batch)
+
+    def _sending(self, batch: Sequence[Outgoing]) -> AbstractContextManager[object]:
+        """Refuses a batch with a body that is too large, and else gives the span of its send."""
         for outgoing in batch:
             if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
                 raise too_large(outgoing.body, self.max_message_size)
-        with sending_span(self.attributes, len(batch)):
-            await self._publish(_stamped(batch), delay)
+        return sending_span(self.attributes, len(batch))
 
     @abc.abstractmethod
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None: ...
@@ -223,7 +223,24 @@ class Transport(Receiver, abc.ABC):
             return sum([await store.remove(page) async for page in store])
 
 
-def _stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
+def encode_all(
+    serializer: Serializer,
+    messages: Iterable[Any],
+    key: Key | Callable[[Any], Key],
+    headers: Mapping[str, str] | None,
+) -> list[Outgoing]:
+    extra, batch = _checked(headers or {}), []
+    for message in messages:
+        if isinstance(message, Tombstone):
+            batch.append(Outgoing(None, extra, encode_key(message.key)))
+            continue
+        body, own = serializer.encode(message)
+        its_key = key(message) if callable(key) else key
+        batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))
+    return batch
+
+
+def stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
     """Copies that each have an id, a time and the current trace."""
     carrier, now, ids = trace_headers(), time.time(), secrets.token_hex(16 * len(batch))
     return [
@@ -236,6 +253,10 @@ def _stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
         )
         for n, each in enumerate(batch)
     ]
+
+
+def ids_of(batch: Sequence[Outgoing]) -> list[str]:
+    return [str(each.message_id) for each in batch]
 
 
 def too_large(body: bytes, limit: int) -> MessageError:

@@ -30,10 +30,12 @@ from ..transports.opening import parse_dsn
 from ..worker.endpoint import choose_endpoint
 from ..worker.handle import WorkerHandle
 from ..worker.lifespan import Lifespan
+from ..worker.producer import Part
 from ..worker.sending import Sender
 from ..worker.worker import Worker
 from .deadlock import failing_on_deadlock
 from .faults import NO_FAULTS, Faults
+from .patience import wait_for_sockets_of_this_task
 from .recorder import recording
 from .timeline import Timeline
 from .transport import FaultyTransport, Life, SeededTransport
@@ -57,7 +59,7 @@ class WorkerUnderTest(Sender):
 
     def __init__(self, worker: Worker, timeline: Timeline) -> None:
         self._queues = {name: _queue_for(worker, name) for name in worker.endpoints}
-        super().__init__(self._queues)
+        super().__init__(worker.endpoints, self._queues)
         self._worker = worker
         self.timeline = timeline
         #: Each message once, in the order in which the broker got the acks.
@@ -122,7 +124,7 @@ class WorkerUnderTest(Sender):
             return True
         endpoints = self._worker.endpoints
         consumed = (queue.broker for name, queue in self._queues.items() if endpoints[name].consume)
-        return any(broker.entries or broker.delayed for broker in consumed)
+        return any(broker.entries or broker.delayed or broker.posted for broker in consumed)
 
     def _hear(self, event: object) -> None:
         self.events.append(event)
@@ -135,6 +137,11 @@ class WorkerUnderTest(Sender):
         self.sent += messages
         self._sent_to[name] += messages
 
+    def _post(self, part: Part) -> list[str]:
+        ids = self._queues[part.endpoint].post(part.batch, part.delay)
+        self._note_sent(part.endpoint, part.messages)
+        return ids
+
     async def _keep_running(
         self,
         thresholds: LifecycleThresholds | None,
@@ -143,6 +150,7 @@ class WorkerUnderTest(Sender):
         task_status: trio.TaskStatus[None],
     ) -> None:
         """Stands in for the process manager, after a crash."""
+        wait_for_sockets_of_this_task()
         first_start: trio.TaskStatus[None] | None = task_status
         reason = "the block was left"
         while not self._closing:
@@ -187,13 +195,15 @@ class WorkerUnderTest(Sender):
 
     @contextmanager
     def _redirecting(self, nursery: trio.Nursery) -> Iterator[None]:
-        """The user's code may call `worker.connect()` itself, and must not reach a real broker."""
+        """The user's code may connect or use a producer, and must not reach a real broker."""
         own = vars(self._worker)
-        before = own.get("connect")
+        before, stand_in = own.get("connect"), self._worker.stand_in
+        self._worker.stand_in = self._post
         own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._changed.set))
         try:
             yield
         finally:
+            self._worker.stand_in = stand_in
             own.pop("connect", None)
             if before is not None:
                 own["connect"] = before

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
+from .._bridge.clock import time_is_virtual
+from .._bridge.lockstep import LoopThread
 from ..actors.errors import DeadlockError
 from ..actors.reporting import measures_every
 from ..worker.stacks import task_tree
+from .patience import Patience, all_tasks, wait_for_sockets_of_this_task
 from .recorder import Recorder
 
 _ROUNDS_BETWEEN_LOOKS = 64
-_THREAD_SECONDS = 5
 _OUTSIDE = {"to_thread_run_sync", "wait_readable", "wait_writable", "wait_overlapped"}
 _OUTSIDE |= {"wait_kevent", "wait_all_tasks_blocked", "SignalReceiver.__anext__"}
 
@@ -36,17 +37,14 @@ class _Detector(trio.abc.Instrument):
         self._task = trio.lowlevel.current_task()
         self._token = trio.lowlevel.current_trio_token()
         self._old_threads = set(threading.enumerate())
-        self._limiter = trio.to_thread.current_default_thread_limiter()
-        self._patience_ends: float | None = None
+        self._patience = Patience() if time_is_virtual() else None
         self._rounds = 0
         self._measuring: set[Task] = set()
         self._measured_by = math.inf
 
     def before_io_wait(self, timeout: float) -> None:
-        if self._limiter.borrowed_tokens:
-            self._wait_for_threads(timeout)
-            return
-        self._patience_ends = None
+        if timeout == 0 and self._patience is not None:
+            self._patience.hold_the_clock()
         # Under an autojumping MockClock the loop never waits, but goes round and round.
         self._rounds += 1
         if (timeout > 0 or self._rounds >= _ROUNDS_BETWEEN_LOOKS) and _all_tasks_wait():
@@ -54,18 +52,8 @@ class _Detector(trio.abc.Instrument):
             if self.blocks[-1].report is None and self._nothing_can_happen():
                 self._fail(self.blocks[-1])
 
-    def _wait_for_threads(self, timeout: float) -> None:
-        """Keep the clock from jumping to a timeout while a task awaits `to_thread.run_sync`.
-
-        Only for a while, since the thread might itself be waiting for virtual time to pass.
-        """
-        self._patience_ends = self._patience_ends or time.monotonic() + _THREAD_SECONDS
-        if timeout == 0 and time.monotonic() < self._patience_ends and _all_tasks_wait():
-            time.sleep(0.0002)
-            self._token.run_sync_soon(lambda: None)  # a round with an event in it is not idle
-
     def _nothing_can_happen(self) -> bool:
-        tasks = list(_tasks_from(trio.lowlevel.current_root_task() or self._task))
+        tasks = list(all_tasks())
         measuring = {task for task in tasks if task.context.get(measures_every)}
         if not measuring:
             if trio.lowlevel.current_statistics().seconds_to_next_deadline < math.inf:
@@ -84,6 +72,7 @@ class _Detector(trio.abc.Instrument):
     def _has_own_threads(self) -> bool:
         """A thread that the test started may call into Trio at any time."""
         new = set(threading.enumerate()) - self._old_threads
+        new -= {each for each in new if isinstance(each, LoopThread) and each.waits_for_trio}
         return any(not thread.name.startswith(("Trio thread", "lifespan_")) for thread in new)
 
     def _fail(self, block: _Block) -> None:
@@ -99,13 +88,6 @@ class _Detector(trio.abc.Instrument):
 def _all_tasks_wait() -> bool:
     run = trio.lowlevel.current_statistics()
     return not run.tasks_runnable and not run.run_sync_soon_queue_size
-
-
-def _tasks_from(task: Task) -> Iterator[Task]:
-    yield task
-    for nursery in task.child_nurseries:
-        for child in nursery.child_tasks:
-            yield from _tasks_from(child)
 
 
 def _has_timer(task: Any) -> bool:
@@ -137,6 +119,7 @@ def failing_on_deadlock(recorder: Recorder) -> Iterator[None]:
     _detector.set(detector := _detector.get() or _Detector())
     detector.blocks.append(block := _Block(recorder))
     trio.lowlevel.add_instrument(detector)
+    wait_for_sockets_of_this_task()
     try:
         with block.scope:
             yield

@@ -91,10 +91,11 @@ class FaultyTransport(SeededTransport):
                 entry.suspect |= suspect
                 self.broker.hand_back(entry)
 
-    async def send_many(self, messages: Iterable[Any], **options: Any) -> None:
-        await super().send_many(batch := list(messages), **options)
+    async def send_many(self, messages: Iterable[Any], **options: Any) -> list[str]:
+        ids = await super().send_many(batch := list(messages), **options)
         if not self._life.crashed:
             self._on_sent(batch)
+        return ids
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         # Outages spare sends, since an error or a wait could use a correct handler's attempt.

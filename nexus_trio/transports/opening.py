@@ -5,6 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from importlib import import_module
 from typing import Any
 
+import trio
+
 from .._util.errors import ConfigurationError
 from ..messenger.serializer import Serializer
 from ..messenger.transport import Transport
@@ -44,6 +46,11 @@ def open_transport(
     still leased.
     """
     parsed = parse_dsn(dsn, options)
+    if not trio.lowlevel.in_trio_run():
+        raise ConfigurationError(
+            "a transport can only be opened inside Trio. To send from asyncio, use AsyncProducer "
+            "or worker.async_producer(); from blocking code, Producer or worker.producer()"
+        )
     name = _MODULES[parsed.scheme]
     try:
         module = import_module(name, __package__)

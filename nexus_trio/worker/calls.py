@@ -7,20 +7,27 @@ from contextlib import AsyncExitStack, ExitStack
 from contextvars import Context, copy_context
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 
+from .._bridge.hosted import HostedLoop
 from .._bridge.turns import out_of_turn, thread_turn
 from .context import HandlerContext
 from .isolation import Isolated
-from .middleware import Middleware, enter_in_thread, enter_on_loop, is_known_async
+from .middleware import Middleware, enter_in_thread, enter_on_loop, entered_on, is_known_async
 from .signatures import Signature
 from .timeouts import Slot
 
+#: Takes a message or a batch.
+Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
+
 
 class Caller:
-    """Calls one handler for one of its slots."""
+    """Calls one handler for one of its slots.
+
+    For a plain `def` it runs on Trio, and `host` is the loop of the async parts, if that differs.
+    """
 
     def __init__(
         self,
@@ -30,7 +37,9 @@ class Caller:
         make_context: Callable[[], HandlerContext[Any]],
         slot: Slot,
         thread_name: str,
+        host: HostedLoop | None,
     ) -> None:
+        self._host = host
         self._function = function
         self._signature = signature
         self._make_context = make_context
@@ -41,8 +50,11 @@ class Caller:
         if not signature.is_async:
             self._on_loop = list(takewhile(is_known_async, middleware))
         self._in_thread = middleware[len(self._on_loop) :]
+        if host is not None:
+            self._on_loop = [entered_on(host, each) for each in self._on_loop]
+            self._in_thread = [entered_on(host, each) for each in self._in_thread]
 
-    def choose(self) -> Callable[[Any], Coroutine[Any, Any, object]]:
+    def choose(self) -> Call:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
         if self._on_loop:
             return self._with_middleware
@@ -65,8 +77,11 @@ class Caller:
         elif self._in_thread:
             await self._to_thread(partial(self._with_middleware_in_thread, call, message, ctx))
         elif inspect.isawaitable(result := await self._to_thread(call)):
-            await result  # a plain decorator around an async function
+            await self._await(result)  # a plain decorator around an async function
         ctx.require_confirmed()
+
+    async def _await(self, result: Awaitable[object]) -> None:
+        await (result if self._host is None else self._host.start(lambda: result).wait())
 
     def _with_middleware_in_thread(
         self, call: Callable[[], Any], message: Any, ctx: HandlerContext[Any]
@@ -76,7 +91,7 @@ class Caller:
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)
             if inspect.isawaitable(result := context.run(call)):
-                on_loop(lambda: result)
+                on_loop(self._await, result)
             ctx.require_confirmed()
 
     async def _to_thread(self, call: Callable[[], Any]) -> Any:

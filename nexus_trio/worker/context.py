@@ -5,9 +5,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Generic
 
+import attrs
 import trio
 from typing_extensions import TypeVar
 
+from .._bridge.hosted import HostedLoop
 from .._bridge.turns import let_tasks_finish
 from .._util.errors import ConfigurationError
 from ..messenger.delays import Delay
@@ -18,21 +20,30 @@ from .sending import Sender
 S = TypeVar("S", default=Any)
 
 
+@attrs.frozen
+class Sending:
+    """How one handler's sends reach Trio."""
+
+    sender: Sender
+    #: The headers to copy from the message in hand, in lower case.
+    carried: Collection[str]
+    token: trio.lowlevel.TrioToken
+    host: HostedLoop | None
+    #: If not, the handler has a thread that Trio knows.
+    is_async: bool
+
+
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_carried", "_sender", "_token", "_unconfirmed", "envelopes", "state")
+    __slots__ = ("_sending", "_unconfirmed", "envelopes", "state")
 
-    def __init__(
-        self, envelopes: Sequence[Envelope], state: S, sender: Sender, carried: Collection[str] = ()
-    ) -> None:
+    def __init__(self, envelopes: Sequence[Envelope], state: S, sending: Sending) -> None:
         #: One for each message of a batch.
         self.envelopes = envelopes
         #: The lifespan's value.
         self.state = state
-        self._sender = sender
-        self._carried = carried
-        self._token = trio.lowlevel.current_trio_token()
+        self._sending = sending
         self._unconfirmed = 0
 
     @property
@@ -54,19 +65,21 @@ class HandlerContext(Generic[S]):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> Awaitable[None]:
-        """Send to the endpoint `to`, and wait until its broker has the message.
+    ) -> Awaitable[str]:
+        """Send to the endpoint `to`, and give the message's id once its broker has it.
 
         In an async handler, await it. In a plain `def` handler, just call it: it blocks.
         """
-        headers = self._with_carried(headers or {})
-        send = partial(
-            self._sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
+        sending, headers = self._sending, self._with_carried(headers or {})
+        send: Callable[[], Awaitable[str]] = partial(
+            sending.sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
         )
-        if not trio.lowlevel.in_trio_task():
-            trio.from_thread.run(_for_thread, send)
-            return _SENT
-        if trio.lowlevel.current_trio_token() is not self._token:
+        if sending.host is not None and sending.host.is_current():
+            send = partial(sending.host.call_trio, send)
+        elif not trio.lowlevel.in_trio_task():
+            token = sending.token if sending.host and sending.is_async else None
+            return _Sent(trio.from_thread.run(_for_thread, send, trio_token=token))
+        elif trio.lowlevel.current_trio_token() is not sending.token:
             raise ConfigurationError(
                 "ctx.send cannot be used inside another trio.run; make the handler `async def`"
             )
@@ -78,15 +91,15 @@ class HandlerContext(Generic[S]):
         if self._unconfirmed:
             raise RuntimeError("the handler returned before its send did: `await ctx.send(...)`")
 
-    async def _confirm(self, send: Callable[[], Awaitable[None]]) -> None:
+    async def _confirm(self, send: Callable[[], Awaitable[str]]) -> str:
         try:
-            await send()
+            return await send()
         finally:
             self._unconfirmed -= 1
 
     def _with_carried(self, given: Mapping[str, str]) -> Mapping[str, str]:
         """Of a batch, only what all its messages have alike: nobody knows which one this is for."""
-        if not (names := set(self._carried) - {str(name).lower() for name in given}):
+        if not (names := set(self._sending.carried) - {str(name).lower() for name in given}):
             return given
         each = (
             {(n, v) for n, v in e.delivery.headers.items() if n.lower() in names and type(v) is str}
@@ -95,25 +108,26 @@ class HandlerContext(Generic[S]):
         return {**dict(set.intersection(*each)), **given}
 
 
-async def _for_thread(send: Callable[[], Awaitable[None]]) -> None:
-    await send()
+async def _for_thread(send: Callable[[], Awaitable[str]]) -> str:
+    id = await send()
     await let_tasks_finish()
+    return id
 
 
-class _Sent(Coroutine[None, None, None]):
-    """What a blocking `send` returns. Code under `asyncio.run` may await it, and need not."""
+class _Sent(str, Coroutine[None, None, str]):
+    """The id from a blocking `send`. Code under `asyncio.run` may await it, and need not."""
 
-    def __await__(self) -> Generator[None, None, None]:
+    __slots__ = ()
+
+    def __await__(self) -> Generator[None, None, str]:
         yield from ()
+        return str(self)
 
     def send(self, value: None) -> None:
-        raise StopIteration
+        raise StopIteration(str(self))
 
     def throw(self, error: Any, *_: Any) -> None:
         raise error
 
     def close(self) -> None:
         """There is nothing to end."""
-
-
-_SENT = _Sent()

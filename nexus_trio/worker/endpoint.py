@@ -1,16 +1,24 @@
 """A queue that a worker uses."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import attrs
 
 from .._util.errors import ConfigurationError
-from ..messenger.serializer import Serializer
+from ..messenger.serializer import JsonSerializer, Serializer
+from ..messenger.type_names import class_of
 from ..transports.memory import MemoryBroker
 from ..transports.opening import parse_dsn
 
 DEFAULT = "default"
+
+
+def _classes(given: Collection[type]) -> tuple[type, ...]:
+    is_list = isinstance(given, Collection)
+    if not is_list or not all(isinstance(class_of(each), type) for each in given):
+        raise ConfigurationError("types takes a list of classes: Endpoint(dsn, types=[Webhook])")
+    return tuple(map(class_of, given))
 
 
 @attrs.frozen
@@ -19,6 +27,7 @@ class Endpoint:
 
     `default` is the type of messages that do not name theirs. `serializer` replaces the JSON one.
     `options` add to the DSN's, and may be objects. With `consume=False` it is only sent to.
+    Messages of the `types` go to this endpoint when their sender names none.
     """
 
     dsn: str = attrs.field(repr=False)  # it may hold a password
@@ -26,6 +35,7 @@ class Endpoint:
     serializer: Serializer | None = None
     options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
     consume: bool = True
+    types: tuple[type, ...] = attrs.field(default=(), converter=_classes)
 
     def __attrs_post_init__(self) -> None:
         parse_dsn(self.dsn)
@@ -34,12 +44,28 @@ class Endpoint:
                 "an Endpoint takes `default` or `serializer`: its own serializer decides the type"
             )
 
+    def serializer_of(self, annotations: Iterable[Any]) -> Serializer:
+        """For a program that reads these message types."""
+        return self.serializer or JsonSerializer(*annotations, default=self.default)
 
-def name_endpoints(given: str | Endpoint | Mapping[str, str | Endpoint]) -> dict[str, Endpoint]:
+
+EndpointsGiven: TypeAlias = str | Endpoint | Mapping[str, str | Endpoint]
+
+
+def name_endpoints(given: EndpointsGiven) -> dict[str, Endpoint]:
     named = given if isinstance(given, Mapping) else {DEFAULT: given}
     if not named or not all(isinstance(name, str) and name and "/" not in name for name in named):
         raise ConfigurationError("endpoints need names, without '/': Worker({'orders': dsn})")
-    return {name: _with_own_queue(each) for name, each in named.items()}
+    endpoints = {name: _with_own_queue(each) for name, each in named.items()}
+    homes: dict[type, str] = {}
+    for name, endpoint in endpoints.items():
+        for cls in endpoint.types:
+            if (other := homes.setdefault(cls, name)) != name:
+                raise ConfigurationError(
+                    f"{cls.__name__} is among the types of both {other!r} and {name!r}; "
+                    "a message goes to one endpoint"
+                )
+    return endpoints
 
 
 def _with_own_queue(given: str | Endpoint) -> Endpoint:
@@ -56,5 +82,13 @@ def choose_endpoint(endpoints: Mapping[str, object], name: str | None) -> str:
         (name,) = endpoints
     if (name or DEFAULT) not in endpoints:
         problem = "name an endpoint" if name is None else f"there is no endpoint {name!r}"
-        raise ConfigurationError(f"{problem}; this worker has: {', '.join(endpoints)}")
+        raise ConfigurationError(f"{problem}; the endpoints are: {', '.join(endpoints)}")
     return name or DEFAULT
+
+
+def endpoint_for(endpoints: Mapping[str, Endpoint], cls: type, name: str | None) -> str:
+    """Where a message goes: to `name`, or else by its class or its nearest base class."""
+    if name is None and len(endpoints) > 1:
+        homes = (n for base in cls.__mro__ for n, each in endpoints.items() if base in each.types)
+        name = next(homes, None)
+    return choose_endpoint(endpoints, name)

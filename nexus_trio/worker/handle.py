@@ -9,6 +9,7 @@ from ..actors.system import ActorSystem
 from ..lifecycle.watchdog import recycle
 from ..messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from ..messenger.transport import Transport
+from .endpoint import Endpoint
 from .health import Health
 from .metrics import Measurements, Metric
 from .progress import Progress
@@ -20,6 +21,7 @@ class WorkerHandle(Sender):
 
     def __init__(
         self,
+        endpoints: Mapping[str, Endpoint],
         transports: Mapping[str, Transport],
         system: ActorSystem,
         group: ReceiverGroup,
@@ -28,7 +30,7 @@ class WorkerHandle(Sender):
         stop_timeout: float,
         recycle_timeout: float,
     ) -> None:
-        super().__init__(transports)
+        super().__init__(endpoints, transports)
         self._system = system
         self._group = group
         self._measurements = measurements

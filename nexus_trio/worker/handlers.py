@@ -11,19 +11,23 @@ import attrs
 import trio
 
 from .._bridge.gil import share_the_gil
+from .._bridge.hosted import HostedLoop
 from .._util.errors import ConfigurationError
 from .._util.logs import duration
 from ..actors.system import ActorContext
 from ..lifecycle.watchdog import recycle
+from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.type_names import class_of
-from .calls import Caller
-from .context import HandlerContext
+from .calls import Call, Caller
+from .context import HandlerContext, Sending
 from .isolation import RETURNED, Isolated, failure_in
+from .loops import explained
 from .metrics import Measurements
 from .middleware import Middleware
 from .options import HandlerOptions
 from .progress import Progress
+from .relay import Relay
 from .sending import Sender
 from .signatures import Signature, name_of
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
@@ -44,6 +48,8 @@ class RunResources:
     middleware: Sequence[Middleware]
     #: In lower case.
     carry_headers: Collection[str]
+    #: The asyncio loop that async code runs on, unless it runs on Trio.
+    host: HostedLoop | None
 
 
 @attrs.frozen
@@ -89,34 +95,32 @@ class _Run:
             if self._handler.signature.takes_batch
             else aiter(ctx)
         )
+        call = self._choose_call(slot)
         while True:
             with trio.CancelScope() as slot.scope:
                 try:
-                    return await self._call_for_each(messages, slot)
+                    return await self._call_for_each(messages, slot, call)
                 except BaseException as cancelled:
                     where = _where_it_waited(cancelled)
                     raise
             if slot.deadline < math.inf:  # or else the call ended just in time
                 if self._durations is not None:
-                    self._durations.add(slot.deadline - options.timeout, trio.current_time())
+                    self._durations.add(slot.began, trio.current_time())
                 slot.deadline = math.inf
                 error = HandlerTimeoutError(f"it took more than {duration(options.timeout)}")
                 ctx.fail(error.with_traceback(where))
                 del error
             del where  # a traceback keeps its frames, and they keep the message
 
-    async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot) -> None:
-        handler, timekeeper, timeout = self._handler, self.timekeeper, self._options.timeout
-        call = Caller(
-            handler.function, handler.signature, self._resources.middleware, self._make_context,
-            slot, self._ctx.self.path,
-        ).choose()  # fmt: skip
+    async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot, call: Call) -> None:
+        timekeeper, timeout = self.timekeeper, self._options.timeout
         now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
         async for message in messages:
             if limited and not await self._wait_turn(slot, limited):
                 self._ctx.release()
                 continue
-            slot.deadline = (began := now()) + timeout
+            slot.began = began = now()
+            slot.deadline = began + timeout
             if timekeeper.dormant:
                 timekeeper.wake(slot.deadline)
             context = copy_context()
@@ -130,16 +134,35 @@ class _Run:
                     if isinstance(error, SystemExit):  # a signal's doing, not the message's
                         self._ctx.release()
                     raise
-                self._ctx.fail(failure)
+                self._ctx.fail(explained(failure, self._resources.host))
                 del failure
             slot.deadline = math.inf
             if self._durations is not None:
-                self._durations.add(began, now())
+                self._durations.add(slot.began, now())
             del message, context  # or each idle slot would keep its last, which no cap counts
 
-    def _make_context(self) -> HandlerContext[Any]:
-        each = self._resources
-        return HandlerContext(each.group.in_hand(), each.state, each.sender, each.carry_headers)
+    def _choose_call(self, slot: Slot) -> Call:
+        handler, each, signature = self._handler, self._resources, self._handler.signature
+
+        def caller(envelopes: Callable[[], list[Envelope]], host: HostedLoop | None) -> Call:
+            def make_context() -> HandlerContext[Any]:
+                return HandlerContext(envelopes(), each.state, sending)
+
+            path = self._ctx.self.path
+            return Caller(
+                handler.function, signature, each.middleware, make_context, slot, path, host
+            ).choose()
+
+        token = trio.lowlevel.current_trio_token()
+        sending = Sending(each.sender, each.carry_headers, token, each.host, signature.is_async)
+        if each.host is None or not signature.is_async:
+            return caller(each.group.in_hand, each.host)
+        relay = Relay(
+            each.host, slot, self._options, each.group, self._durations,
+            takes_batch=signature.takes_batch,
+        )  # fmt: skip
+        relay.function = caller(lambda: relay.envelopes, None)
+        return relay.call
 
     async def _wait_turn(self, slot: Slot, rate: float) -> bool:
         """Space the calls evenly. False if the message should go back instead."""
@@ -158,11 +181,18 @@ class _Run:
             self._recycle(slot, "in a thread that cannot be cancelled")
 
     def _stuck(self, slot: Slot) -> None:
-        if not slot.in_thread:
+        if slot.in_thread:
+            return
+        if not self._resources.progress.loop_is_blocked:
             self._recycle(slot, "and ignores cancellation")
+        elif slot.has_the_loop:
+            self._recycle(slot, "and blocks the asyncio loop")
+        else:
+            self._recycle(slot, "behind other code that blocks the asyncio loop", to_blame=False)
 
-    def _recycle(self, slot: Slot, how: str) -> None:
-        self._resources.group.report_stuck(slot.task)
+    def _recycle(self, slot: Slot, how: str, *, to_blame: bool = True) -> None:
+        if to_blame:
+            self._resources.group.report_stuck(slot.task)
         name, timeout = name_of(self._handler.function), self._options.timeout
         reason = f"{name} is over its timeout of {duration(timeout)}, {how}"
         recycle(self._ctx.system, reason, self._resources.recycle_timeout)

@@ -13,14 +13,14 @@ import trio
 RETURNED = object()
 
 
-class Isolated(Generator[Any, Any, Any]):
+class _Steps(Generator[Any, Any, Any]):
     """Awaits `coroutine` in `context`. A task of its own would do that at ten times the cost.
 
     The caller has taken the first step, since most calls need no other:
     ``request = context.run(next, coroutine.__await__(), RETURNED)``
     """
 
-    __slots__ = ("_context", "_coroutine", "_outer", "_request", "_task")
+    __slots__ = ("_context", "_coroutine", "_request")
 
     def __init__(
         self, context: Context, coroutine: Coroutine[Any, Any, Any], request: object
@@ -28,11 +28,33 @@ class Isolated(Generator[Any, Any, Any]):
         self._context = context
         self._coroutine = coroutine
         self._request = request
-        self._task = trio.lowlevel.current_task()
-        self._outer = self._task.context
 
     def __await__(self) -> Self:
         return self
+
+    def throw(self, *error: Any) -> Any:
+        try:
+            return self._context.run(self._coroutine.throw, *error)
+        finally:
+            del error  # it is on its way out, and would make a cycle with this frame
+
+    def close(self) -> None:
+        self._context.run(self._coroutine.close)
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `cr_frame`, by which one finds where a task waits."""
+        return getattr(self._coroutine, name)
+
+
+class Isolated(_Steps):
+    __slots__ = ("_outer", "_task")
+
+    def __init__(
+        self, context: Context, coroutine: Coroutine[Any, Any, Any], request: object
+    ) -> None:
+        super().__init__(context, coroutine, request)
+        self._task = trio.lowlevel.current_task()
+        self._outer = self._task.context
 
     def __next__(self) -> Any:
         """Pass on to Trio what the first step asked of it."""
@@ -46,15 +68,18 @@ class Isolated(Generator[Any, Any, Any]):
         finally:
             del value  # it may hold the error that is on its way out, and would make a cycle
 
-    def throw(self, *error: Any) -> Any:
-        return self._context.run(self._coroutine.throw, *error)
 
-    def close(self) -> None:
-        self._context.run(self._coroutine.close)
+class IsolatedOnAsyncio(_Steps):
+    __slots__ = ()
 
-    def __getattr__(self, name: str) -> Any:
-        """Such as `cr_frame`, by which Trio finds where a task waits."""
-        return getattr(self._coroutine, name)
+    def send(self, value: None = None) -> Any:
+        """asyncio sends nothing, so the first step that it takes looks like any other."""
+        if (request := self._request) is not RETURNED:
+            self._request = RETURNED
+            return request
+        return self._context.run(self._coroutine.send, None)
+
+    __next__ = send
 
 
 def failure_in(error: BaseException) -> BaseException | None:

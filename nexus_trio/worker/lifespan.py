@@ -1,44 +1,62 @@
 """Entering the user's lifespan, whether it is async or not."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
-    ExitStack,
+    AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
-    nullcontext,
 )
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from typing import Any, TypeAlias
 
 import trio
 
+from .._bridge.hosted import HostedLoop
 from .._bridge.turns import thread_turn
+from .._bridge.variables import variables_of
 from .._util.errors import ConfigurationError
+from .loops import explained
 
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
 
 
-def open_lifespan(lifespan: Lifespan | None) -> AbstractAsyncContextManager[Any]:
+async def enter_lifespan(
+    stack: AsyncExitStack, lifespan: Lifespan | None, host: HostedLoop | None
+) -> Any:
+    """Returns its value. `host` is the loop of an async one, unless that is Trio's."""
     if lifespan is None:
-        return nullcontext()
+        return None
+
+    async def make() -> object:
+        return lifespan() if _can_be_called(lifespan) else None
+
     try:
-        inspect.signature(lifespan).bind()
-    except TypeError:
-        manager = None
-    else:
-        manager = None if inspect.iscoroutinefunction(lifespan) else lifespan()
-    if isinstance(manager, AbstractAsyncContextManager):
-        return manager
+        manager = await (make() if host is None else host.call(make, lasts=True))
+        if isinstance(manager, AbstractAsyncContextManager):
+            return await stack.enter_async_context(
+                manager if host is None else host.entered(manager, lasts=True)
+            )
+    except Exception as error:
+        if (better := explained(error, host)) is error:
+            raise
+        raise better from error
     if isinstance(manager, AbstractContextManager):
-        return _in_own_thread(manager)
+        return await stack.enter_async_context(_in_own_thread(manager))
     raise ConfigurationError(
         "the lifespan must be a function of no arguments, "
         "decorated with contextlib's @asynccontextmanager or @contextmanager"
     )
+
+
+def _can_be_called(lifespan: Lifespan) -> bool:
+    try:
+        inspect.signature(lifespan).bind()
+    except TypeError:
+        return False
+    return not inspect.iscoroutinefunction(lifespan)
 
 
 @asynccontextmanager
@@ -56,18 +74,9 @@ async def _in_own_thread(manager: AbstractContextManager[Any]) -> AsyncIterator[
 
         state = await call(manager.__enter__)
         try:
-            with _variables_of(context):
+            with variables_of(context):  # handlers see what it has set, as with an async one
                 yield state
         except BaseException as error:
             await call(manager.__exit__, type(error), error, error.__traceback__)
             raise
         await call(manager.__exit__, None, None, None)
-
-
-@contextmanager
-def _variables_of(context: Context) -> Iterator[None]:
-    """Handlers see the context variables that the lifespan has set, as with an async one."""
-    with ExitStack() as undo:
-        for variable, value in context.items():
-            undo.callback(variable.reset, variable.set(value))
-        yield

@@ -12,6 +12,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias
 
+from .._bridge.hosted import HostedLoop
 from .._util.errors import ConfigurationError
 from .context import HandlerContext
 from .signatures import name_of
@@ -47,6 +48,17 @@ def checked_middleware(given: Sequence[Middleware]) -> tuple[Middleware, ...]:
 def is_known_async(middleware: Middleware) -> bool:
     """Any other may block, or belong to a thread, as soon as it is called."""
     return inspect.isasyncgenfunction(inspect.unwrap(middleware))
+
+
+def entered_on(host: HostedLoop, middleware: Middleware) -> Middleware:
+    """For use from Trio or a thread: what it makes is entered on that loop, if it is async."""
+
+    def make(message: Any, ctx: HandlerContext[Any]) -> Any:
+        made = _require_manager(middleware, middleware(message, ctx))
+        is_async = is_known_async(middleware) or not isinstance(made, AbstractContextManager)
+        return host.entered(made) if is_async else made
+
+    return make
 
 
 async def enter_on_loop(

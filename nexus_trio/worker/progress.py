@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 import trio
 
+from .._bridge.hosted import HostedLoop
 from .._util.errors import printable
 from ..actors.system import ActorSystem
 from ..messenger.envelope import Envelope
@@ -16,6 +17,10 @@ from .health import Health, HealthState
 from .stacks import task_stack, thread_stack
 from .timeouts import Slot
 
+#: A loop that has not come round for this long is blocked, and after so long that is a stall.
+BLOCKED_SECONDS = 2
+STALLED_SECONDS = 10
+
 
 class Progress:
     def __init__(
@@ -24,7 +29,9 @@ class Progress:
         group: ReceiverGroup,
         consumed: Mapping[str, Transport],
         longest_timeout: float,
+        host: HostedLoop | None,
     ) -> None:
+        self._host = host
         self._system = system
         self._group = group
         self._names = {id(transport): name for name, transport in consumed.items()}
@@ -50,7 +57,19 @@ class Progress:
         working = any(each.in_flight for each in receivers.values())
         return Health(HealthState.WORKING if working else HealthState.IDLE)
 
+    @property
+    def asyncio_blocked_seconds(self) -> float:
+        """For how long the handlers' asyncio loop has not come round."""
+        return 0 if self._host is None else self._host.loop.blocked_seconds
+
+    @property
+    def loop_is_blocked(self) -> bool:
+        return self.asyncio_blocked_seconds > BLOCKED_SECONDS
+
     def _stall(self) -> str | None:
+        if (blocked := self.asyncio_blocked_seconds) > STALLED_SECONDS:
+            by = "".join(f" by {slot.task.name}" for slot in self.slots if slot.has_the_loop)
+            return f"the asyncio loop is blocked{by} for {blocked:.0f} s"
         for slot in self.slots:
             if slot.is_stuck:
                 return f"{slot.task.name} is past its timeout, and does not end"
@@ -94,8 +113,9 @@ class Progress:
     def describe_calls(self, loop_thread: int | None) -> str:
         """The messages that handlers have in hand, and the stack of each call."""
         running = [slot for slot in self.slots if slot.deadline < math.inf]
-        blocking = [slot for slot in running if getattr(slot.task.coro, "cr_running", False)]
+        blocking = [slot for slot in running if slot.has_the_loop]
         overdue = [slot for slot in running if slot.deadline <= self._now()]
+        loop_thread = loop_thread if self._host is None else self._host.thread.ident
         parts = []
         for slot in (blocking or overdue or running)[:5]:
             if slot in blocking or slot.in_thread:

@@ -26,7 +26,8 @@ from ..messenger.type_names import class_of
 from .endpoint import Endpoint, choose_endpoint
 from .handle import WorkerHandle
 from .handlers import Handler, RunResources
-from .lifespan import Lifespan, open_lifespan
+from .lifespan import Lifespan, enter_lifespan
+from .loops import LoopName, ending_stray_tasks, open_loop
 from .metrics import Measurements
 from .middleware import Middleware
 from .progress import Progress
@@ -76,6 +77,7 @@ class Plan:
     middleware: Sequence[Middleware]
     carry_headers: Sequence[str]
     retry_unreadable: RetryPolicy | None
+    loop: LoopName
 
 
 class Run:
@@ -122,23 +124,25 @@ class Run:
             consumed = {name: transports[name] for name in self._names}
             for transport in consumed.values():
                 await transport.prepare()
-            state = await enter(open_lifespan(plan.lifespan))
+            host = await enter(open_loop(plan.loop))
+            state = await enter_lifespan(stack, plan.lifespan, host)
+            await enter(ending_stray_tasks(host))
             _require_memory_to_spare(self._limits)
             if before_fetch is not None:
                 await before_fetch()
 
             system = await enter(open_actor_system(plan.events))
-            progress = Progress(system, self._group, consumed, self._longest_timeout)
+            progress = Progress(system, self._group, consumed, self._longest_timeout, host)
             measurements = Measurements(system, self._group, consumed, measure)
             handle = WorkerHandle(
-                transports, system, self._group, progress, measurements, self._stop_timeout,
-                self._recycle_timeout,
+                plan.endpoints, transports, system, self._group, progress, measurements,
+                self._stop_timeout, self._recycle_timeout,
             )  # fmt: skip
             if measurements.wanted:
                 system.spawn(measurements.keep_gauges, name="gauges")
             resources = RunResources(
                 state, handle, self._group, self._recycle_timeout, progress, measurements,
-                plan.middleware, {name.lower() for name in plan.carry_headers},
+                plan.middleware, {name.lower() for name in plan.carry_headers}, host,
             )  # fmt: skip
             self._spawn(system, resources, consumed)
             task_status.started(handle)

@@ -1,5 +1,6 @@
 """Where tasks and threads are, as text. It only reads, so another thread may call it."""
 
+import asyncio
 import os
 import sys
 import threading
@@ -7,9 +8,12 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import trio
 
+from .._bridge.event_loop import await_frames
+from .._bridge.hosted import Call
 from .._util.errors import printable
 
 _Frames = list[tuple[FrameType, int]]
@@ -36,7 +40,7 @@ def busy_threads() -> Iterator[str]:
 
 def busy_tasks(task: trio.lowlevel.Task) -> Iterator[str]:
     """The stack of each task, from this one down, that waits in the user's code."""
-    if frames := _from_users_code(_without_plumbing(task.iter_await_frames())):
+    if frames := _from_users_code(_task_frames(task)):
         yield f"Task {printable(_name(task))} is at:\n{_format(frames).rstrip()}"
     for child in _children(task):
         yield from busy_tasks(child)
@@ -44,8 +48,14 @@ def busy_tasks(task: trio.lowlevel.Task) -> Iterator[str]:
 
 def task_stack(task: trio.lowlevel.Task) -> str:
     """Where a task waits, and where the tasks in its nurseries do."""
-    below = dict.fromkeys(map(task_stack, _children(task)[:10]))
-    return _format(_without_plumbing(task.iter_await_frames())) + "".join(below)
+    below = [task_stack(child) for child in _children(task)[:10]]
+    if (call := Call.awaited_by(task)) is not None:
+        below += map(asyncio_stack, call.tasks()[1:10])
+    return _format(_task_frames(task)) + "".join(dict.fromkeys(below))
+
+
+def asyncio_stack(task: asyncio.Task[Any]) -> str:
+    return _format(_asyncio_frames(task))
 
 
 def task_tree(task: trio.lowlevel.Task, indent: str = "") -> Iterator[str]:
@@ -74,7 +84,7 @@ def _name(task: trio.lowlevel.Task) -> str:
 
 def _place(task: trio.lowlevel.Task) -> str:
     """The user's own line if there is one: the libraries below it say less."""
-    frames = _without_plumbing(task.iter_await_frames())
+    frames = _task_frames(task)
     if not frames:
         return ""
     frame, line = ([each for each in frames if _is_users(each[0])] or frames)[-1]
@@ -85,6 +95,17 @@ def _place(task: trio.lowlevel.Task) -> str:
 
 def _and_more(name: str, others: int) -> str:
     return f"{name} and {others} more" if others else name
+
+
+def _task_frames(task: trio.lowlevel.Task) -> _Frames:
+    """If it waits for a call on the asyncio loop, they go on over there."""
+    call = Call.awaited_by(task)
+    beyond = _asyncio_frames(own) if call and (own := call.task) else []
+    return _without_plumbing(task.iter_await_frames()) + beyond
+
+
+def _asyncio_frames(task: asyncio.Task[Any]) -> _Frames:
+    return _without_plumbing((frame, frame.f_lineno) for frame in await_frames(task))
 
 
 def _thread_frames(ident: int | None) -> _Frames:
@@ -105,16 +126,17 @@ def _from_users_code(frames: _Frames) -> _Frames:
 
 
 def _is_users(frame: FrameType) -> bool:
-    package = _module(frame).partition(".")[0]
+    return _module(frame) != "nexus_trio.__main__" and is_users(frame.f_globals)
+
+
+def is_users(module: dict[str, Any]) -> bool:
+    """Whether these are the globals of the program's own code, and not of a library."""
+    package = str(module.get("__name__")).partition(".")[0]
     if package == "nexus_trio" or package in sys.stdlib_module_names:
         return False
-    return "site-packages" not in frame.f_code.co_filename or _has_a_worker(frame)
-
-
-def _has_a_worker(frame: FrameType) -> bool:
-    """An installed application lies among the libraries, but it is the one with a `Worker`."""
-    kinds = (type(value).__module__ for value in list(frame.f_globals.values()))
-    return "nexus_trio.worker.worker" in kinds
+    # An installed application lies among the libraries, but it is the one with a `Worker`.
+    kinds = (type(value).__module__ for value in list(module.values()))
+    return "site-packages" not in str(module.get("__file__")) or "nexus_trio.worker.worker" in kinds
 
 
 def _module(frame: FrameType) -> str:

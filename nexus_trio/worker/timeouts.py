@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import trio
 
+from .._bridge.hosted import Call
 from .._util.wakeup import Wakeup
 
 #: A call that is still running this long after it was cancelled is stuck.
@@ -18,11 +19,21 @@ class HandlerTimeoutError(TimeoutError):
 class Slot:
     """One task's calls. Its cancel scope goes around its whole loop, and is replaced if used."""
 
-    __slots__ = ("deadline", "in_thread", "scope", "stuck", "task", "thread", "waits_its_turn")
+    __slots__ = (
+        "began",
+        "deadline",
+        "in_thread",
+        "scope",
+        "stuck",
+        "task",
+        "thread",
+        "waits_its_turn",
+    )
 
     def __init__(self) -> None:
         #: When the running call is overdue. Setting a float is all that a call pays.
         self.deadline = math.inf
+        self.began = -math.inf
         #: Whether the call is in a thread, where cancelling does not reach it, and in which.
         self.in_thread = False
         self.thread: int | None = None
@@ -35,6 +46,13 @@ class Slot:
     @property
     def is_stuck(self) -> bool:
         return self.stuck is self.scope and self.deadline < math.inf
+
+    @property
+    def has_the_loop(self) -> bool:
+        """Whether its call is the code that its loop runs at this moment."""
+        if (call := Call.awaited_by(self.task)) is not None:
+            return call.has_the_loop()
+        return getattr(self.task.coro, "cr_running", False)
 
 
 class Timekeeper:

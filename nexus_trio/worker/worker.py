@@ -1,9 +1,9 @@
 """The object that users write their program around."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, get_args, overload
 
 import trio
 
@@ -17,12 +17,14 @@ from ..messenger.serializer import JsonSerializer, Serializer
 from ..messenger.transport import Transport
 from ..messenger.type_names import class_of, require_message_class
 from ..transports.opening import open_transport
-from .endpoint import Endpoint, choose_endpoint, name_endpoints
+from .endpoint import EndpointsGiven, choose_endpoint, name_endpoints
 from .handle import WorkerHandle
 from .handlers import Handler
 from .lifespan import Lifespan
+from .loops import LoopName
 from .middleware import Middleware, checked_middleware
 from .options import HandlerOptions
+from .producer import TIMEOUT_SECONDS, AsyncProducer, Part, Producer
 from .running import Plan, Registration, Run
 from .signatures import Signature, name_of
 
@@ -33,6 +35,7 @@ B = TypeVar("B", bound=Behavior[Any])
 class Worker:
     """Handlers for the messages of one queue, or of several named ones. Making one opens nothing.
 
+    `loop` is where the async handlers, middleware and lifespan run; actors always run on Trio.
     `lifespan()` gives a context manager, which `run` enters once, before any fetch. `events` is
     given every event of the actors, the receivers and the watchdog. Each `middleware(message, ctx)`
     gives a context manager that goes around every call of a handler, the first outermost.
@@ -42,8 +45,9 @@ class Worker:
 
     def __init__(
         self,
-        dsn: str | Endpoint | Mapping[str, str | Endpoint],
+        dsn: EndpointsGiven,
         *,
+        loop: LoopName = "trio",
         lifespan: Lifespan | None = None,
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (it is frozen)
         events: EventListener | None = None,
@@ -51,6 +55,8 @@ class Worker:
         carry_headers: Sequence[str] = (),
         retry_unreadable: RetryPolicy | None = None,
     ) -> None:
+        if loop not in get_args(LoopName):
+            raise ConfigurationError(f'loop must be "trio" or "asyncio", not {loop!r}')
         require_instance("retry", retry, RetryPolicy)
         if retry_unreadable is not None:
             require_instance("retry_unreadable", retry_unreadable, RetryPolicy)
@@ -58,10 +64,13 @@ class Worker:
         self.carry_headers = _checked_names(carry_headers)
         self.retry_unreadable = retry_unreadable
         self.endpoints = name_endpoints(dsn)
+        self.loop: LoopName = loop
         self.lifespan = lifespan
         self.retry = retry
         self.events = events
         self.registrations: list[Registration] = []
+        #: For the test kit, which has the worker's producers send to memory.
+        self.stand_in: Callable[[Part], list[str]] | None = None
 
     @property
     def types(self) -> list[type]:
@@ -141,13 +150,20 @@ class Worker:
         return register
 
     def connect(self, name: str | None = None) -> AbstractAsyncContextManager[Transport]:
-        """Open one endpoint alone, to send or to inspect. The lifespan is not entered."""
+        """Inside Trio, open one endpoint to send or to inspect. The lifespan is not entered."""
         endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
         return open_transport(endpoint.dsn, self.serializer_for(name), options=endpoint.options)
 
+    def producer(self, *, timeout: float = TIMEOUT_SECONDS) -> Producer:
+        """A `Producer` for this worker's endpoints. In the test kit, it sends to memory."""
+        return Producer.of(self, self.endpoints, timeout)
+
+    def async_producer(self, *, timeout: float = TIMEOUT_SECONDS) -> AsyncProducer:
+        """An `AsyncProducer` for this worker's endpoints. In the test kit, it sends to memory."""
+        return AsyncProducer.of(self, self.endpoints, timeout)
+
     def serializer_for(self, name: str | None = None) -> Serializer:
-        endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
-        return endpoint.serializer or JsonSerializer(*self.annotations, default=endpoint.default)
+        return self.endpoints[choose_endpoint(self.endpoints, name)].serializer_of(self.annotations)
 
     async def run(
         self,
@@ -170,6 +186,11 @@ class Worker:
         `before_fetch` is awaited once all is ready, so that a standby can wait there. `measure`
         adds durations and lag to `handle.metrics()`, as a meter provider does.
         """
+        if not trio.lowlevel.in_trio_task():
+            raise ConfigurationError(
+                "a worker runs inside Trio, whatever loop its handlers use: "
+                "start it with `nexus-trio consume`, or with trio.run(worker.run)"
+            )
         limits = thresholds or LifecycleThresholds.none()
         run = Run(self.plan(), names, limits, until_empty, poll_interval, shutdown_timeout)
         return await run.run(task_status, before_fetch, measure)
@@ -177,7 +198,7 @@ class Worker:
     def plan(self) -> Plan:
         return Plan(
             self.endpoints, self.connect, self.registrations, self.lifespan, self.retry,
-            self.events, self.middleware, self.carry_headers, self.retry_unreadable,
+            self.events, self.middleware, self.carry_headers, self.retry_unreadable, self.loop,
         )  # fmt: skip
 
     def _register(self, new: Registration) -> None:

@@ -10,15 +10,24 @@ from tests.support.stuck import write_app
 
 CONSUME = ("consume", "orders:worker")
 BLOCK = "time.sleep(600)"
+DEAF = "await ignore_cancellation()"
 
 
 @pytest.mark.parametrize(
-    ("kind", "stuck"),
-    [("async def", BLOCK), ("async def", "await ignore_cancellation()"), ("def", BLOCK)],
+    ("loop", "kind", "stuck"),
+    [
+        *((loop, "async def", stuck) for loop in ("trio", "asyncio") for stuck in (BLOCK, DEAF)),
+        ("trio", "def", BLOCK),
+    ],
 )
-def test_a_stuck_handler_is_shown_and_its_message_is_parked_in_the_end(project, kind, stuck):
+def test_a_stuck_handler_is_shown_and_its_message_is_parked_in_the_end(project, loop, kind, stuck):
     write_app(
-        project, f"if order.order_id == 1: {stuck}", kind=kind, options="timeout=0.3", lease=1
+        project,
+        f"if order.order_id == 1: {stuck}",
+        kind=kind,
+        options="timeout=0.3",
+        lease=1,
+        loop=loop,
     )
     project.fill(3)
     log = project.run(*CONSUME, "--until-empty", code=3).stderr
@@ -42,8 +51,8 @@ def test_a_stuck_handler_is_shown_and_its_message_is_parked_in_the_end(project, 
     ("limit", "word", "body"),
     [("-t0.5", "uptime", BLOCK), ("-m200M", "memory", f"kept = b'x' * 2**28; {BLOCK}")],
 )
-def test_a_loop_that_is_blocked_past_a_limit_is_ended(project, limit, word, body):
-    write_app(project, body)
+def test_a_loop_that_is_blocked_past_a_limit_is_ended(project, loop, limit, word, body):
+    write_app(project, body, loop=loop)
     project.fill(2)
     log = project.run(*CONSUME, limit, "--shutdown-timeout", "0", code=3).stderr
     assert all(text in log for text in (word, BLOCK, "OrderPlaced(order_id=0) in hand"))
@@ -51,9 +60,9 @@ def test_a_loop_that_is_blocked_past_a_limit_is_ended(project, limit, word, body
     assert counts.ready + counts.in_flight == 2
 
 
-@pytest.mark.parametrize("stuck", [BLOCK, "await ignore_cancellation()"])
-def test_a_lifespan_whose_clean_up_sticks_is_shown_and_ended(project, stuck):
-    write_app(project, leave=stuck)
+@pytest.mark.parametrize("stuck", [BLOCK, DEAF])
+def test_a_lifespan_whose_clean_up_sticks_is_shown_and_ended(project, loop, stuck):
+    write_app(project, leave=stuck, loop=loop)
     project.fill(1)
     log = project.run(*CONSUME, "-l1", "--shutdown-timeout", "0.2", code=3).stderr
     assert stuck in log
@@ -89,8 +98,8 @@ def test_a_blocking_call_within_its_timeout_is_left_alone(project):
     assert project.handled() == [0]
 
 
-def test_many_short_blocking_calls_in_a_row_are_no_blocked_loop(project):
-    write_app(project, "time.sleep(0.1)", options="timeout=0.8, concurrency=20")
+def test_many_short_blocking_calls_in_a_row_are_no_blocked_loop(project, loop):
+    write_app(project, "time.sleep(0.1)", options="timeout=0.8, concurrency=20", loop=loop)
     project.fill(20)
     project.run(*CONSUME, "--until-empty")
     assert set(project.handled()) == set(range(20))
@@ -119,10 +128,11 @@ def test_a_worker_that_was_paused_or_idle_for_longer_than_its_timeout_goes_on(pr
 
 
 @pytest.mark.parametrize(
-    ("kind", "wait"), [("async def", "await trio.sleep(600)"), ("def", BLOCK), ("async def", BLOCK)]
+    ("kind", "wait"),
+    [("async def", "await anyio.sleep(600)"), ("def", BLOCK), ("async def", BLOCK)],
 )
-def test_sigusr1_shows_where_the_users_code_waits(project, kind, wait):
-    write_app(project, wait, kind=kind, options="concurrency=50")
+def test_sigusr1_shows_where_the_users_code_waits(project, loop, kind, wait):
+    write_app(project, wait, kind=kind, options="concurrency=50", loop=loop)
     project.fill(3)
     worker = project.start(*CONSUME)
     project.wait_for("notes", "began")
@@ -133,3 +143,12 @@ def test_sigusr1_shows_where_the_users_code_waits(project, kind, wait):
     assert "slot x" in shown
     assert "click" not in shown
     assert len(shown.splitlines()) < 45
+
+
+def test_leases_are_renewed_while_a_handler_blocks_the_asyncio_loop(project):
+    write_app(project, "time.sleep(2.5)", lease=1, loop="asyncio")
+    project.fill(1)
+    first = project.start(*CONSUME, "--until-empty")
+    project.wait_for("notes", "began")
+    project.run(*CONSUME, "--until-empty")  # it would take the message if the lease ran out
+    assert (first.wait(60), project.handled()) == (0, [0])

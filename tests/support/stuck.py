@@ -5,15 +5,16 @@ import psutil
 # The same rules with shorter waits. Each module has its own name for a constant it imports.
 HURRY = """
 from nexus_trio.cli.running import deadline, process, signals
-from nexus_trio.worker import timeouts
+from nexus_trio.worker import progress, timeouts
 timeouts.STUCK_SECONDS = deadline.STUCK_SECONDS = 0.3
 deadline.CLEAN_UP_SECONDS = process.CLEAN_UP_SECONDS = signals.CLEAN_UP_SECONDS = 1.5
-deadline._BLOCKED_SECONDS, deadline._TICK_SECONDS, process.BEAT_SECONDS = 0.6, 0.05, 0.1
+progress.BLOCKED_SECONDS = deadline.BLOCKED_SECONDS = 0.6
+deadline._TICK_SECONDS, process.BEAT_SECONDS = 0.05, 0.1
 """
 
 APP = """
-import contextlib, ctypes, os, threading, time
-import attrs, trio
+import asyncio, contextlib, ctypes, os, threading, time
+import anyio, attrs, trio
 from nexus_trio import *
 
 @attrs.frozen
@@ -28,12 +29,14 @@ def hold_the_gil(seconds=600):
     ctypes.PyDLL(None).sleep(seconds)
 
 async def ignore_cancellation():
-    with trio.CancelScope(shield=True):
-        await trio.sleep_forever()
+    with anyio.CancelScope(shield=True):
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await anyio.sleep_forever()
 
 @contextlib.asynccontextmanager
 async def lifespan():
-    async with trio.open_nursery() as background:
+    async with anyio.create_task_group() as background:
         {enter}
         note(f"ready:{{os.getpid()}}")
         yield
@@ -41,7 +44,7 @@ async def lifespan():
         {leave}
 
 worker = Worker(
-    "sqlite:///orders.db?redeliver_timeout={lease}", lifespan=lifespan,
+    "sqlite:///orders.db?redeliver_timeout={lease}", loop="{loop}", lifespan=lifespan,
     retry=RetryPolicy(max_retries={retries}, delay=0),
 )
 
@@ -55,7 +58,7 @@ worker = Worker(
 
 def write_app(project, body="pass", **parts):
     defaults = {"enter": "pass", "leave": "pass", "options": "", "kind": "async def"}
-    parts = {**defaults, "lease": 30, "retries": 1, **parts}
+    parts = {**defaults, "lease": 30, "retries": 1, "loop": "trio", **parts}
     project.write("orders.py", HURRY, APP.format(body=body, **parts))
 
 

@@ -1,7 +1,9 @@
 """Feeding a `Worker` on `memory://`, and looking at what it left behind."""
 
-from contextlib import asynccontextmanager
+import asyncio
+from contextlib import asynccontextmanager, suppress
 
+import anyio
 import attrs
 import trio
 
@@ -41,3 +43,12 @@ async def started(worker, **options):
         )
         yield handle
         handle.shutdown()
+
+
+async def sleep_through_cancellation(seconds):
+    """On either loop."""
+    ends = anyio.current_time() + seconds
+    with anyio.CancelScope(shield=True):
+        while anyio.current_time() < ends:
+            with suppress(asyncio.CancelledError):
+                await anyio.sleep_until(ends)

@@ -1,5 +1,5 @@
+import anyio
 import pytest
-import trio
 
 from nexus_trio import (
     HandlerContext,
@@ -18,8 +18,8 @@ def make(seconds=0, **options):
 
     @worker.handler(**options)
     async def save(batch: list[Order]):
-        batches.append((trio.current_time(), [order.id for order in batch]))
-        await trio.sleep(seconds)
+        batches.append((anyio.current_time(), [order.id for order in batch]))
+        await anyio.sleep(seconds)
 
     return worker, batches
 
@@ -38,16 +38,16 @@ async def test_batches_come_full_and_until_empty_flushes_the_last(autojump_clock
     await drain(worker)
     assert sizes(batches) == [100, 100, 50]
     assert [id for _, ids in sorted(batches) for id in ids] == list(range(250))
-    assert trio.current_time() < 4
+    assert anyio.current_time() < 4
 
 
 async def test_a_batch_waits_batch_wait_after_its_first_message(autojump_clock):
     worker, batches = make(batch_size=10, batch_wait=5, key=lambda _: 1)
     async with started(worker) as handle:
         for id in range(4):
-            await trio.sleep(2)
+            await anyio.sleep(2)
             await handle.send(Order(id))
-        await trio.sleep(20)
+        await anyio.sleep(20)
     assert batches == [(7, [0, 1, 2]), (13, [3])]
 
 
@@ -64,9 +64,9 @@ async def test_a_shutdown_flushes_the_batch(autojump_clock, concurrency):
     worker, batches = make(batch_wait=500, concurrency=concurrency)
     await send(worker, orders(3))
     async with started(worker):
-        await trio.sleep(1)
+        await anyio.sleep(1)
     assert batches == [(1, [0, 1, 2])]
-    assert (trio.current_time(), await left(worker)) == (1, {})
+    assert (anyio.current_time(), await left(worker)) == (1, {})
 
 
 @pytest.mark.parametrize("key", [None, "one"])
@@ -75,15 +75,17 @@ async def test_the_message_limit_is_exact_and_flushes(autojump_clock, limit, key
     worker, batches = make(batch_wait=500, concurrency=2)
     await send(worker, orders(300), key=key)
     await worker.run(thresholds=LifecycleThresholds(message_limit=limit))
-    assert (sum(sizes(batches)), trio.current_time()) == (limit, 0)
+    assert (sum(sizes(batches)), anyio.current_time()) == (limit, 0)
     assert await left(worker) == {"ready": 300 - limit}
 
 
 @pytest.mark.parametrize("key", [None, "one"])
 @pytest.mark.parametrize("bad", [0, 37, 99])
 @pytest.mark.parametrize(("error", "attempts"), [(OSError, 4), (UnrecoverableError, 1)])
-async def test_one_bad_message_in_a_hundred_parks_one(autojump_clock, key, bad, error, attempts):
-    worker, saved, calls = Worker("memory://"), [], []
+async def test_one_bad_message_in_a_hundred_parks_one(
+    loop, autojump_clock, key, bad, error, attempts
+):
+    worker, saved, calls = Worker("memory://", loop=loop), [], []
 
     @worker.handler
     async def save(batch: list[Order], ctx: HandlerContext):
@@ -94,7 +96,7 @@ async def test_one_bad_message_in_a_hundred_parks_one(autojump_clock, key, bad, 
 
     await send(worker, orders(100), key=key)
     async with started(worker) as handle:
-        await trio.sleep(60)
+        await anyio.sleep(60)
     assert (saved if key else sorted(saved)) == [(id, 0) for id in range(100) if id != bad]
     assert [(m.id, m.attempts) for m in await parked(worker)] == [(str(bad + 1), attempts)]
     assert handle.statistics().failed_attempts == attempts
@@ -102,12 +104,12 @@ async def test_one_bad_message_in_a_hundred_parks_one(autojump_clock, key, bad, 
     assert len(calls) < 25
 
 
-async def test_retry_after_keeps_the_batch_whole(autojump_clock):
-    worker, calls = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+async def test_retry_after_keeps_the_batch_whole(loop, autojump_clock):
+    worker, calls = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=0)), []
 
     @worker.handler(batch_size=10)
     async def save(batch: list[Order]):
-        calls.append((trio.current_time(), batch))
+        calls.append((anyio.current_time(), batch))
         if len(calls) == 1:
             raise RetryAfter(30)
 
@@ -116,14 +118,16 @@ async def test_retry_after_keeps_the_batch_whole(autojump_clock):
     assert calls == [(0, orders(10)), (30, orders(10))]
 
 
-async def test_a_message_that_hangs_its_batch_is_found_within_one_more_timeout(autojump_clock):
+async def test_a_message_that_hangs_its_batch_is_found_within_one_more_timeout(
+    loop, autojump_clock
+):
     """The search begins again with each life of the worker, so a long one might never end."""
-    worker, saved = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+    worker, saved = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=0)), []
 
     @worker.handler(timeout=60)
     async def save(batch: list[Order]):
         if Order(37) in batch:
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         saved.extend(batch)
 
     await send(worker, orders(100))
@@ -131,7 +135,7 @@ async def test_a_message_that_hangs_its_batch_is_found_within_one_more_timeout(a
     [failed] = await parked(worker)
     assert (failed.id, failed.error) == ("38", "HandlerTimeoutError: it took more than 60 s")
     assert len(saved) == 99
-    assert trio.current_time() < 121
+    assert anyio.current_time() < 121
 
 
 async def test_a_batch_does_not_reach_past_another_handlers_message(autojump_clock):
@@ -139,7 +143,7 @@ async def test_a_batch_does_not_reach_past_another_handlers_message(autojump_clo
 
     @worker.handler
     async def refund(refund: Refund):
-        batches.append((trio.current_time(), refund))
+        batches.append((anyio.current_time(), refund))
 
     await send(worker, [Order(0), Order(1), Refund(2), Order(3)], key="one")
     await drain(worker)
@@ -150,6 +154,6 @@ async def test_a_busy_batch_handler_has_nothing_but_messages_in_its_mailbox(auto
     worker, _ = make(seconds=10)
     await send(worker, orders(1))
     async with started(worker, until_empty=True) as handle:
-        await trio.sleep(5)
+        await anyio.sleep(5)
         [actor] = [each for each in handle.tree() if each.path == "/user/save"]
         assert (actor.mailbox_depth, actor.in_hand) == (0, 1)

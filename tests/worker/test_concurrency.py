@@ -1,7 +1,7 @@
 import random
 
+import anyio
 import pytest
-import trio
 
 from nexus_trio import (
     HandlerContext,
@@ -21,14 +21,14 @@ def customer(message):
 
 
 @pytest.mark.parametrize("by", ["broker", "handler"])
-async def test_a_key_waits_for_its_retry_and_other_keys_do_not(autojump_clock, by):
-    worker, done = Worker("memory://", retry=STEADY), []
+async def test_a_key_waits_for_its_retry_and_other_keys_do_not(loop, autojump_clock, by):
+    worker, done = Worker("memory://", loop=loop, retry=STEADY), []
 
     @worker.handler(concurrency=4, key=customer if by == "handler" else None)
     async def ship(order: Order, ctx: HandlerContext):
         if (order.id, ctx.attempt) == (1, 1):
             raise OSError
-        done.append((order.id, trio.current_time()))
+        done.append((order.id, anyio.current_time()))
 
     messages = [Order(1, "a"), Order(2, "a"), Order(3, "b")]
     await send(worker, messages, key=customer if by == "broker" else None)
@@ -36,13 +36,13 @@ async def test_a_key_waits_for_its_retry_and_other_keys_do_not(autojump_clock, b
     assert done == [(3, 0), (1, 1), (2, 1)]
 
 
-async def test_a_slow_key_delays_only_itself(autojump_clock):
-    worker, done = Worker("memory://"), {}
+async def test_a_slow_key_delays_only_itself(loop, autojump_clock):
+    worker, done = Worker("memory://", loop=loop), {}
 
     @worker.handler(concurrency=2, key=customer)
     async def ship(order: Order):
-        await trio.sleep(100 if order.customer == "slow" else 1)
-        done[order.id] = trio.current_time()
+        await anyio.sleep(100 if order.customer == "slow" else 1)
+        done[order.id] = anyio.current_time()
 
     await send(worker, [Order(id, "slow" if id < 5 else str(id)) for id in range(50)])
     await drain(worker)
@@ -55,7 +55,7 @@ async def test_a_key_holds_across_handlers_and_endpoints(autojump_clock):
 
     @worker.handler(concurrency=4, key=customer)
     async def ship(order: Order):
-        await trio.sleep(5)
+        await anyio.sleep(5)
         done.append(order)
 
     @worker.handler(concurrency=4, key=customer)
@@ -64,15 +64,15 @@ async def test_a_key_holds_across_handlers_and_endpoints(autojump_clock):
 
     async with started(worker) as handle:
         await handle.send(Order(1, "a"), to="orders")
-        await trio.sleep(1)
+        await anyio.sleep(1)
         await handle.send(Refund(2, "a"), to="refunds")
         await handle.send(Refund(3, "b"), to="refunds")
-        await trio.sleep(10)
+        await anyio.sleep(10)
     assert [message.id for message in done] == [3, 1, 2]
 
 
-async def test_a_key_function_that_raises_parks_only_that_message(autojump_clock):
-    worker, done = Worker("memory://"), []
+async def test_a_key_function_that_raises_parks_only_that_message(loop, autojump_clock):
+    worker, done = Worker("memory://", loop=loop), []
 
     @worker.handler(key=lambda order: 1 / order.id)
     async def ship(order: Order):
@@ -85,13 +85,13 @@ async def test_a_key_function_that_raises_parks_only_that_message(autojump_clock
 
 
 @pytest.mark.parametrize("failing", [0, 0.2])
-async def test_slow_handlers_keep_their_slots_busy_from_the_start(autojump_clock, failing):
-    worker, dice, busy, samples = Worker("memory://"), random.Random(1), set(), []
+async def test_slow_handlers_keep_their_slots_busy_from_the_start(loop, autojump_clock, failing):
+    worker, dice, busy, samples = Worker("memory://", loop=loop), random.Random(1), set(), []
 
     @worker.handler(concurrency=100)
     async def ship(order: Order):
         busy.add(order)
-        await trio.sleep(2)
+        await anyio.sleep(2)
         busy.remove(order)
         if dice.random() < failing:
             raise OSError
@@ -99,17 +99,17 @@ async def test_slow_handlers_keep_their_slots_busy_from_the_start(autojump_clock
     await send(worker, orders(2000))
     async with started(worker):
         for _ in range(60):
-            await trio.sleep(0.33)
+            await anyio.sleep(0.33)
             samples.append(len(busy))
     assert 90 <= min(samples) <= max(samples) <= 100
 
 
-async def test_a_handlers_own_retry_policy_replaces_the_workers(autojump_clock):
-    worker, calls = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+async def test_a_handlers_own_retry_policy_replaces_the_workers(loop, autojump_clock):
+    worker, calls = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=0)), []
 
     @worker.handler(retry=RetryPolicy(max_retries=2, delay=10, jitter=0))
     async def ship(order: Order):
-        calls.append(trio.current_time())
+        calls.append(anyio.current_time())
         raise OSError
 
     @worker.handler
@@ -122,12 +122,12 @@ async def test_a_handlers_own_retry_policy_replaces_the_workers(autojump_clock):
     assert [(m.type, m.attempts) for m in await parked(worker)] == [("Order", 3), ("Refund", 1)]
 
 
-async def test_retry_after_uses_no_attempt_and_unrecoverable_parks_at_once(autojump_clock):
-    worker, calls = Worker("memory://"), []
+async def test_retry_after_uses_no_attempt_and_unrecoverable_parks_at_once(loop, autojump_clock):
+    worker, calls = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
-        calls.append((trio.current_time(), ctx.attempt))
+        calls.append((anyio.current_time(), ctx.attempt))
         raise RetryAfter(7) if len(calls) < 6 else UnrecoverableError("no such customer")
 
     await send(worker, orders(1))
@@ -137,12 +137,12 @@ async def test_retry_after_uses_no_attempt_and_unrecoverable_parks_at_once(autoj
 
 
 @pytest.mark.parametrize("concurrency", [1, 10])
-async def test_a_rate_limit_spaces_calls_and_saves_up_no_burst(autojump_clock, concurrency):
-    worker, calls = Worker("memory://"), []
+async def test_a_rate_limit_spaces_calls_and_saves_up_no_burst(loop, autojump_clock, concurrency):
+    worker, calls = Worker("memory://", loop=loop), []
 
     @worker.handler(concurrency=concurrency, rate_limit=4, timeout=0.1)
     async def ship(order: Order):
-        calls.append(trio.current_time())
+        calls.append(anyio.current_time())
 
     await send(worker, orders(8))
     await send(worker, orders(3), delay=50)
@@ -150,8 +150,8 @@ async def test_a_rate_limit_spaces_calls_and_saves_up_no_burst(autojump_clock, c
     assert calls == [n / 4 for n in range(8)] + [50, 50.25, 50.5]
 
 
-async def test_a_shutdown_hands_back_what_waits_for_the_rate_limit(autojump_clock):
-    worker, calls = Worker("memory://"), []
+async def test_a_shutdown_hands_back_what_waits_for_the_rate_limit(loop, autojump_clock):
+    worker, calls = Worker("memory://", loop=loop), []
 
     @worker.handler(concurrency=5, rate_limit=0.1)
     async def ship(order: Order, ctx: HandlerContext):
@@ -159,8 +159,8 @@ async def test_a_shutdown_hands_back_what_waits_for_the_rate_limit(autojump_cloc
 
     await send(worker, orders(8))
     async with started(worker):
-        await trio.sleep(15)
-    assert trio.current_time() == 15
+        await anyio.sleep(15)
+    assert anyio.current_time() == 15
     assert await left(worker) == {"ready": 6}
     await drain(worker)
     assert sorted(calls) == [(id, 1) for id in range(8)]

@@ -1,12 +1,13 @@
 """`handle.health()` and `handle.metrics()`, in virtual time."""
 
+import anyio
 import attrs
 import pytest
 import trio
 
 from nexus_trio import HealthState, TransportError, Worker
 from nexus_trio.transports.memory import MemoryTransport
-from tests.support.workers import send, started
+from tests.support.workers import send, sleep_through_cancellation, started
 
 
 @attrs.frozen
@@ -19,7 +20,7 @@ def sleeper(dsn="memory://", **options):
 
     @worker.handler(**options)
     async def work(job: Job):
-        await trio.sleep(job.seconds)
+        await anyio.sleep(job.seconds)
 
     return worker
 
@@ -32,7 +33,7 @@ def verdict(handle):
 async def states_over(handle, seconds):
     states = set()
     for _ in range(100):
-        await trio.sleep(seconds / 100)
+        await anyio.sleep(seconds / 100)
         states.add(handle.health().state)
     return states
 
@@ -42,7 +43,7 @@ async def test_a_worker_is_idle_then_working_then_stopping(autojump_clock):
         assert await states_over(handle, 200) == {HealthState.IDLE}
         assert verdict(handle) == (HealthState.IDLE, True, True)
         await handle.send(Job(5))
-        await trio.sleep(1)
+        await anyio.sleep(1)
         assert verdict(handle) == (HealthState.WORKING, True, True)
         handle.shutdown(reason="a deploy")
         assert verdict(handle) == (HealthState.STOPPING, True, False)
@@ -62,25 +63,24 @@ async def test_a_broker_is_away_until_it_answers_again(autojump_clock, monkeypat
 
     monkeypatch.setattr(MemoryTransport, "get", failing)
     async with started(sleeper(timeout=1)) as handle:
-        await trio.sleep(20)
+        await anyio.sleep(20)
         assert verdict(handle) == (HealthState.BROKER_AWAY, True, False)
         assert reason in handle.health().troubles["default"]
         back.set()
-        await trio.sleep(10)
+        await anyio.sleep(10)
         assert verdict(handle) == (HealthState.IDLE, True, True)
 
 
-async def test_a_handler_that_ignores_its_timeout_is_stalled(autojump_clock):
-    worker = Worker("memory://")
+async def test_a_handler_that_ignores_its_timeout_is_stalled(loop, autojump_clock):
+    worker = Worker("memory://", loop=loop)
 
     @worker.handler(timeout=10)
     async def deaf(job: Job):
-        with trio.CancelScope(shield=True):
-            await trio.sleep(30)
+        await sleep_through_cancellation(30)
 
     async with started(worker) as handle:
         await handle.send(Job())
-        await trio.sleep(16)
+        await anyio.sleep(16)
         assert verdict(handle) == (HealthState.STALLED, False, False)
         assert "deaf" in handle.health().reason
 
@@ -91,15 +91,15 @@ async def test_an_actor_that_keeps_a_message_is_stalled_until_it_goes_on(autojum
     @worker.actor(Job)
     async def keeper(ctx):
         async for job in ctx:
-            await trio.sleep(job.seconds)
+            await anyio.sleep(job.seconds)
 
     async with started(worker, poll_interval=5) as handle:
-        await trio.sleep(700)  # time spent idle does not count
+        await anyio.sleep(700)  # time spent idle does not count
         await handle.send(Job(700))
         assert await states_over(handle, 590) == {HealthState.WORKING}
-        await trio.sleep(20)
+        await anyio.sleep(20)
         assert verdict(handle) == (HealthState.STALLED, False, False)
-        await trio.sleep(100)
+        await anyio.sleep(100)
         assert verdict(handle) == (HealthState.IDLE, True, True)
 
 
@@ -113,8 +113,8 @@ async def test_a_slow_or_rate_limited_handler_is_not_stalled(autojump_clock, opt
         assert await states_over(handle, 200) == {HealthState.WORKING}
 
 
-async def test_a_batch_that_waits_to_fill_is_not_stalled(autojump_clock):
-    worker = Worker("memory://")
+async def test_a_batch_that_waits_to_fill_is_not_stalled(loop, autojump_clock):
+    worker = Worker("memory://", loop=loop)
 
     @worker.handler(timeout=1, batch_wait=60)
     async def work(jobs: list[Job]):
@@ -130,7 +130,7 @@ async def test_like_endpoints_have_series_of_their_own(autojump_clock):
     await send(worker, [Job(2)] * 2, to="a")
     await send(worker, [Job(2)], to="b")
     async with started(worker, measure=True) as handle:
-        await trio.sleep(10)
+        await anyio.sleep(10)
         metrics = handle.metrics()
     consumed = [m for m in metrics if m.name == "nexus.messenger.messages.consumed"]
     assert {m.attributes["nexus.endpoint"]: m.value for m in consumed} == {"a": 2, "b": 1}
@@ -146,10 +146,10 @@ async def test_a_suspect_that_waits_for_the_broker_is_not_stalled(autojump_clock
     await send(worker, [Job()])
     async with worker.connect() as dead:
         await dead.get(1, 1000)
-        await trio.sleep(dead.lease + 1)
+        await anyio.sleep(dead.lease + 1)
         monkeypatch.setattr(MemoryTransport, "record_attempts", refuse)
         async with started(worker, poll_interval=5) as handle:
-            await trio.sleep(1)
+            await anyio.sleep(1)
             assert HealthState.STALLED not in await states_over(handle, 50)
             assert handle.statistics().processed == 0
 
@@ -166,12 +166,12 @@ async def test_the_lag_is_absent_while_the_broker_is_silent(autojump_clock, monk
         return await real(*args)
 
     async with started(sleeper(), measure=True) as handle:
-        await trio.sleep(1)
+        await anyio.sleep(1)
         assert lags() == [0]
         monkeypatch.setattr(MemoryTransport, call, silent)
         await handle.send(Job())
-        await trio.sleep(21)
+        await anyio.sleep(21)
         assert lags() == []
         back.set()
-        await trio.sleep(21)
+        await anyio.sleep(21)
         assert lags() == [0]

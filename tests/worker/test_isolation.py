@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
+import anyio
 import attrs
 import pytest
 import trio
@@ -32,9 +33,9 @@ def register(worker, kind, cls, body, **options):
         body(message)
 
     async def awaiting(message):
-        await trio.sleep(0.001)
+        await anyio.sleep(0.001)
         body(message)
-        await trio.sleep(0.001)
+        await anyio.sleep(0.001)
 
     async def batch(message):
         for each in message:
@@ -48,8 +49,8 @@ def register(worker, kind, cls, body, **options):
 
 @each_kind
 @pytest.mark.parametrize("error", [OSError(), RetryAfter(0), RetryAfter(100)], ids=repr)
-async def test_each_attempt_gets_the_message_as_it_was_sent(autojump_clock, kind, error):
-    worker, seen = Worker("memory://"), []
+async def test_each_attempt_gets_the_message_as_it_was_sent(loop, autojump_clock, kind, error):
+    worker, seen = Worker("memory://", loop=loop), []
 
     def deliver(mail):
         seen.append(list(mail.recipients))
@@ -63,8 +64,8 @@ async def test_each_attempt_gets_the_message_as_it_was_sent(autojump_clock, kind
     assert seen == [["ada", "bob"]] * 3
 
 
-async def test_the_halves_of_a_failed_batch_are_as_they_were_sent(autojump_clock):
-    worker, seen = Worker("memory://"), []
+async def test_the_halves_of_a_failed_batch_are_as_they_were_sent(loop, autojump_clock):
+    worker, seen = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def deliver(batch: list[Mail]):
@@ -81,7 +82,7 @@ async def test_the_halves_of_a_failed_batch_are_as_they_were_sent(autojump_clock
 @each_kind
 @pytest.mark.parametrize("lifespan", ["none", "async", "def"])
 async def test_each_call_begins_with_the_context_that_the_lifespan_left(
-    autojump_clock, kind, lifespan
+    loop, autojump_clock, kind, lifespan
 ):
     @contextmanager
     def in_thread():
@@ -94,7 +95,9 @@ async def test_each_call_begins_with_the_context_that_the_lifespan_left(
         with in_thread():
             yield
 
-    worker = Worker("memory://", lifespan={"async": on_loop, "def": in_thread}.get(lifespan))
+    worker = Worker(
+        "memory://", loop=loop, lifespan={"async": on_loop, "def": in_thread}.get(lifespan)
+    )
     seen = []
 
     def body(order):
@@ -121,7 +124,7 @@ async def test_a_call_keeps_its_context_across_waits_tasks_and_threads():
     @worker.handler
     async def ship(order: Order):
         token = tenant.set("ada")
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as nursery:
             nursery.start_soon(look)
         await trio.to_thread.run_sync(in_thread)
         await look()
@@ -178,9 +181,9 @@ ODD_ERRORS = {
 
 @each_kind
 @pytest.mark.parametrize("name", ODD_ERRORS)
-async def test_any_error_fails_only_its_own_attempt(autojump_clock, caplog, kind, name):
+async def test_any_error_fails_only_its_own_attempt(loop, autojump_clock, caplog, kind, name):
     events, handled = [], set()
-    worker = Worker("memory://", retry=RetryPolicy(max_retries=1), events=events.append)
+    worker = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=1), events=events.append)
 
     def body(order):
         if order.id == 1:
@@ -222,8 +225,8 @@ def test_a_signal_that_raises_in_a_handler_still_stops_the_worker(number):
 
 
 @pytest.mark.parametrize("how", ["await", "task", "call"])
-async def test_a_send_under_asyncio_run_is_made_once(how):
-    worker, mails = Worker("memory://"), []
+async def test_a_send_under_asyncio_run_is_made_once(loop, how):
+    worker, mails = Worker("memory://", loop=loop), []
 
     @worker.handler
     def ship(order: Order, ctx: HandlerContext):
@@ -240,8 +243,10 @@ async def test_a_send_under_asyncio_run_is_made_once(how):
     assert (len(mails), await left(worker)) == (1, {})
 
 
-async def test_a_send_under_another_trio_run_is_refused_before_it_is_made():
-    worker = Worker("memory://", retry=RetryPolicy(max_retries=0))
+async def test_a_send_under_another_trio_run_is_refused_before_it_is_made(
+    loop,
+):
+    worker = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=0))
 
     @worker.handler
     def ship(order: Order, ctx: HandlerContext):

@@ -5,6 +5,7 @@ import logging
 import weakref
 from contextlib import nullcontext
 
+import anyio
 import pytest
 import trio
 
@@ -45,24 +46,24 @@ def test_a_worker_stays_under_250_mib(request, tmp_path, kind, shape):
 
 
 @pytest.mark.parametrize("kind", [Order, list[Order]], ids=["single", "batch"])
-async def test_an_idle_worker_keeps_no_message_alive(autojump_clock, kind):
-    worker, seen = Worker("memory://"), []
+async def test_an_idle_worker_keeps_no_message_alive(loop, autojump_clock, kind):
+    worker, seen = Worker("memory://", loop=loop), []
 
     async def work(message):
         seen.extend(map(weakref.ref, message if isinstance(message, list) else [message]))
-        await trio.sleep(20)  # so that a lease is renewed meanwhile
+        await anyio.sleep(20)  # so that a lease is renewed meanwhile
 
     work.__annotations__["message"] = kind
     worker.handler(concurrency=10)(work)
     await send(worker, orders(25))
     async with started(worker):
-        await trio.sleep(61)
+        await anyio.sleep(61)
         assert [reference() for reference in seen] == [None] * 25
 
 
 @pytest.mark.parametrize("how", ["async", "def", "nursery", "timeout"])
-async def test_a_failure_keeps_no_message_alive_until_a_collection(how, caplog):
-    worker, seen = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+async def test_a_failure_keeps_no_message_alive_until_a_collection(loop, how, caplog):
+    worker, seen = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=0)), []
 
     def in_thread(order: Order):
         seen.append(weakref.ref(order))
@@ -71,7 +72,7 @@ async def test_a_failure_keeps_no_message_alive_until_a_collection(how, caplog):
     async def in_task(order: Order):
         seen.append(weakref.ref(order))
         if how == "timeout":
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         async with trio.open_nursery() if how == "nursery" else nullcontext():
             raise ValueError
 

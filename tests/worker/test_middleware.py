@@ -1,10 +1,12 @@
 """Middleware, carried headers, and the ways to say when a message is due."""
 
+import asyncio
 import threading
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
+import anyio
 import pytest
 import trio
 import trio.testing
@@ -42,19 +44,21 @@ def tracer(name, steps):
 
     @asynccontextmanager
     async def waiting(message, ctx):
-        await trio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
         with plain(message, ctx):
             yield
-        await trio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
 
     return plain if name.islower() else waiting
 
 
 @pytest.mark.parametrize("chain", ["a", "A", "ab", "Ab", "aB", "AbC"])
 @pytest.mark.parametrize("kind", ["async", "def", "wrapped"])
-async def test_middleware_nests_shares_the_context_and_sees_the_error(kind, chain):
-    steps, loop = [], threading.get_ident()
-    worker = Worker("memory://", retry=ONCE, middleware=[tracer(name, steps) for name in chain])
+async def test_middleware_nests_shares_the_context_and_sees_the_error(loop, kind, chain):
+    steps = []
+    worker = Worker(
+        "memory://", loop=loop, retry=ONCE, middleware=[tracer(name, steps) for name in chain]
+    )
 
     def blocking(order: Order):
         steps.append((path.get(), threading.get_ident()))
@@ -74,19 +78,24 @@ async def test_middleware_nests_shares_the_context_and_sees_the_error(kind, chai
     assert [text for text, _ in steps] == [*chain, chain, *ways_out]
     del steps[len(chain)]
     in_thread = {thread for text, thread in steps if kind != "async" and text[0].islower()}
-    assert {thread for text, thread in steps if thread not in in_thread} <= {loop}
-    assert len(in_thread - {loop}) == len(in_thread) <= 1
+    on_loop = {thread for text, thread in steps if kind == "async" or text[0].isupper()}
+    own = threading.current_thread()
+    assert len(in_thread) <= 1
+    assert not in_thread & {own.ident, *on_loop}
+    assert [thread == own.ident for thread in on_loop] in ([], [loop == "trio"])
     assert [each.error for each in await parked(worker)] == ["ValueError"]
 
 
-async def test_plain_middleware_is_called_in_the_thread_of_a_def_handler():
+async def test_plain_middleware_is_called_in_the_thread_of_a_def_handler(
+    loop,
+):
     threads = set()
 
     def factory(message, ctx):
         threads.add(threading.get_ident())
         return suppress(ValueError)
 
-    worker = Worker("memory://", middleware=[factory])
+    worker = Worker("memory://", loop=loop, middleware=[factory])
 
     @worker.handler
     def ship(order: Order):
@@ -101,9 +110,9 @@ async def test_plain_middleware_is_called_in_the_thread_of_a_def_handler():
 async def wait_behind_plain_middleware():
     @asynccontextmanager
     async def slow(message, ctx):
-        await trio.sleep(10)
+        await anyio.sleep(10)
         yield
-        await trio.sleep(10)
+        await anyio.sleep(10)
 
     worker, seen = Worker("memory://", middleware=[tracer("a", []), slow]), []
 
@@ -113,7 +122,10 @@ async def wait_behind_plain_middleware():
 
     await send(worker, orders(2))
     await drain(worker)
-    assert (seen, trio.current_time()) == ([pytest.approx(10, abs=1)] * 2, pytest.approx(20, abs=1))
+    assert (seen, anyio.current_time()) == (
+        [pytest.approx(10, abs=1)] * 2,
+        pytest.approx(20, abs=1),
+    )
 
 
 def test_middleware_that_waits_behind_a_plain_one_passes_in_virtual_time():
@@ -121,17 +133,17 @@ def test_middleware_that_waits_behind_a_plain_one_passes_in_virtual_time():
     simulate(wait_behind_plain_middleware, seeds=range(3))
 
 
-async def test_the_ack_waits_for_middleware_whose_error_fails_the_attempt(autojump_clock):
+async def test_the_ack_waits_for_middleware_whose_error_fails_the_attempt(loop, autojump_clock):
     seen, events = [], []
 
     @asynccontextmanager
     async def transaction(batch, ctx):
         yield
-        await trio.sleep(5)
-        seen.append((batch, ctx.attempt, await left(worker)))
+        await anyio.sleep(5)
+        seen.append((batch, ctx.attempt, len(worker.endpoints["default"].options["broker"].leased)))
         assert ctx.attempt > 1
 
-    worker = Worker("memory://", middleware=[transaction], events=events.append)
+    worker = Worker("memory://", loop=loop, middleware=[transaction], events=events.append)
 
     @worker.handler
     async def save(batch: list[Order]):
@@ -139,12 +151,12 @@ async def test_the_ack_waits_for_middleware_whose_error_fails_the_attempt(autoju
 
     await send(worker, orders(1), headers={"a": "b"})
     await drain(worker)
-    assert seen == [([Order(0)], attempt, {"in_flight": 1}) for attempt in (1, 2)]
+    assert seen == [([Order(0)], attempt, 1) for attempt in (1, 2)]
     [retried] = [each for each in events if isinstance(each, MessageRetried)]
     assert (type(retried.exception), retried.envelope.headers["a"]) == (AssertionError, "b")
 
 
-async def test_middleware_sees_a_timeout_and_a_send_that_was_not_awaited(autojump_clock):
+async def test_middleware_sees_a_timeout_and_a_send_that_was_not_awaited(loop, autojump_clock):
     errors = []
 
     @contextmanager
@@ -155,15 +167,15 @@ async def test_middleware_sees_a_timeout_and_a_send_that_was_not_awaited(autojum
             errors.append(type(error))
             raise
 
-    worker = Worker("memory://", retry=ONCE, middleware=[watch])
+    worker = Worker("memory://", loop=loop, retry=ONCE, middleware=[watch])
 
     @worker.handler(timeout=5)
     async def ship(order: Order, ctx: HandlerContext):
-        await trio.sleep(10) if order.id else ctx.send(Order(9)).close()
+        await anyio.sleep(10) if order.id else ctx.send(Order(9)).close()
 
     await send(worker, orders(2))
     await drain(worker)
-    assert errors == [RuntimeError, trio.Cancelled]
+    assert errors == [RuntimeError, trio.Cancelled if loop == "trio" else asyncio.CancelledError]
     assert "it took more than 5 s" in (await parked(worker))[1].error
 
 
@@ -177,8 +189,10 @@ def test_what_cannot_be_middleware_is_refused_at_once(given):
         Worker("memory://", middleware=given)
 
 
-async def test_middleware_that_gives_no_context_manager_is_named():
-    worker = Worker("memory://", retry=ONCE, middleware=[lambda message, ctx: None])
+async def test_middleware_that_gives_no_context_manager_is_named(
+    loop,
+):
+    worker = Worker("memory://", loop=loop, retry=ONCE, middleware=[lambda message, ctx: None])
 
     @worker.handler
     async def ship(order: Order):
@@ -202,8 +216,10 @@ async def test_middleware_that_gives_no_context_manager_is_named():
     ],
     ids=["one", "a batch that agrees", "a batch that differs", "the send's own"],
 )
-async def test_named_headers_are_carried_to_the_next_message(autojump_clock, ids, own, carried):
-    worker, seen = Worker("memory://", carry_headers=["x-request-ID"]), []
+async def test_named_headers_are_carried_to_the_next_message(
+    loop, autojump_clock, ids, own, carried
+):
+    worker, seen = Worker("memory://", loop=loop, carry_headers=["x-request-ID"]), []
 
     @worker.handler
     async def cancel(batch: list[Order], ctx: HandlerContext):
@@ -238,8 +254,8 @@ def test_headers_that_cannot_be_carried_are_refused(names):
         (lambda: {"at": datetime(2001, 1, 1, tzinfo=UTC)}, 0),
     ],
 )
-async def test_a_delay_is_seconds_a_timedelta_or_a_time(autojump_clock, when, seconds):
-    worker, times = Worker("memory://"), []
+async def test_a_delay_is_seconds_a_timedelta_or_a_time(loop, autojump_clock, when, seconds):
+    worker, times = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def cancel(order: Order, ctx: HandlerContext):
@@ -247,7 +263,7 @@ async def test_a_delay_is_seconds_a_timedelta_or_a_time(autojump_clock, when, se
 
     @worker.handler
     async def pay(refund: Refund):
-        times.append(trio.current_time())
+        times.append(anyio.current_time())
 
     await send(worker, orders(1))
     await drain(worker)

@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 
+import anyio
 import pytest
 import trio
 import trio.testing
@@ -17,9 +18,9 @@ from tests.support.messages import Order, Refund
 from tests.support.workers import left, parked, send, started
 
 
-async def history(dice):
+async def history(dice, loop):
     retry = RetryPolicy(max_retries=dice.choice([2, 3]), delay=dice.choice([0, 0.5]), jitter=0)
-    worker = Worker({"a": "memory://", "b": "memory://"}, retry=retry)
+    worker = Worker({"a": "memory://", "b": "memory://"}, loop=loop, retry=retry)
     keyed_by = dice.choice([{"broker"}, {"handler"}, {"broker", "handler"}])
     keys = [None, *"uvwxyz"][: dice.randint(1, 7)]
     messages = [
@@ -39,7 +40,7 @@ async def history(dice):
         overlaps.extend(key for key in its_keys if busy[key])
         busy.update(its_keys)
         try:
-            await trio.sleep(dice.choice([0, 0, 0.1, 1]))
+            await anyio.sleep(dice.choice([0, 0, 0.1, 1]))
             for m in batch:
                 match doomed.get(m) or (mishaps[m] and mishaps[m].pop()):
                     case "raise":
@@ -47,7 +48,7 @@ async def history(dice):
                     case "later":
                         raise RetryAfter(dice.choice([0, 1]))
                     case "hang":
-                        await trio.sleep_forever()
+                        await anyio.sleep_forever()
             done.extend(batch)
         finally:
             busy.subtract(its_keys)
@@ -101,13 +102,13 @@ async def history(dice):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WORKER_SEEDS", 60))))
-def test_nothing_is_lost_repeated_reordered_or_stuck(seed, monkeypatch, caplog):
+def test_nothing_is_lost_repeated_reordered_or_stuck(loop, seed, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL, "nexus_trio")
     monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
     monkeypatch.setattr(trio._core._run, "_r", random.Random(seed))
 
     async def main():
         with trio.fail_after(3000):
-            await history(random.Random(seed))
+            await history(random.Random(seed), loop)
 
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))

@@ -2,6 +2,7 @@ import logging
 import signal
 from contextlib import asynccontextmanager
 
+import anyio
 import attrs
 import pytest
 import trio
@@ -33,7 +34,7 @@ def make(seconds=0, **options):
     @worker.handler
     async def ship(order: Order):
         if seconds:
-            await trio.sleep(seconds)
+            await anyio.sleep(seconds)
         seen.append(order.number)
 
     return worker, seen
@@ -62,7 +63,7 @@ async def test_until_empty_waits_for_a_delayed_message(autojump_clock):
     await send(worker, Order(1), delay=30)
     await worker.run(until_empty=True)
     assert seen == [1]
-    assert 30 <= trio.current_time() < 31
+    assert 30 <= anyio.current_time() < 31
 
 
 async def test_until_empty_waits_for_what_another_worker_holds(autojump_clock):
@@ -84,8 +85,8 @@ async def test_the_message_limit_is_exact(autojump_clock, limit):
     assert await counts(worker) == TransportStatistics(3000 - limit, 0, 0, 0)
 
 
-async def test_the_failure_limit_is_exact(autojump_clock):
-    worker, attempts = Worker("memory://"), []
+async def test_the_failure_limit_is_exact(loop, autojump_clock):
+    worker, attempts = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def ship(order: Order):
@@ -102,14 +103,14 @@ async def test_the_failure_limit_is_exact(autojump_clock):
 async def test_an_idle_hour_ends_at_its_exact_moment(autojump_clock):
     worker, _ = make()
     assert "uptime" in await worker.run(thresholds=LifecycleThresholds(time_limit=3600))
-    assert trio.current_time() == 3600
+    assert anyio.current_time() == 3600
 
 
 async def test_a_recycle_waits_for_the_running_handler(autojump_clock):
     worker, seen = make(seconds=300)
     await send(worker, Order(1), Order(2))
     await worker.run(thresholds=LifecycleThresholds(time_limit=1))
-    assert (seen, trio.current_time()) == ([1], 300)
+    assert (seen, anyio.current_time()) == ([1], 300)
 
 
 async def test_a_shutdown_waits_ten_seconds_and_hands_back(autojump_clock):
@@ -117,11 +118,11 @@ async def test_a_shutdown_waits_ten_seconds_and_hands_back(autojump_clock):
     await send(worker, Order(1))
     async with trio.open_nursery() as nursery:
         handle = await nursery.start(worker.run)
-        await trio.sleep(1)
+        await anyio.sleep(1)
         assert handle.statistics().in_flight == 1
         assert "ship" in str(handle.tree())
         handle.shutdown()
-    assert (seen, trio.current_time()) == ([], 11)
+    assert (seen, anyio.current_time()) == ([], 11)
     assert await counts(worker) == TransportStatistics(1, 0, 0, 0)
 
 
@@ -129,7 +130,7 @@ async def test_shutdown_timeout_bounds_a_recycle_too(autojump_clock):
     worker, seen = make(seconds=300)
     await send(worker, Order(1))
     await worker.run(thresholds=LifecycleThresholds(time_limit=1), shutdown_timeout=5)
-    assert (seen, trio.current_time()) == ([], 6)
+    assert (seen, anyio.current_time()) == ([], 6)
 
 
 async def test_cancelling_the_run_hands_back(autojump_clock):
@@ -140,9 +141,9 @@ async def test_cancelling_the_run_hands_back(autojump_clock):
     assert await counts(worker) == TransportStatistics(1, 0, 0, 0)
 
 
-async def test_a_handlers_error_fails_only_its_message(autojump_clock):
+async def test_a_handlers_error_fails_only_its_message(loop, autojump_clock):
     events, seen = [], []
-    worker = Worker("memory://", retry=RetryPolicy(max_retries=1), events=events.append)
+    worker = Worker("memory://", loop=loop, retry=RetryPolicy(max_retries=1), events=events.append)
 
     @worker.handler
     async def ship(order: Order):
@@ -182,7 +183,7 @@ async def test_an_actor_keeps_state_and_gets_the_lifespans_value(autojump_clock)
 async def test_the_lifespan_surrounds_handling_and_is_outside_the_time_limit(autojump_clock):
     @asynccontextmanager
     async def lifespan():
-        await trio.sleep(40)
+        await anyio.sleep(40)
         seen.append("up")
         yield
         seen.append("down")
@@ -191,7 +192,7 @@ async def test_the_lifespan_surrounds_handling_and_is_outside_the_time_limit(aut
     await send(worker, Order(1))
     assert seen == []
     await worker.run(thresholds=LifecycleThresholds(time_limit=10))
-    assert (seen, trio.current_time()) == (["up", 1, "down"], 50)
+    assert (seen, anyio.current_time()) == (["up", 1, "down"], 50)
 
 
 async def not_a_manager():

@@ -2,8 +2,8 @@
 
 import gc
 
+import anyio
 import pytest
-import trio
 from opentelemetry import trace
 
 from nexus_trio import (
@@ -23,8 +23,8 @@ ONCE = RetryPolicy(max_retries=0)
 SEND_ONLY = {"default": "memory://", "out": Endpoint("memory://", consume=False)}
 
 
-async def test_the_attempt_survives_recycles(autojump_clock):
-    worker, seen = Worker("memory://"), []
+async def test_the_attempt_survives_recycles(loop, autojump_clock):
+    worker, seen = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
@@ -39,8 +39,8 @@ async def test_the_attempt_survives_recycles(autojump_clock):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-async def test_a_forgotten_await_fails_the_message(autojump_clock):
-    worker = Worker(SEND_ONLY, retry=ONCE)
+async def test_a_forgotten_await_fails_the_message(loop, autojump_clock):
+    worker = Worker(SEND_ONLY, loop=loop, retry=ONCE)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
@@ -52,28 +52,28 @@ async def test_a_forgotten_await_fails_the_message(autojump_clock):
     assert ["await ctx.send" in each.error for each in await parked(worker)] == [True]
 
 
-async def test_the_ack_waits_until_the_broker_has_what_was_sent(autojump_clock, monkeypatch):
-    worker = Worker(SEND_ONLY)
+async def test_the_ack_waits_until_the_broker_has_what_was_sent(loop, autojump_clock, monkeypatch):
+    worker = Worker(SEND_ONLY, loop=loop)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
         await ctx.send(Refund(1), to="out")
 
     async def publish_slowly(*args, **options):
-        await trio.sleep(5)
-        await publish(*args, **options)
+        await anyio.sleep(5)
+        return await publish(*args, **options)
 
     async with started(worker) as handle:
         publish = handle.transports["out"].publish
         monkeypatch.setattr(handle.transports["out"], "publish", publish_slowly)
         await handle.send(Order(1))
-        await trio.sleep(4)
+        await anyio.sleep(4)
         assert (await left(worker), await left(worker, "out")) == ({"in_flight": 1}, {})
     assert (await left(worker), await left(worker, "out")) == ({}, {"ready": 1})
 
 
-async def test_a_send_to_an_unknown_endpoint_fails_the_message(autojump_clock):
-    worker = Worker(SEND_ONLY, retry=ONCE)
+async def test_a_send_to_an_unknown_endpoint_fails_the_message(loop, autojump_clock):
+    worker = Worker(SEND_ONLY, loop=loop, retry=ONCE)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
@@ -82,12 +82,12 @@ async def test_a_send_to_an_unknown_endpoint_fails_the_message(autojump_clock):
     await send(worker, orders(1))
     await drain(worker)
     [failed] = await parked(worker)
-    assert "no endpoint 'uot'; this worker has: default, out" in failed.error
+    assert "no endpoint 'uot'; the endpoints are: default, out" in failed.error
 
 
 @pytest.mark.parametrize("threaded", [False, True])
-async def test_the_trace_is_carried_on(autojump_clock, monkeypatch, threaded):
-    worker, recording = Worker("memory://"), Recording()
+async def test_the_trace_is_carried_on(loop, autojump_clock, monkeypatch, threaded):
+    worker, recording = Worker("memory://", loop=loop), Recording()
     monkeypatch.setattr(
         trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
     )
@@ -142,8 +142,8 @@ async def test_each_endpoint_has_its_own_default_type_or_serializer(autojump_clo
     assert ["no type header" in each.error for each in await parked(worker, "plain")] == [True]
 
 
-async def test_a_batch_may_mix_the_types_of_a_union(autojump_clock):
-    worker, seen = Worker("memory://"), []
+async def test_a_batch_may_mix_the_types_of_a_union(loop, autojump_clock):
+    worker, seen = Worker("memory://", loop=loop), []
 
     @worker.handler
     async def either(batch: list[Order | Refund]):
@@ -190,18 +190,18 @@ async def test_wrong_names_are_refused(names, complaint):
         await make_relay()[0].run(names=names)
 
 
-async def test_the_handle_tells_of_a_recycle_and_still_sends(autojump_clock):
-    worker = Worker("memory://")
+async def test_the_handle_tells_of_a_recycle_and_still_sends(loop, autojump_clock):
+    worker = Worker("memory://", loop=loop)
 
     @worker.handler
     async def ship(order: Order):
-        await trio.sleep(100)
+        await anyio.sleep(100)
 
     async with started(worker, thresholds=LifecycleThresholds(time_limit=5)) as handle:
         await handle.send(Order(1))
         assert "uptime" in await handle.wait_stopping()
-        assert trio.current_time() == 5
+        assert anyio.current_time() == 5
         await handle.send(Order(2))
         handle.shutdown(3)
-    assert (trio.current_time(), await left(worker)) == (8, {"ready": 2})
+    assert (anyio.current_time(), await left(worker)) == (8, {"ready": 2})
     assert "uptime" in await handle.wait_stopping()

@@ -1,5 +1,6 @@
 """Messages that kill the process. A death expires the leases and voids all later settlements."""
 
+import anyio
 import pytest
 import trio
 
@@ -27,12 +28,12 @@ class Mortal:
             self.running |= ids
             self.crowds.append(len(self.running))
             try:
-                await trio.sleep(seconds)
+                await anyio.sleep(seconds)
                 if ids.intersection(killers):
                     self.die()
-                    await trio.sleep_forever()
+                    await anyio.sleep_forever()
                 self.done |= ids
-                self.times.append(trio.current_time())
+                self.times.append(anyio.current_time())
             finally:
                 self.running -= ids
 
@@ -132,20 +133,20 @@ async def test_a_suspect_does_not_make_the_rest_wait_for_a_long_job(autojump_clo
 
     @worker.handler
     async def report(refund: Refund):
-        await trio.sleep(45)
+        await anyio.sleep(45)
 
     @worker.handler
     async def ship(order: Order):
-        await trio.sleep(0.1)
-        ends[order.id] = trio.current_time()
+        await anyio.sleep(0.1)
+        ends[order.id] = anyio.current_time()
 
     async with started(worker) as handle:
         await handle.send(Refund(1))
-        await trio.sleep(1)
+        await anyio.sleep(1)
         broker.add(Outgoing(b'{"id": -1}', {"type": "Order"}))
         broker.entries[2].crashes = crashes
         await send(worker, orders(1000))
-        await trio.sleep(200)
+        await anyio.sleep(200)
     assert sum(at < 45 for at in ends.values()) >= 0.8 * 440
     assert len(ends) == 1001
     assert (ends[-1] > 45) == (crashes == 4)  # only its last run waits for that job

@@ -4,6 +4,7 @@ import time
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import anyio
 import pytest
 import trio
 
@@ -14,8 +15,8 @@ from tests.support.workers import drain, left, parked, send, started
 ONCE = RetryPolicy(max_retries=0)
 
 
-async def test_def_handlers_run_side_by_side_beyond_trios_thread_limit(autojump_clock):
-    worker, everyone = Worker("memory://", retry=ONCE), threading.Barrier(50, timeout=60)
+async def test_def_handlers_run_side_by_side_beyond_trios_thread_limit(loop, autojump_clock):
+    worker, everyone = Worker("memory://", loop=loop, retry=ONCE), threading.Barrier(50, timeout=60)
 
     @worker.handler(concurrency=50)
     def ship(order: Order):
@@ -26,8 +27,8 @@ async def test_def_handlers_run_side_by_side_beyond_trios_thread_limit(autojump_
     assert await left(worker) == {}
 
 
-async def test_a_def_handler_sends_sees_contextvars_and_holds_the_clock(autojump_clock):
-    worker, tenant, seen = Worker("memory://", retry=ONCE), ContextVar("tenant"), []
+async def test_a_def_handler_sends_sees_contextvars_and_holds_the_clock(loop, autojump_clock):
+    worker, tenant, seen = Worker("memory://", loop=loop, retry=ONCE), ContextVar("tenant"), []
 
     @worker.handler(timeout=1)
     def ship(order: Order, ctx: HandlerContext):
@@ -47,8 +48,13 @@ async def test_a_def_handler_sends_sees_contextvars_and_holds_the_clock(autojump
     assert autojump_clock.autojump_threshold == 0
 
 
-async def test_an_overdue_thread_keeps_its_slot_and_recycles_the_worker(autojump_clock):
-    worker, entered, release, seen = Worker("memory://"), trio.Event(), threading.Event(), []
+async def test_an_overdue_thread_keeps_its_slot_and_recycles_the_worker(loop, autojump_clock):
+    worker, entered, release, seen = (
+        Worker("memory://", loop=loop),
+        trio.Event(),
+        threading.Event(),
+        [],
+    )
 
     @worker.handler(timeout=5)
     def ship(order: Order):
@@ -66,8 +72,10 @@ async def test_an_overdue_thread_keeps_its_slot_and_recycles_the_worker(autojump
     assert (seen, await left(worker)) == ([0], {"ready": 2})
 
 
-async def test_a_def_decorator_around_an_async_function_is_awaited_and_cancelled(autojump_clock):
-    worker, done = Worker("memory://", retry=ONCE), []
+async def test_a_def_decorator_around_an_async_function_is_awaited_and_cancelled(
+    loop, autojump_clock
+):
+    worker, done = Worker("memory://", loop=loop, retry=ONCE), []
 
     def logged(function):
         @functools.wraps(function)
@@ -79,7 +87,7 @@ async def test_a_def_decorator_around_an_async_function_is_awaited_and_cancelled
     @worker.handler(timeout=5)
     @logged
     async def ship(order: Order):
-        await trio.sleep(1 if order.id else 100)
+        await anyio.sleep(1 if order.id else 100)
         done.append(order.id)
 
     await send(worker, orders(2))
@@ -88,7 +96,7 @@ async def test_a_def_decorator_around_an_async_function_is_awaited_and_cancelled
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-async def test_a_sync_lifespan_has_one_thread_for_both_ends(autojump_clock, cancelled):
+async def test_a_sync_lifespan_has_one_thread_for_both_ends(loop, autojump_clock, cancelled):
     threads, states = [], []
 
     @contextmanager
@@ -99,7 +107,7 @@ async def test_a_sync_lifespan_has_one_thread_for_both_ends(autojump_clock, canc
         finally:
             threads.append(threading.current_thread())
 
-    worker = Worker("memory://", lifespan=lifespan)
+    worker = Worker("memory://", loop=loop, lifespan=lifespan)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
@@ -126,8 +134,8 @@ def undecorated():
 @pytest.mark.parametrize(
     ("lifespan", "error"), [(unreachable, OSError), (undecorated, ConfigurationError)]
 )
-async def test_a_lifespan_that_cannot_begin_takes_no_message(autojump_clock, lifespan, error):
-    worker = Worker("memory://", lifespan=lifespan)
+async def test_a_lifespan_that_cannot_begin_takes_no_message(loop, autojump_clock, lifespan, error):
+    worker = Worker("memory://", loop=loop, lifespan=lifespan)
 
     @worker.handler
     async def ship(order: Order): ...

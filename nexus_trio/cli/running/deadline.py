@@ -19,7 +19,7 @@ import trio
 from ..._util.logs import Logger, duration
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
-from ...worker.progress import Progress
+from ...worker.progress import BLOCKED_SECONDS, Progress
 from ...worker.stacks import busy_tasks, busy_threads, thread_stack
 from ...worker.timeouts import STUCK_SECONDS
 from ..exits import ExitCode
@@ -30,7 +30,6 @@ logger = Logger("nexus_trio.cli")
 CLEAN_UP_SECONDS = 5
 #: How often the loop says that it is running. It counts as blocked once it has missed a few.
 BEAT_SECONDS = 0.5
-_BLOCKED_SECONDS = 2
 _TICK_SECONDS = 0.25
 # The timer that needs no GIL cannot tell a held GIL from SIGSTOP, so it is never set shorter.
 _SHORTEST_GIL_SECONDS = 60
@@ -82,7 +81,7 @@ class HardDeadline:
             ends.append(now + call + STUCK_SECONDS)
             limit = self._began + (self._limits.time_limit or math.inf)
             ends.append(max(self._breach[0] if self._breach else limit, now) + self._grace)
-        return min(ends, default=math.inf) - now + _BLOCKED_SECONDS
+        return min(ends, default=math.inf) - now + BLOCKED_SECONDS
 
     @contextmanager
     def enforced(self, on_tick: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -99,7 +98,7 @@ class HardDeadline:
         while not self._ended.wait(_TICK_SECONDS):
             # If this thread stood still too, as under SIGSTOP, give the loop its turn first.
             # Never twice in a row, or a loop of calls that each keep the GIL would go on for ever.
-            excused = not excused and time.monotonic() - last > _BLOCKED_SECONDS
+            excused = not excused and time.monotonic() - last > BLOCKED_SECONDS
             last = time.monotonic()
             self._notice_calls()
             if not excused and (verdict := self._verdict()):
@@ -116,7 +115,7 @@ class HardDeadline:
 
     @property
     def _grace(self) -> float:
-        return max(self._stop_timeout, _BLOCKED_SECONDS)
+        return max(self._stop_timeout, BLOCKED_SECONDS)
 
     def _verdict(self) -> str | None:
         now, progress = time.monotonic(), self._progress
@@ -125,8 +124,8 @@ class HardDeadline:
                 return f"still running {cause}"
         if progress is None:
             return None
-        blocked = self.blocked_seconds
-        if blocked < _BLOCKED_SECONDS:
+        blocked = max(self.blocked_seconds, progress.asyncio_blocked_seconds)
+        if blocked < BLOCKED_SECONDS:
             # A second more, to store the stuck message's attempt.
             if progress.overdue_seconds() > STUCK_SECONDS + 1 and progress.only_stuck_calls_left():
                 return "a handler is past its timeout, and does not end"
@@ -145,7 +144,7 @@ class HardDeadline:
     def _evidence(self) -> str:
         main = threading.main_thread().ident
         calls = self._progress.describe_calls(main) if self._progress else ""
-        if calls and self.blocked_seconds < _BLOCKED_SECONDS:
+        if calls and self.blocked_seconds < BLOCKED_SECONDS:
             return calls
         stack = thread_stack(main)
         if stack and stack in calls:

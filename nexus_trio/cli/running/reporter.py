@@ -8,11 +8,9 @@ from typing import Protocol
 import attrs
 
 from ...worker.health import Health, HealthState
+from ...worker.progress import STALLED_SECONDS
 from ..reports import Report
 from .deadline import BEAT_SECONDS, HardDeadline
-
-#: A loop that has been blocked for this long is reported as stalled.
-STALLED_SECONDS = 10
 
 
 class Overseer(Protocol):

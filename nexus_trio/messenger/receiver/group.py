@@ -114,7 +114,7 @@ class ReceiverGroup:
 
     def may_start(self) -> bool:
         """Whether the messages in hand are still this worker's, after a wait."""
-        return all(map(self.scheduler.may_start, jobs_in_hand()))
+        return all(map(self.scheduler.may_begin, jobs_in_hand()))
 
     def report_stuck(self, task: trio.lowlevel.Task) -> None:
         """The call does not end, and the process will be ended for it. That uses an attempt."""

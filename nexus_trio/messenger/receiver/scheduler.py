@@ -451,10 +451,18 @@ class Scheduler(Source[Job]):
         self._advance()  # its share of the message limit is free again
         return False
 
-    def may_start(self, job: Job) -> bool:
-        """For a handler that has waited with the message in hand."""
-        ours = job.stage == RUNNING and not job.must_return
-        return ours and not self.intakes[job.intake_number].leases.in_doubt
+    def may_begin(self, item: Job) -> bool:
+        intake = self.intakes.get(item.intake_number)
+        if intake is None or intake.closed or item.stage != RUNNING or item.must_return:
+            return False
+        return self._now() < intake.leases.ends and time.time() < intake.leases.ends_by_wall
+
+    def put_back(self, item: Job) -> bool:
+        if item.stage == RUNNING:
+            self._move(item, OFFERED)
+            if (intake := self.intakes[item.intake_number]).closed or item.must_return:
+                self.hand_back(intake, [item])
+        return item.stage == OFFERED
 
     def companions(self, item: Job, room: int) -> list[Job]:
         """The messages right behind `item` on its keys may share its batch."""

@@ -3,12 +3,13 @@
 import heapq
 import itertools
 import math
-from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 import trio
 
+from ..._bridge.postbox import Postbox
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing, size_of
 from ...messenger.failed import FailedMessage
@@ -54,6 +55,10 @@ class MemoryBroker:
         self.deferred: list[tuple[float, int]] = []  # a heap
         self.failed: dict[str, FailedMessage] = {}
         self.news = Wakeup()
+        #: What other threads have sent, each batch with its delay, and Trio has yet to add.
+        self.posted: deque[tuple[Sequence[Outgoing], float]] = deque()
+        #: That of the run of Trio which last waited for news.
+        self.postbox: Postbox | None = None
         self._ready: dict[str | None, list[tuple[int, int]]] = {}  # by type, heaps of (place, id)
         self._by_key: dict[bytes, OrderedDict[int, Entry]] = {}
         self._next_expiry = math.inf  # or earlier
@@ -73,6 +78,12 @@ class MemoryBroker:
         if message.key is not None:
             self._by_key.setdefault(message.key, OrderedDict())[id] = entry
         self._offer(entry)
+
+    def post(self, batch: Sequence[Outgoing], delay: float) -> None:
+        """Add messages from any thread. It never waits for Trio, which may wait for the caller."""
+        self.posted.append((batch, delay))
+        if self.postbox is not None:
+            self.postbox.post(self.catch_up)
 
     def take(
         self, limit: int, max_bytes: int, expires: float, skip: Collection[str] = ()
@@ -116,8 +127,12 @@ class MemoryBroker:
                 self._offer(successor)
 
     def catch_up(self) -> float:
-        """Act on the delays and leases that have run out. Returns when the next may."""
+        """Act on posts, and on delays and leases that have run out. Returns when the next may."""
         now = trio.current_time()
+        while self.posted:
+            batch, delay = self.posted.popleft()
+            for message in batch:
+                self.add(message, delay)
         while self.delayed and self.delayed[0][0] <= now:
             self.add(heapq.heappop(self.delayed)[2])
         while self.deferred and self.deferred[0][0] <= now:

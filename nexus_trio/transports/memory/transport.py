@@ -3,10 +3,12 @@
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import Self
 
 import trio
 from trio.lowlevel import checkpoint
 
+from ..._bridge.postbox import postbox_of_trio
 from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
@@ -17,6 +19,8 @@ from ...messenger.transport import (
     Transport,
     TransportStatistics,
     id_set,
+    ids_of,
+    stamped,
 )
 from ..dsn import Dsn, parse_seconds, parse_size
 from ..page import Page
@@ -41,6 +45,21 @@ class MemoryTransport(Transport):
         self.receipt = object()
         self._closed = False
 
+    @classmethod
+    def from_dsn(cls, dsn: Dsn, serializer: Serializer) -> Self:
+        if dsn.authority or dsn.path.strip("/"):
+            raise ConfigurationError("memory:// takes no host or path: each one is its own queue")
+        options = dsn.options(
+            broker=_broker, redeliver_timeout=parse_seconds, max_message_size=parse_size
+        )
+        return cls(serializer, **options)
+
+    def post(self, batch: Sequence[Outgoing], delay: float) -> list[str]:
+        """`publish`, for any thread."""
+        with self._sending(batch):
+            self.broker.post(batch := stamped(batch), delay)
+        return ids_of(batch)
+
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._begin()
         self.broker.catch_up()
@@ -59,6 +78,7 @@ class MemoryTransport(Transport):
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         # No polling, so that an idle hour of virtual time takes no real time.
+        self.broker.postbox = postbox_of_trio()
         due = self.broker.catch_up()
         if self.broker.has_ready(skip):
             await checkpoint()
@@ -192,12 +212,7 @@ def _broker(value: object) -> MemoryBroker:
 
 @asynccontextmanager
 async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
-    if dsn.authority or dsn.path.strip("/"):
-        raise ConfigurationError("memory:// takes no host or path: each one is its own queue")
-    options = dsn.options(
-        broker=_broker, redeliver_timeout=parse_seconds, max_message_size=parse_size
-    )
-    transport = MemoryTransport(serializer, **options)
+    transport = MemoryTransport.from_dsn(dsn, serializer)
     try:
         yield transport
     finally:

@@ -1,0 +1,227 @@
+"""Sending from a program that is no worker: a web application, a script, or another loop."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
+
+import trio
+
+from .._bridge.clock import hold_the_clock
+from .._bridge.portal import Begin, wait_in_asyncio, wait_in_thread, wait_in_trio
+from .._util.checks import require_positive
+from ..messenger.delays import Delay, seconds_until
+from ..messenger.envelope import Outgoing
+from ..messenger.serializer import JsonSerializer, Serializer
+from ..messenger.transport import Key, Transport, encode_all
+from ..transports.memory import MemoryTransport
+from ..transports.opening import open_transport, parse_dsn
+from .connections import Connections
+from .endpoint import Endpoint, EndpointsGiven, endpoint_for, name_endpoints
+
+TIMEOUT_SECONDS = 10
+
+
+class Part(NamedTuple):
+    """The messages of one `send_many` that go to one endpoint."""
+
+    endpoint: str
+    messages: list[Any]
+    batch: list[Outgoing]
+    delay: float
+    #: Where each stands among all the messages.
+    places: list[int]
+
+
+class Owner(Protocol):
+    """The worker that a producer was made from."""
+
+    #: Takes the place of every broker while the test kit runs that worker. It returns the ids.
+    stand_in: Callable[[Part], list[str]] | None
+
+    def serializer_for(self, name: str) -> Serializer: ...
+
+
+class _Producer:
+    def __init__(self, dsn: EndpointsGiven, *, timeout: float = TIMEOUT_SECONDS) -> None:
+        require_positive("timeout", timeout)
+        self.endpoints = name_endpoints(dsn)
+        self._owner: Owner | None = None
+        self._serializers: dict[str, Serializer] = {}
+        self._in_memory = {
+            name: MemoryTransport.from_dsn(parsed, JsonSerializer())
+            for name, each in self.endpoints.items()
+            if (parsed := parse_dsn(each.dsn, each.options)).scheme == "memory"
+        }
+        self._connections = Connections(partial(_connect, self.endpoints), timeout)
+        weakref.finalize(self, self._connections.abandon).atexit = False
+
+    @classmethod
+    def of(cls, owner: Owner, endpoints: Mapping[str, Endpoint], timeout: float) -> Self:
+        producer = cls(endpoints, timeout=timeout)
+        producer._owner = owner
+        return producer
+
+    def _encode(
+        self,
+        messages: Iterable[Any],
+        to: str | None,
+        key: Key | Callable[[Any], Key],
+        delay: Delay,
+        at: datetime | None,
+        headers: Mapping[str, str] | None,
+    ) -> list[Part]:
+        """In the caller's thread, so that the messages may change as soon as it goes on."""
+        seconds, parts = seconds_until(delay, at), dict[str, Part]()
+        for place, message in enumerate(messages):
+            name = endpoint_for(self.endpoints, type(message), to)
+            part = parts.get(name) or parts.setdefault(name, Part(name, [], [], seconds, []))
+            part.messages.append(message)
+            part.places.append(place)
+        for name, part in parts.items():
+            part.batch.extend(encode_all(self._serializer(name), part.messages, key, headers))
+        return list(parts.values())
+
+    def _serializer(self, name: str) -> Serializer:
+        # Not before the first send, since a worker's handlers may be added after its producer.
+        if name not in self._serializers:
+            owner, endpoint = self._owner, self.endpoints[name]
+            self._serializers[name] = (
+                endpoint.serializer_of(()) if owner is None else owner.serializer_for(name)
+            )
+        return self._serializers[name]
+
+    def _post_in_memory(self, part: Part) -> list[str] | None:
+        """A queue in memory belongs to its worker's run of Trio, and needs no connection."""
+        if self._owner is not None and (stand_in := self._owner.stand_in) is not None:
+            return stand_in(part)
+        queue = self._in_memory.get(part.endpoint)
+        return None if queue is None else queue.post(part.batch, part.delay)
+
+    def _publishing(self, part: Part) -> Begin[list[str]]:
+        async def publish(transport: Transport) -> list[str]:
+            return await transport.publish(part.batch, delay=part.delay)
+
+        return partial(self._connections.begin, part.endpoint, publish)
+
+
+class Producer(_Producer):
+    """Sends from blocking code, such as a Django or Flask view. Making one does not connect.
+
+    It takes what `Worker` takes first. Any number of threads may share one, and it may be made
+    before a fork. A send raises `TransportError` if the broker has not confirmed it in `timeout`
+    seconds.
+    """
+
+    def send(
+        self,
+        message: object,
+        *,
+        to: str | None = None,
+        key: Key = None,
+        delay: Delay = 0,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Return the message's id, once the broker has it. The current trace is carried on."""
+        return self.send_many([message], to=to, key=key, delay=delay, at=at, headers=headers)[0]
+
+    def send_many(
+        self,
+        messages: Iterable[Any],
+        *,
+        to: str | None = None,
+        key: Key | Callable[[Any], Key] = None,
+        delay: Delay = 0,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """Like `send`, in few trips. If one message cannot be encoded, none is sent.
+
+        If the broker fails, some may have been sent. `key` may be a function of the message.
+        """
+        parts = self._encode(messages, to, key, delay, at, headers)
+        ids = [self._post_in_memory(p) or wait_in_thread(self._publishing(p)) for p in parts]
+        return _in_order(parts, ids)
+
+    def close(self) -> None:
+        """Wait for the sends that are under way, and disconnect. A later send connects again."""
+        wait_in_thread(self._connections.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncProducer(_Producer):
+    """`Producer` for async code, such as a FastAPI route. It works under asyncio and under Trio.
+
+    It belongs to no loop, so it may be made at import. A send that is cancelled may still arrive.
+    """
+
+    async def send(
+        self,
+        message: object,
+        *,
+        to: str | None = None,
+        key: Key = None,
+        delay: Delay = 0,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Return the message's id, once the broker has it. The current trace is carried on."""
+        [id] = await self.send_many([message], to=to, key=key, delay=delay, at=at, headers=headers)
+        return id
+
+    async def send_many(
+        self,
+        messages: Iterable[Any],
+        *,
+        to: str | None = None,
+        key: Key | Callable[[Any], Key] = None,
+        delay: Delay = 0,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """Like `send`, in few trips. If one message cannot be encoded, none is sent.
+
+        If the broker fails, some may have been sent. `key` may be a function of the message.
+        """
+        parts = self._encode(messages, to, key, delay, at, headers)
+        if trio.lowlevel.in_trio_task():
+            await trio.lowlevel.checkpoint()
+        ids = [self._post_in_memory(p) or await _wait(self._publishing(p)) for p in parts]
+        return _in_order(parts, ids)
+
+    async def aclose(self) -> None:
+        """Wait for the sends that are under way, and disconnect. A later send connects again."""
+        with trio.CancelScope(shield=True) if trio.lowlevel.in_trio_task() else nullcontext():
+            await _wait(self._connections.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+async def _wait(begin: Begin[Any]) -> Any:
+    if not trio.lowlevel.in_trio_task():
+        return await wait_in_asyncio(begin)
+    with hold_the_clock():
+        return await wait_in_trio(begin)
+
+
+def _connect(endpoints: Mapping[str, Endpoint], name: str) -> AbstractAsyncContextManager[Any]:
+    return open_transport(endpoints[name].dsn, JsonSerializer(), options=endpoints[name].options)
+
+
+def _in_order(parts: Sequence[Part], ids: Sequence[list[str]]) -> list[str]:
+    if len(ids) == 1:
+        return ids[0]
+    places = (place for part in parts for place in part.places)
+    return [id for _, id in sorted(zip(places, (id for each in ids for id in each), strict=True))]

@@ -1,0 +1,454 @@
+"""What is particular to `loop="asyncio"`. The other files run their handlers on both loops."""
+
+import asyncio
+import gc
+import logging
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+
+import anyio
+import pytest
+import sniffio
+import trio
+from opentelemetry import trace
+
+from nexus_trio import (
+    ConfigurationError,
+    HandlerContext,
+    HealthState,
+    LifecycleThresholds,
+    RetryPolicy,
+    Worker,
+)
+from nexus_trio._bridge import lockstep
+from nexus_trio._bridge.hosted import HostedLoop
+from nexus_trio.worker import progress, timeouts
+from tests.support.messages import Order, Refund, orders
+from tests.support.telemetry import Recording
+from tests.support.workers import drain, left, parked, send, started, until
+
+ONCE = RetryPolicy(max_retries=0)
+tenant = ContextVar("tenant", default=None)
+
+
+@pytest.fixture(autouse=True)
+def no_sockets_to_wait_for(monkeypatch):
+    monkeypatch.setattr(lockstep, "PATIENCE_SECONDS", 0.05)
+
+
+def on_asyncio(**options):
+    return Worker("memory://", loop="asyncio", **options)
+
+
+async def test_the_programs_async_code_shares_one_loop_and_actors_stay_on_trio():
+    seen = {}
+
+    def look(place):
+        seen[place] = (sniffio.current_async_library(), threading.current_thread())
+
+    @asynccontextmanager
+    async def around(*_):
+        look(f"around {len(_)}")
+        yield
+
+    worker = on_asyncio(lifespan=around, middleware=[around])
+
+    @worker.handler
+    async def ship(order: Order):
+        look("handler")
+
+    @worker.actor(Refund)
+    async def refund(ctx):
+        async for _ in ctx:
+            look("actor")
+
+    await send(worker, [Order(1), Refund(2)])
+    await drain(worker)
+    assert seen.pop("actor") == ("trio", threading.current_thread())
+    [(library, thread)] = {seen[place] for place in ("around 0", "around 2", "handler")}
+    assert (library, thread.is_alive()) == ("asyncio", False)
+
+
+def test_libraries_find_asyncio_even_under_anyio_run():
+    worker, seen = on_asyncio(), []
+
+    @worker.handler
+    async def ship(order: Order):
+        seen.append(sniffio.current_async_library())
+
+    anyio.run(send, worker, orders(1), backend="trio")
+    anyio.run(drain, worker, backend="trio")
+    assert seen == ["asyncio"]
+
+
+# Quick calls share a trip to the loop. That needs the real clock.
+
+
+async def test_quick_calls_share_trips_and_still_stand_alone(monkeypatch):
+    recording, trips, seen = Recording(), [], []
+    monkeypatch.setattr(
+        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
+    )
+    start = HostedLoop.start
+    monkeypatch.setattr(HostedLoop, "start", lambda *a, **k: trips.append(1) or start(*a, **k))
+    worker = on_asyncio()
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        id = trace.get_current_span().attributes["messaging.message.id"]
+        seen.append((order.id, tenant.get(), ctx.envelope.message is order, id == ctx.envelope.id))
+        tenant.set(order.id)
+
+    await send(worker, orders(2000))
+    async with started(worker, measure=True) as handle:
+        await until(lambda: handle.statistics().processed == 2000)
+    assert seen == [(id, None, True, True) for id in range(2000)]
+    assert len(trips) < 500
+    assert [sum(each.buckets) for each in handle.metrics() if each.buckets] == [2000]
+
+
+async def test_a_slow_call_holds_up_neither_what_came_along_nor_the_acks_before_it():
+    worker, done = on_asyncio(), set()
+
+    @worker.handler(concurrency=2)
+    async def ship(order: Order):
+        await (asyncio.Event().wait() if order.id == 2500 else asyncio.sleep(0))
+        done.add(order.id)
+
+    await send(worker, orders(3000))
+    async with started(worker, shutdown_timeout=0) as handle:
+        await until(lambda: handle.statistics().processed == 2999)
+    assert (len(done), await left(worker)) == (2999, {"ready": 1})
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_trips_lose_repeat_and_reorder_nothing_across_failures_and_stops(seed, caplog):
+    caplog.set_level(logging.CRITICAL, "nexus_trio")
+    dice, done, count = random.Random(seed), [], 4000
+    worker = on_asyncio(retry=RetryPolicy(delay=0))
+    mishaps = {id: dice.choice(["raise", "hang", "dawdle"]) for id in dice.sample(range(count), 30)}
+
+    @worker.handler(concurrency=dice.choice([1, 3, 20]), timeout=0.1)
+    async def ship(order: Order):
+        match mishaps.pop(order.id, None):
+            case "raise":
+                raise OSError
+            case "hang":
+                await asyncio.sleep(0.2)
+            case "dawdle":
+                await asyncio.sleep(0.03)
+        done.append(order)
+
+    messages = [Order(id, dice.choice([None, f"c{dice.randrange(200)}"])) for id in range(count)]
+    await send(worker, messages, key=lambda order: order.customer)
+    while await left(worker):
+        before, limit = len(done), dice.randint(1, 1500)
+        limits = LifecycleThresholds(message_limit=limit, time_limit=dice.uniform(0.01, 0.3))
+        await drain(worker, thresholds=limits, shutdown_timeout=dice.choice([0, 1]))
+        assert len(done) - before <= limit
+    assert Counter(done) == Counter(messages)
+    keyed = [order for order in done if order.customer]
+    assert sorted(keyed, key=lambda o: o.customer) == sorted(
+        keyed, key=lambda o: (o.customer, o.id)
+    )
+
+
+async def test_no_call_begins_on_a_lease_that_a_freeze_may_have_ended(monkeypatch):
+    worker, renewed, seen, now = on_asyncio(), [], [], time.time
+
+    @worker.handler
+    async def ship(order: Order):
+        seen.append(bool(renewed))
+        if order.id == 1500:
+            monkeypatch.setattr(time, "time", lambda: now() + 3600)
+
+    await send(worker, orders(2000))
+    async with started(worker) as handle:
+        renew = (transport := handle.transports["default"]).renew
+        monkeypatch.setattr(transport, "renew", lambda held: renewed.append(1) or renew(held))
+        await until(lambda: len(seen) == 2000)
+    assert seen == [False] * 1501 + [True] * 499
+
+
+async def test_a_finished_call_keeps_no_message_alive():
+    worker, seen = on_asyncio(), []
+
+    @worker.handler(concurrency=3)
+    async def ship(order: Order, ctx: HandlerContext):
+        seen.append(type(order))
+
+    await send(worker, [Order(id, "unlike any other") for id in range(500)])
+    async with started(worker) as handle:
+        await until(lambda: handle.statistics().processed == 500)
+        alive = [each for each in gc.get_objects() if type(each) is Order]
+        assert [each for each in alive if each.customer == "unlike any other"] == []
+
+
+# Cancellation
+
+
+async def test_a_timeout_cancels_once_and_waits_for_the_clean_up(autojump_clock):
+    worker, steps = on_asyncio(retry=ONCE), []
+
+    @worker.handler(timeout=5)
+    async def ship(order: Order, ctx: HandlerContext):
+        try:
+            await asyncio.sleep(60)
+        finally:
+            await asyncio.sleep(3)
+            await ctx.send(Refund(1))
+            steps.append(anyio.current_time())
+
+    @worker.handler
+    async def refund(refund: Refund):
+        steps.append(refund)
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert Counter(steps) == Counter([8, Refund(1)])
+    assert "took more than 5 s" in (await parked(worker))[0].error
+
+
+async def test_cancelling_the_run_cancels_calls_and_lets_the_lifespan_clean_up(autojump_clock):
+    steps = []
+
+    @asynccontextmanager
+    async def lifespan():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(1)
+            steps.append("closed")
+
+    worker = on_asyncio(lifespan=lifespan)
+
+    @worker.handler
+    async def ship(order: Order):
+        try:
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            steps.append("cancelled")
+            raise
+
+    await send(worker, orders(1))
+    with trio.move_on_after(5) as scope:
+        await worker.run()
+    assert scope.cancelled_caught
+    assert (steps, await left(worker)) == (["cancelled", "closed"], {"ready": 1})
+
+
+async def test_a_blocked_loop_shows_in_health_and_only_its_call_is_blamed(monkeypatch):
+    monkeypatch.setattr(timeouts, "STUCK_SECONDS", 0.2)
+    monkeypatch.setattr(progress, "BLOCKED_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "STALLED_SECONDS", 0.05)
+    worker, began, release = on_asyncio(), threading.Event(), threading.Event()
+    entries = worker.endpoints["default"].options["broker"].entries
+
+    @worker.handler(timeout=0.5)
+    async def refund(refund: Refund):
+        began.set()
+        await asyncio.sleep(60)
+
+    @worker.handler(timeout=0.5)
+    async def ship(order: Order):
+        release.wait(60)
+
+    async with started(worker) as handle:
+        try:
+            await handle.send(Refund(1))
+            await until(began.is_set)
+            await handle.send(Order(2))
+            await until(lambda: entries[2].attempts)
+            health = handle.health()
+            assert (health.state, entries[1].attempts) == (HealthState.STALLED, 0)
+            assert "blocked by /user/ship slot 1" in health.reason
+        finally:
+            release.set()
+
+
+async def test_an_exit_in_a_task_of_the_handler_fails_only_its_message():
+    worker, done = on_asyncio(retry=ONCE), []
+
+    async def leave():
+        sys.exit(3)
+
+    @worker.handler
+    async def ship(order: Order):
+        await asyncio.gather(asyncio.sleep(0) if order.id else leave())
+        done.append(order.id)
+
+    await send(worker, orders(2))
+    await drain(worker)
+    assert (done, [each.error for each in await parked(worker)]) == ([1], ["SystemExit: 3"])
+
+
+# The lifespan, and tasks that are left behind
+
+
+async def test_a_failing_task_of_the_lifespan_stops_the_worker(autojump_clock):
+    async def listen():
+        await asyncio.sleep(5)
+        raise OSError("the feed is gone")
+
+    @asynccontextmanager
+    async def lifespan():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(listen())
+            yield
+
+    worker = on_asyncio(lifespan=lifespan)
+
+    @worker.handler
+    async def ship(order: Order):
+        await asyncio.sleep(60)
+
+    await send(worker, orders(1))
+    with pytest.raises(OSError, match="the feed is gone"):
+        await worker.run()
+    assert (trio.current_time(), await left(worker)) == (5, {"ready": 1})
+
+
+async def test_tasks_left_behind_are_cancelled_and_logged(autojump_clock, caplog):
+    ended, kept = [], []
+
+    async def linger(name, seconds=3600):
+        try:
+            await asyncio.sleep(seconds)
+            name += " finished"
+        finally:
+            ended.append(name)
+
+    @asynccontextmanager
+    async def lifespan():
+        kept.append(asyncio.create_task(linger("the lifespan's")))
+        async with asyncio.TaskGroup() as group:
+            yield group
+        ended.append("the lifespan")
+
+    worker = on_asyncio(lifespan=lifespan)
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        kept.append(asyncio.create_task(linger("the handler's")))
+        ctx.state.create_task(linger("the group's", 2))
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert ended == ["the handler's", "the group's finished", "the lifespan", "the lifespan's"]
+    assert [("1 asyncio task" in each, "in linger" in each) for each in caplog.messages] == [
+        (True, True)
+    ] * 2
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+async def test_a_task_that_will_not_end_does_not_hold_up_the_stop(autojump_clock, caplog):
+    worker, kept = on_asyncio(), []
+
+    async def stay():
+        while True:
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(3600)
+
+    @worker.handler
+    async def ship(order: Order):
+        kept.append(asyncio.create_task(stay()))
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert trio.current_time() < 5
+    assert "did not end within 1 s" in caplog.text
+
+
+async def test_a_timeout_in_async_middleware_reaches_a_def_handlers_attempt(autojump_clock):
+    @asynccontextmanager
+    async def slow(message, ctx):
+        async with asyncio.timeout(5):
+            yield
+
+    @asynccontextmanager
+    async def waiting(message, ctx):
+        await asyncio.sleep(60)
+        yield
+
+    worker = on_asyncio(retry=ONCE, middleware=[slow, waiting])
+
+    @worker.handler
+    def ship(order: Order):
+        pytest.fail("the middleware has given up by now")
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert [each.error for each in await parked(worker)] == ["TimeoutError"]
+
+
+async def test_a_thread_of_a_handler_can_send():
+    worker, seen = on_asyncio(), []
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        seen.append(await asyncio.to_thread(ctx.send, Refund(1)))
+        seen.append(await ctx.send(Refund(2)))
+
+    @worker.handler
+    async def refund(refund: Refund, ctx: HandlerContext):
+        seen.append(ctx.envelope.message_id)
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert list(Counter(seen).values()) == [2, 2]
+
+
+# The wrong loop
+
+
+async def wrapped():
+    try:
+        await asyncio.sleep(1)
+    except RuntimeError as error:
+        raise ConnectionError("could not connect") from error
+
+
+@pytest.mark.parametrize(
+    ("loop", "code", "cure"),
+    [
+        ("trio", lambda: asyncio.sleep(1), 'use Worker(..., loop="asyncio")'),
+        ("trio", lambda: asyncio.sleep(0), 'use Worker(..., loop="asyncio")'),
+        ("trio", wrapped, 'use Worker(..., loop="asyncio")'),
+        ("asyncio", lambda: trio.sleep(1), 'leave out loop="asyncio"'),
+    ],
+)
+async def test_code_for_the_other_loop_gets_an_error_that_names_the_cure(loop, code, cure):
+    @asynccontextmanager
+    async def lifespan():
+        yield await code()
+
+    worker = Worker("memory://", loop=loop, retry=ONCE)
+
+    @worker.handler
+    async def ship(order: Order):
+        await code()
+
+    await send(worker, orders(1))
+    await drain(worker)
+    [failed] = await parked(worker)
+    assert cure in failed.error
+    assert "in ship" in failed.traceback
+    worker.lifespan = lifespan
+    with pytest.raises(ConfigurationError) as raised:
+        await drain(worker)
+    assert cure in str(raised.value)
+
+
+def test_connecting_or_running_outside_trio_names_the_cure():
+    worker = on_asyncio()
+    with pytest.raises(ConfigurationError, match=r"worker\.async_producer\(\)"):
+        asyncio.run(send(worker, orders(1)))
+    with pytest.raises(ConfigurationError, match=r"trio\.run\(worker\.run\)"):
+        asyncio.run(worker.run())
+    with pytest.raises(ConfigurationError, match='"trio" or "asyncio"'):
+        Worker("memory://", loop="uvloop")

@@ -1,0 +1,182 @@
+"""Where a producer's messages go, and how it meets a broker that is away."""
+
+import asyncio
+import gc
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import attrs
+import pytest
+import trio
+from opentelemetry import trace
+
+from nexus_trio import (
+    AsyncProducer,
+    ConfigurationError,
+    Endpoint,
+    HandlerContext,
+    MessageError,
+    Producer,
+    TransportError,
+    Worker,
+)
+from tests.support.brokers import Kafka, Note, Rabbit, Redis, Sqlite, numbers, take
+from tests.support.messages import Order, Refund
+from tests.support.processes import wait_until
+from tests.support.servers import free_port
+from tests.support.telemetry import Recording
+from tests.support.workers import drain, left
+
+
+@attrs.frozen
+class Event:
+    id: int
+
+
+@attrs.frozen
+class Webhook(Event):
+    pass
+
+
+def two_queues():
+    hooks = Endpoint("memory://", types=[Event], consume=False)
+    return Worker({"default": "memory://", "hooks": hooks})
+
+
+async def test_a_message_goes_to_the_endpoint_that_has_its_type(autojump_clock):
+    worker, seen = two_queues(), []
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        seen.append(ctx.envelope.message_id)
+        await ctx.send(Webhook(order.id))
+
+    ids = worker.producer().send_many([Order(1), Webhook(2), Order(3)])
+    await worker.async_producer().send(Order(4), to="hooks")
+    await drain(worker)
+    assert (seen, await left(worker, "hooks")) == (ids[::2], {"ready": 4})
+
+
+async def test_one_bad_message_keeps_all_from_being_sent():
+    worker = two_queues()
+    with pytest.raises(MessageError, match="Webhook"):
+        worker.producer().send_many([Order(1), Webhook(object())])
+    assert await left(worker) == {}
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: Endpoint("memory://", types=Order), "a list of classes"),
+        (lambda: Endpoint("memory://", types=["Order"]), "a list of classes"),
+        (lambda: Producer(dict.fromkeys("ab", Endpoint("memory://", types=[Order]))), "of both"),
+        (lambda: Producer(dict.fromkeys("ab", "memory://")).send(Order(1)), "name an endpoint"),
+        (lambda: Producer("memory://", timeout=0), "timeout"),
+        (lambda: Producer("redis://127.0.0.1:1/a?colour=red").send(Order(1)), "colour"),
+    ],
+)
+def test_a_wrong_setting_is_named(make, complaint):
+    with pytest.raises(ConfigurationError, match=complaint):
+        make()
+
+
+@pytest.mark.parametrize("kind", [Sqlite, Redis])
+async def test_the_trace_is_carried_on(request, kind, monkeypatch):
+    broker, recording = kind(request.getfixturevalue(kind.fixture)), Recording()
+    monkeypatch.setattr(
+        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
+    )
+    with recording.tracer.start_as_current_span("view") as view, Producer(broker.dsn) as producer:
+        producer.send(Note(0))
+        producer.send(Note(1))
+        async with AsyncProducer(broker.dsn) as async_producer:
+            await async_producer.send(Note(2))
+    sends = recording.spans("messenger.send")
+    assert [each.parent.span_id for each in sends] == [view.context.span_id] * 3
+    async with broker.open() as transport:
+        parents = [each.headers["traceparent"].split("-")[2] for each in await take(transport, 3)]
+    assert parents == [f"{each.context.span_id:016x}" for each in sends]
+
+
+def test_a_producer_that_is_dropped_or_closed_leaves_no_thread(tmp_path):
+    def threads():
+        return [each for each in threading.enumerate() if each.name == "nexus-trio producer"]
+
+    gc.collect()
+    wait_until(lambda: not threads())
+    producer = Producer(f"sqlite:///{tmp_path}/queue.db")
+    assert not threads()
+    producer.send(Refund(1))
+    producer.close()
+    wait_until(lambda: not threads())
+    producer.send(Refund(2))
+    assert threads()
+    del producer
+    wait_until(lambda: not threads())
+
+
+@pytest.mark.parametrize("dsn", ["redis://{}/a", "amqp://{}/%2f/a", "kafka://{}/a"])
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_broker_that_is_away_gives_an_error_in_time(dsn, silent):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1] if silent else free_port()}"
+        began = time.monotonic()
+        with pytest.raises(TransportError), Producer(dsn.format(address), timeout=0.3) as producer:
+            producer.send(Order(1))
+        assert time.monotonic() - began < 5
+
+
+@contextmanager
+def frozen(server):
+    server.freeze()
+    try:
+        yield
+    finally:
+        server.thaw()
+
+
+@pytest.mark.parametrize("kind", [Redis, Rabbit, Kafka])
+async def test_a_frozen_broker_fails_a_send_in_time_and_a_later_one_goes_through(request, kind):
+    broker = kind(server := request.getfixturevalue(kind.fixture))
+    with Producer(broker.dsn, timeout=1) as producer:
+
+        def sends(number):
+            with suppress(TransportError):
+                return producer.send(Note(number))
+
+        wait_until(lambda: sends(0))
+        with frozen(server):
+            began = time.monotonic()
+            with pytest.raises(TransportError):
+                producer.send(Note(1))
+            assert time.monotonic() - began < 3
+        wait_until(lambda: sends(2))
+    async with broker.open() as transport:
+        while numbers(await take(transport, 1)) != [2]:
+            pass
+
+
+def test_a_send_that_is_cancelled_in_asyncio_leaves_the_producer_usable(redis_server):
+    async def main():
+        async with AsyncProducer(Redis(redis_server).dsn) as producer:
+            await producer.send(Note(0))
+            with frozen(redis_server), pytest.raises(TimeoutError):
+                await asyncio.wait_for(producer.send(Note(1)), 0.05)
+            return await producer.send(Note(2))
+
+    assert len(asyncio.run(main())) == 32
+
+
+def test_a_trio_block_that_is_cancelled_still_closes_the_producer(tmp_path):
+    async def main():
+        with trio.CancelScope() as scope:
+            async with AsyncProducer(f"sqlite:///{tmp_path}/queue.db") as producer:
+                await producer.send(Note(0))
+                scope.cancel()
+                await producer.send(Note(1))
+        return scope.cancelled_caught
+
+    assert trio.run(main)
+    assert [each.name for each in tmp_path.iterdir() if each.name.endswith("-wal")] == []

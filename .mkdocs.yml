@@ -51,6 +51,8 @@ nav:
   - Quickstart: quickstart.md
   - How-tos:
       - Handlers: handlers.md
+      - Sending from an application: sending.md
+      - asyncio handlers: asyncio.md
       - Middleware: middleware.md
       - Messages: messages.md
       - Actors: actors.md

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from .disk import Disk
 from .flusher import Flusher
 from .lock import BUSY_SECONDS, Turn, Urgency, begin
-from .log import COOKIES
+from .log import COOKIES, STAMP_UNIT
 
 # When the log is longer than this, a commit copies it into the file.
 LONG_LOG = 16 * 2**20
@@ -103,8 +103,8 @@ class Connection(sqlite3.Connection):
         with suppress(sqlite3.OperationalError), self._second:
             begin(self._second, Urgency.HIGH)
             [(cookie,)] = self._second.execute("PRAGMA schema_version").fetchall()
-            step = 2 + secrets.randbelow(2**16)  # VACUUM INTO gives its copy the next one
-            _set(self._second, schema_version=(cookie + step) % COOKIES)
+            units = cookie // STAMP_UNIT + 2 + secrets.randbelow(2**16)
+            _set(self._second, schema_version=units * STAMP_UNIT % COOKIES)
 
     def shorten_the_log(self, to_share: float) -> None:
         """SQLite cuts the log down at the first write after it was copied."""

@@ -10,6 +10,8 @@ _FRAME_HEADER_SIZE = 24
 
 #: How many values a schema cookie can have.
 COOKIES = 2**31
+#: Those that `Connection.stamp` gives are multiples of this. SQLite itself counts up by one.
+STAMP_UNIT = 64
 
 
 def salt_of(log: int) -> bytes:

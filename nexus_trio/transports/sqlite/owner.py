@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._util.logs import Logger
-from .log import COOKIES, cookies_in, descends_from, salt_of
+from .log import COOKIES, STAMP_UNIT, cookies_in, descends_from, salt_of
 
 logger = Logger("nexus_trio.sqlite")
 
@@ -24,6 +24,8 @@ _LAYOUT = struct.Struct(">8sqQQQQ")
 _ANY_SALT = bytes(8)
 # How far stamps, and changes to the schema, may have moved the cookie on since a note was written.
 _COOKIE_REACH = 2**28
+# The cookie in a note that was written after the file had been replaced.
+_REPLACED = -1
 
 
 class _Note(NamedTuple):
@@ -68,6 +70,8 @@ class Owner:
     def write(self, log: int) -> None:
         salt = salt_of(log)  # first, or the cookie might be older than the log
         if salt and (cookie := _cookie_in(self._path)) is not None:
+            if inode_of(self._path) != self.file_inode:
+                cookie = _REPLACED
             self._write(salt, cookie, *self._inodes_of_log(log))
 
     def disowns(self, log: int) -> bool:
@@ -76,7 +80,7 @@ class Owner:
         if note is None or not note.covers(salt):
             return False
         if note.file_inode != self.file_inode and self._has_stayed(note, log):
-            return True
+            return not self._is_copy_of_its_file(note, log)
         if note.salt == _ANY_SALT:
             return False
         cookie = _cookie_in(self._path)
@@ -131,6 +135,14 @@ class Owner:
 
     def _is_in_place(self) -> bool:
         return inode_of(f"{self._path}-owner") == self._inode
+
+    def _is_copy_of_its_file(self, note: _Note, log: int) -> bool:
+        """Only a copy byte for byte keeps a stamp. SQLite's backups count on from it, or from 0."""
+        if note.cookie == _REPLACED or note.salt != salt_of(log):
+            return False
+        if not (cookie := _cookie_in(self._path)) or cookie % STAMP_UNIT:
+            return False
+        return cookie == note.cookie or cookie in cookies_in(log)
 
     def _has_stayed(self, note: _Note, log: int) -> bool:
         """False for a copy of the whole folder, though some of its inodes may be the old ones."""

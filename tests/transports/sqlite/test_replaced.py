@@ -257,6 +257,32 @@ async def test_a_killed_workers_file_keeps_its_log_when_they_travel_together(
     assert await contents(backup) == [*ALL[1000:], -1]
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("replace", RESTORES)
+async def test_a_killed_workers_file_keeps_its_log_when_a_copy_of_itself_replaces_it(
+    broker, backup, replace, checkpointed, caplog
+):
+    await fill(broker)
+    with worker_process(broker, 1000):
+        if checkpointed:
+            broker.sql("PRAGMA wal_checkpoint")
+    shutil.copy(broker.path, backup.path)
+    replace(backup, broker)
+    assert await contents(broker) == [*ALL[1000:], -1]
+    assert not caplog.text
+
+
+async def test_a_backup_from_before_a_change_of_the_schema_is_no_such_copy(broker, backup):
+    """VACUUM INTO gave it the cookie that the change then gave the file."""
+    await fill(broker)
+    with worker_process(broker, 1000):
+        await vacuum_into(broker, backup)
+        broker.sql("CREATE TABLE mine (a)")
+        broker.sql("DELETE FROM nexus_messages")
+    os.replace(backup.path, broker.path)
+    assert await contents(broker) == [*ALL[1000:], -1]
+
+
 @pytest.mark.parametrize("other", ["-wal", "-shm", "-owner"])
 async def test_a_folder_that_is_unpacked_onto_its_old_inodes_keeps_its_log(broker, other):
     """A file system gives out the numbers that were just freed, in whatever order files come."""

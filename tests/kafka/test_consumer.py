@@ -8,17 +8,12 @@ from aiokafka.consumer.fetcher import PartitionRecords
 
 from nexus_trio.kafka import ConsumerRebalanceListener, ConsumerStoppedError, IllegalOperation
 from nexus_trio.kafka.errors import CorruptRecordException
+from tests.support.workers import until
 
 
 async def take(consumer, count, *partitions):
     with trio.fail_after(30):
         return [(await consumer.getone(*partitions)).offset for _ in range(count)]
-
-
-async def until(condition):
-    with trio.fail_after(30):
-        while not condition():
-            await trio.sleep(0.01)
 
 
 class Listener(ConsumerRebalanceListener):

@@ -83,12 +83,6 @@ class Topic(Kafka):
         async with self.open() as transport:
             await transport.send_many(messages, **options)
 
-    @staticmethod
-    async def until(condition):
-        with trio.fail_after(PATIENCE):
-            while not condition():
-                await trio.sleep(0.01)
-
 
 @pytest.fixture
 def topic(kafka):

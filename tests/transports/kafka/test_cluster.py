@@ -16,6 +16,7 @@ from tests.support.brokers import PATIENCE, Note, assert_counts, notes, numbers,
 from tests.support.kafka_server import KafkaNodes
 from tests.support.kafka_wire import FETCH, METADATA
 from tests.support.processes import wait_until
+from tests.support.workers import until
 from tests.transports.kafka.conftest import Topic
 
 OUT_OF_RANGE = 1
@@ -86,7 +87,7 @@ async def test_work_goes_on_and_workers_start_while_a_broker_is_frozen(topic, no
             async with topic.open() as newcomer:
                 await newcomer.prepare()
             await sender.send(Note(1))
-            await topic.until(lambda: 1 in seen)
+            await until(lambda: 1 in seen)
             await assert_counts(sender)
     assert seen == [0, 1]
 
@@ -97,12 +98,12 @@ async def test_a_partition_without_a_leader_is_reported_and_holds_up_no_other(to
     produce(topic, 0, partition=0)
     produce(topic, 1, partition=1)
     nodes[1].freeze()
-    await topic.until(lambda: len(metadata(topic).brokers) == 1)
+    await until(lambda: len(metadata(topic).brokers) == 1)
     seen, reason = [], f"partition 1 of {topic.topic} has no leader"
     async with topic.working(seen.append) as running, topic.open() as operator:
         with trio.fail_after(30):
-            await topic.until(lambda: seen == [0])
-        await topic.until(lambda: running.health().state is HealthState.BLOCKED)
+            await until(lambda: seen == [0])
+        await until(lambda: running.health().state is HealthState.BLOCKED)
         assert reason in running.health().reason
 
         began, before = trio.current_time(), wire.count(METADATA)
@@ -112,8 +113,8 @@ async def test_a_partition_without_a_leader_is_reported_and_holds_up_no_other(to
         assert (wire.count(METADATA) - before) / (trio.current_time() - began) < 70
 
         nodes[1].thaw()
-        await topic.until(lambda: seen == [0, 1])
-        await topic.until(lambda: running.health().state is not HealthState.BLOCKED)
+        await until(lambda: seen == [0, 1])
+        await until(lambda: running.health().state is not HealthState.BLOCKED)
 
 
 async def test_a_broker_that_only_we_cannot_reach_is_reported_and_holds_up_no_other(
@@ -132,10 +133,10 @@ async def test_a_broker_that_only_we_cannot_reach_is_reported_and_holds_up_no_ot
 
     monkeypatch.setattr(AIOKafkaConnection, "connect", through_a_firewall)
     async with topic.working(seen.append) as running:
-        await topic.until(lambda: seen == [0] and running.health().state is HealthState.BLOCKED)
+        await until(lambda: seen == [0] and running.health().state is HealthState.BLOCKED)
         assert f"partition 1 of {topic.topic} has no leader that answers" in running.health().reason
         monkeypatch.undo()
-        await topic.until(lambda: seen == [0, 1])
+        await until(lambda: seen == [0, 1])
 
 
 class LaggingFollower:
@@ -165,7 +166,7 @@ async def test_a_follower_that_lags_causes_no_rewind(topic, nodes, wire):
     await topic.send(notes(3))
     async with topic.open(client_rack="near") as transport:
         await transport.ack(await take(transport, 3))
-        await topic.until(lambda: follower.has_refused)
+        await until(lambda: follower.has_refused)
         await transport.send(Note(3))
         assert numbers(await take(transport, 1)) == [3]
 

@@ -14,6 +14,7 @@ from tests.support.brokers import SERIALIZER, Note
 from tests.support.kafka_server import PASSWORD, SESSION_SECONDS, USER
 from tests.support.kafka_wire import unsigned_token
 from tests.support.servers import free_port
+from tests.support.workers import until
 
 
 def secure_dsn(topic, password=PASSWORD):
@@ -67,11 +68,11 @@ async def test_a_worker_logs_in_again_before_the_broker_hangs_up(topic, caplog):
     options, seen = login(topic, sasl_plain_username=USER, sasl_plain_password=PASSWORD), []
     async with topic.working(seen.append, **options), topic.open(**options) as sender:
         await sender.send(Note(1))
-        await topic.until(lambda: len(seen) == 2)
+        await until(lambda: len(seen) == 2)
         caplog.clear()
         await trio.sleep(SESSION_SECONDS + 0.5)
         await sender.send(Note(2))
-        await topic.until(lambda: len(seen) == 3)
+        await until(lambda: len(seen) == 3)
         complaints = [line for line in caplog.messages if "in the clear" not in line]
     assert complaints == []
 
@@ -87,7 +88,7 @@ async def test_a_token_provider_may_be_written_for_either_loop(topic, loop):
     seen = []
     async with topic.working(seen.append, **options), topic.open(**options) as sender:
         await sender.send(Note(1))
-        await topic.until(lambda: seen == [1])
+        await until(lambda: seen == [1])
 
 
 async def test_a_token_providers_error_is_named(topic):

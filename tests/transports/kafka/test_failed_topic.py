@@ -12,6 +12,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from nexus_trio import ConfigurationError, Failure, MessageError, Outgoing
 from tests.support.brokers import Kafka, Note, assert_counts, notes, numbers, take
 from tests.support.processes import Project
+from tests.support.workers import until
 
 NOISE = random.Random(0).randbytes(10_000).hex()  # does not compress
 
@@ -95,7 +96,7 @@ async def test_a_failed_topic_that_is_deleted_comes_back_without_a_retention_lim
     async with topic.open() as transport:
         [delivery] = await take(transport, 1)
         topic.admin("delete_topics", [topic.failed_topic])
-        await topic.until(lambda: topic._is_served(topic.failed_topic))
+        await until(lambda: topic._is_served(topic.failed_topic))
         await transport.release([delivery])
         await park(transport, 1)
         await assert_counts(transport, failed=1)
@@ -124,7 +125,7 @@ async def test_a_message_stays_uncommitted_until_it_can_be_parked(topic, caplog)
         topic.working(lambda n: seen.append(n) if n else refuse(n)),
         topic.open() as operator,
     ):
-        await topic.until(lambda: "Could not park" in caplog.text)
+        await until(lambda: "Could not park" in caplog.text)
         await assert_counts(operator, ready=1)
         assert (seen, topic.committed()) == ([1], 0)
         entry = ConfigEntry(

@@ -5,6 +5,7 @@ import signal
 import trio
 
 from tests.support.brokers import Note, assert_counts, notes, take
+from tests.support.workers import until
 
 
 async def fill_for_a_known_group(topic, count):
@@ -24,7 +25,7 @@ async def test_a_handler_that_outlasts_session_and_poll_interval_is_not_evicted(
             await trio.sleep(3.5)
 
     async with topic.working(handle, session_timeout_ms=3000, max_poll_interval_ms=2500):
-        await topic.until(lambda: len(seen) >= 7000)
+        await until(lambda: len(seen) >= 7000)
     assert seen == list(range(7000))
     assert "no longer ours" not in caplog.text
 
@@ -39,7 +40,7 @@ async def test_steady_slow_work_on_a_full_buffer_keeps_polling(topic, caplog):
         await trio.sleep(0.02)
 
     async with topic.working(handle, max_poll_interval_ms=2500):
-        await topic.until(lambda: len(seen) >= 175)
+        await until(lambda: len(seen) >= 175)
         assert "LeaveGroup" not in caplog.text
     assert seen == list(range(len(seen)))
 
@@ -53,16 +54,16 @@ async def test_an_ack_after_the_drain_is_dropped_and_the_worker_goes_on(topic, c
         await finish.wait()
 
     async with topic.working(handle, drain_timeout=0.2):
-        await topic.until(lambda: seen)
+        await until(lambda: seen)
         async with topic.open() as other:
             await other.get(0, 0)  # joins, and takes nothing
-            await topic.until(lambda: "outlasted the drain_timeout" in caplog.text)
+            await until(lambda: "outlasted the drain_timeout" in caplog.text)
             caplog.set_level("INFO")
-            await topic.until(lambda: "Assigned partitions" in caplog.text)
+            await until(lambda: "Assigned partitions" in caplog.text)
             finish.set()
-            await topic.until(lambda: "no longer ours to settle" in caplog.text)
+            await until(lambda: "no longer ours to settle" in caplog.text)
         await topic.send([Note(1)])
-        await topic.until(lambda: 1 in seen)
+        await until(lambda: 1 in seen)
     assert seen == [0, 0, 1]
 
 
@@ -80,12 +81,12 @@ async def test_members_join_and_leave_under_load_with_no_repeat_or_reordering(to
         return handle
 
     async with topic.working(handler([])):
-        await topic.until(lambda: len(seen) > 50)
+        await until(lambda: len(seen) > 50)
         for _ in range(3):
             async with topic.working(handler(own := [])):
-                await topic.until(lambda own=own: len(own) > 50)
+                await until(lambda own=own: len(own) > 50)
         pause = 0
-        await topic.until(lambda: len(seen) >= 12_000)
+        await until(lambda: len(seen) >= 12_000)
     for key in range(20):
         assert [n for n in seen if n % 20 == key] == list(range(key, 12_000, 20))
 
@@ -102,13 +103,13 @@ async def test_a_member_that_stops_during_a_rebalance_leaves_the_group(topic):
         return len(topic.admin("describe_consumer_groups", [topic.group])[0].members)
 
     async with topic.working(handle):
-        await topic.until(lambda: seen)
+        await until(lambda: seen)
         async with topic.open(**patient) as brief:
             await brief.get(0, 0)
-            await topic.until(lambda: members() == 2)
+            await until(lambda: members() == 2)
         finish.set()
         with trio.move_on_after(10):
-            await topic.until(lambda: members() == 1)
+            await until(lambda: members() == 1)
         assert members() == 1
 
 
@@ -138,18 +139,18 @@ async def test_a_dead_broker_is_reported_holds_up_no_stop_and_is_waited_for(topi
         await assert_counts(observer)
         try:
             async with topic.working(seen.append, group=f"{topic.group}-2"):
-                await topic.until(lambda: len(seen) == 2)
+                await until(lambda: len(seen) == 2)
                 kafka.kill()
-                await topic.until(lambda: "Failed fetch" in caplog.text)
+                await until(lambda: "Failed fetch" in caplog.text)
                 began = trio.current_time()
             assert trio.current_time() - began < 10  # the shutdown's own timeout
             ours = f"Kafka at {kafka.address}"
-            await topic.until(lambda: ours in caplog.text and "default-receiver" in caplog.text)
+            await until(lambda: ours in caplog.text and "default-receiver" in caplog.text)
         finally:
             kafka.kill()
             await trio.to_thread.run_sync(kafka.start)
         await observer.send(Note(1))
-        await topic.until(lambda: 1 in seen)
+        await until(lambda: 1 in seen)
     assert seen == [0, 0, 1]
 
 
@@ -157,8 +158,8 @@ async def test_consuming_resumes_when_the_topic_is_deleted_and_made_anew(topic):
     await topic.send(notes(5))
     seen = []
     async with topic.working(seen.append):
-        await topic.until(lambda: topic.committed() == 5)
+        await until(lambda: topic.committed() == 5)
         topic.admin("delete_topics", [topic.topic])
         await topic.send([Note(5)])
-        await topic.until(lambda: 5 in seen)
+        await until(lambda: 5 in seen)
     assert seen == list(range(6))

@@ -9,6 +9,7 @@ from nexus_trio import HealthState, RetryAfter
 from tests.support.brokers import PATIENCE, PLENTY, assert_counts, notes, numbers, take
 from tests.support.fleet import Fleet
 from tests.support.processes import Project, peak_mib
+from tests.support.workers import until
 
 
 def produce(topic, bodies, partition=0, padding=0, **config):
@@ -37,11 +38,11 @@ async def test_a_full_commit_is_reported_and_stops_no_other_partition(topic, cap
         handled.add(number)
 
     async with topic.working(handle) as running:
-        await topic.until(lambda: running.health().state is HealthState.BLOCKED)
+        await until(lambda: running.health().state is HealthState.BLOCKED)
         produce(topic, numbered(range(-5000, 0)), partition=1)
-        await topic.until(lambda: handled.issuperset(range(-5000, 0)))
-        await topic.until(lambda: f"{len(waiting):,} of them" in str(running.health().reason))
-        await topic.until(lambda: "is blocked" in caplog.text)
+        await until(lambda: handled.issuperset(range(-5000, 0)))
+        await until(lambda: f"{len(waiting):,} of them" in str(running.health().reason))
+        await until(lambda: "is blocked" in caplog.text)
         health = running.health()
     assert (health.live, health.ready) == (True, True)
     assert f"partition 0 of {topic.topic} has filled the 4,096 bytes" in health.reason

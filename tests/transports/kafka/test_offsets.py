@@ -8,6 +8,7 @@ from confluent_kafka.admin import NewPartitions
 from nexus_trio import Failure, RetryAfter
 from tests.support import kafka_wire
 from tests.support.brokers import PATIENCE, Note, assert_counts, notes, numbers, take
+from tests.support.workers import until
 
 
 def write_transactions(topic, *transactions):
@@ -36,7 +37,7 @@ async def test_a_stuck_first_message_is_not_skipped_and_the_rest_are_not_repeate
         first.append(number)
 
     async with topic.working(stuck_on_zero):
-        await topic.until(lambda: len(first) == 4)
+        await until(lambda: len(first) == 4)
     assert (first, topic.committed()) == ([1, 2, 3, 4], 0)
 
     async with topic.working(second.append), topic.open() as observer:
@@ -52,7 +53,7 @@ async def test_deleted_offsets_are_counted_and_the_rest_is_handled(topic, caplog
     topic.admin("delete_records", [TopicPartition(topic.topic, 0, 7)])
     seen = []
     async with topic.working(seen.append):
-        await topic.until(lambda: len(seen) == 3)
+        await until(lambda: len(seen) == 3)
     assert seen == [7, 8, 9]
     assert "deleted up to 5 message(s)" in caplog.text
 
@@ -62,7 +63,7 @@ async def test_an_offset_past_the_end_resumes_at_the_earliest(topic, caplog):
     topic.ask(lambda c: c.commit(offsets=[TopicPartition(topic.topic, 0, 99)], asynchronous=False))
     seen = []
     async with topic.working(seen.append):
-        await topic.until(lambda: len(seen) == 3)
+        await until(lambda: len(seen) == 3)
     assert (seen, topic.committed()) == ([0, 1, 2], 3)
     assert "Offset 99 is past the end" in caplog.text
 
@@ -125,7 +126,7 @@ async def test_a_compacted_topic_with_an_emptied_abort_marker_is_handled(topic, 
     kafka_wire.write_an_empty_abort_marker(kafka, topic.topic)
     seen = []
     async with topic.working(seen.append):
-        await topic.until(lambda: 1 in seen)
+        await until(lambda: 1 in seen)
     assert set(seen) == {0, 1}
 
 
@@ -189,11 +190,11 @@ async def test_a_new_partition_is_read_without_a_wait_of_minutes(topic):
     await topic.send(notes(1))
     seen = []
     async with topic.working(seen.append):
-        await topic.until(lambda: seen)
+        await until(lambda: seen)
         topic.admin("create_partitions", [NewPartitions(topic.topic, 2)])
-        await topic.until(lambda: topic.partition_count() == 2)
+        await until(lambda: topic.partition_count() == 2)
         producer = topic.producer()
         producer.produce(topic.topic, b'{"number": 1}', partition=1)
         producer.flush(PATIENCE)
-        await topic.until(lambda: len(seen) == 2)
+        await until(lambda: len(seen) == 2)
     assert seen == [0, 1]

@@ -8,6 +8,7 @@ import trio
 from nexus_trio import Failure, MessageError, TransportError
 from tests.support.brokers import Note, notes, take
 from tests.support.kafka_wire import PRODUCE
+from tests.support.workers import until
 
 
 def stored(topic):
@@ -95,7 +96,7 @@ async def test_a_send_that_times_out_names_the_cause_and_harms_no_later_one(
         await transport.send(Note(0))
         wire.edits[PRODUCE] = too_few_replicas(topic)
         nursery.start_soon(send_and_time_out)
-        await topic.until(lambda: wire.count(PRODUCE) > 1)
+        await until(lambda: wire.count(PRODUCE) > 1)
         monkeypatch.setattr("nexus_trio.transports.kafka.writer.SEND_SECONDS", 30)
         await transport.send(Note(2))
     assert stored(topic) == [0, 1, 2]
@@ -107,7 +108,7 @@ async def test_a_send_that_waits_delays_no_renewal_ack_or_parking(topic, wire):
         first, second = await take(transport, 2)
         wire.edits[PRODUCE], before = too_few_replicas(topic), wire.count(PRODUCE)
         nursery.start_soon(transport.send, Note(2))
-        await topic.until(lambda: wire.count(PRODUCE) > before + 1)
+        await until(lambda: wire.count(PRODUCE) > before + 1)
         assert not await transport.renew([first, second])
         assert not await transport.ack([first])
         assert not await transport.reject([Failure(second, "no")])

@@ -82,9 +82,9 @@ class Consumer:
     async def release(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return await self._settle("hand_back", deliveries, lambda d: _row(d, d.attempts))
 
-    async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+    async def defer(self, deliveries: Sequence[Delivery], waited: float = 0) -> list[Delivery]:
         return await self._settle(
-            "hand_back", deliveries, lambda d: _row(d, d.attempts, defer=True)
+            "hand_back", deliveries, lambda d: _row(d, d.attempts, defer=True, waited=waited)
         )
 
     async def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
@@ -284,9 +284,12 @@ def _warn_of_eviction(server: Mapping[str, str]) -> None:
         )  # fmt: skip
 
 
-def _row(delivery: Delivery, attempts: int, *, defer: bool = False) -> Sequence[Any]:
+def _row(
+    delivery: Delivery, attempts: int, *, defer: bool = False, waited: float = 0
+) -> Sequence[Any]:
     count = wire.delivery_count(attempts, delivery.suspect)
-    return count, delivery.crashes, milliseconds(delivery.delay), delivery.type_name or "", defer
+    delay = milliseconds(max(0, delivery.delay - waited))
+    return count, delivery.crashes, delay, delivery.type_name or "", defer
 
 
 def _failure_row(error: str, traceback: str, attempts: int) -> tuple[str, str, int]:

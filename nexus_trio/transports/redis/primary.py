@@ -46,8 +46,22 @@ class Primary:
         """Raise if a new connection leads to another server."""
         fresh = await self.dial()
         await fresh.disconnect()
-        if not _is_same(fresh, connection):
+        self.require_same(fresh, connection)
+
+    def require_same(self, one: Connection, other: Connection) -> None:
+        if not _is_same(one, other):
             raise self.error("another server has become the primary")
+
+    @property
+    def watched_replicas(self) -> int:
+        """How many the sentinels know of, if there are sentinels."""
+        return self._sentinels.replica_count if self._sentinels else 0
+
+    async def successors(self, connection: Connection) -> set[Address]:
+        """The replicas that the sentinels would choose from, if that server failed now."""
+        with self._explaining():
+            sentinels = self._sentinels
+            return await sentinels.successors(connection.address) if sentinels else set()
 
     async def exchange(
         self, connection: Connection, commands: Sequence[Command], blocks: float

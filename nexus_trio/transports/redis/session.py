@@ -4,12 +4,14 @@ import asyncio
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
 
 from ..._util.logs import Logger
+from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from ...messenger.transport import TransportStatistics
 from ..sends import Run
@@ -41,8 +43,10 @@ class Session:
         self.link = self.new_link()
         #: Apart from `link`, so that no ack or renewal waits for a send.
         self.sending_links = [self.new_link() for _ in range(_SENDING_LINKS)]
+        self._deferring_link = self.new_link()
+        self._deferring = asyncio.Lock()
         self.permissions = Permissions(settings)
-        self.replication = Replication(settings, self.permissions)
+        self.replication = Replication(settings, self._primary, self.permissions)
         self.recovery = Recovery(self.link, settings.lease)
         self.consumer = Consumer(
             self.link, self.recovery, self.permissions, settings.lease, on_recall
@@ -64,7 +68,7 @@ class Session:
         finally:
             self.replication.stop()
             await self.waiter.close()
-            for link in (self.link, *self.sending_links):
+            for link in (self.link, self._deferring_link, *self.sending_links):
                 await link.close()
             await self._primary.close()
 
@@ -74,6 +78,20 @@ class Session:
         messages = [message for _, messages in runs for message in messages]
         while not await self.replication.run(link, "send", shape, *messages):
             pass  # delayed messages that are due go first
+
+    async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """They stay ours until the replicas have their waits, so a failover cannot undo those.
+
+        If one comes sooner, this raises, and the next call stores the waits on the new primary.
+        """
+        waiting = {d: d.attempts for d in deliveries if d.delay}
+        if not (waiting and self.replication.is_needed):
+            return await self.consumer.defer(deliveries)
+        async with self._deferring:
+            await self.consumer.record_attempts(waiting)
+            began = time.monotonic()
+            await self.replication.wait_for(self.link, self._deferring_link)
+        return await self.consumer.defer(deliveries, waited=time.monotonic() - began)
 
     async def statistics(self) -> TransportStatistics:
         await self.permissions.require(STATS, self.link)

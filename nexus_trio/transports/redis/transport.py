@@ -61,7 +61,7 @@ class RedisTransport(BridgedTransport):
         await self._call(self.session.waiter.wait, timeout, list(skip))
 
     async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        return await self._call(self.session.consumer.defer, deliveries)
+        return await self._call(self.session.defer, deliveries)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

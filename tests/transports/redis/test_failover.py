@@ -20,6 +20,7 @@ from tests.support.redis_server import (
     SentinelServer,
     new_folder,
 )
+from tests.support.workers import until
 
 
 @pytest.fixture
@@ -270,6 +271,40 @@ async def test_an_idle_worker_finds_an_ack_that_was_undone(pair):
         with trio.fail_after(30):
             await transport.wait(0.01)
         assert numbers(await transport.get(1, PLENTY)) == [1]
+
+
+async def test_a_wait_outlives_a_failover_just_after_it_was_stored(pair):
+    async with connect(pair.dsn) as transport:
+        await transport.send(Note(1))
+        [failed] = await take(transport, 1)
+        wait_replicated(pair)
+        pair.between.delay = 0.2
+        failed.attempts, failed.delay = 1, 60
+        assert not await transport.defer([failed])
+        lose_primary(pair)
+        again = await transport.get(1, PLENTY)  # it may come early, with the rest of its wait
+        assert all(d.delay > 50 and d.attempts == 1 for d in again)
+        await assert_counts(transport, delayed=1 - len(again), in_flight=len(again))
+
+
+async def test_a_wait_that_no_replica_got_is_stored_again_and_holds_up_no_ack(pair):
+    async def defer_in_vain():
+        with pytest.raises(TransportError):
+            await transport.defer([failed])
+
+    async with connect(pair.dsn, read_timeout=2) as transport:
+        await transport.send_many(notes(2))
+        failed, handled = await take(transport, 2)
+        stop_replicating(pair)
+        failed.delay = 60
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(defer_in_vain)
+            await until(lambda: pair.primary.info()["blocked_clients"] == "1", 5)
+            assert not await transport.ack([handled])
+            lose_primary(pair)
+        assert not await transport.defer([failed])
+        assert numbers(await transport.get(2, PLENTY)) == [1]
+        await assert_counts(transport, delayed=1, in_flight=1)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,15 @@ from functools import partial
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_server import RabbitServer
 
-from .trial import Cluster, Fault
+from .trial import GOAL_SECONDS, Cluster, Fault
 
 #: How long the balancer's health check takes to notice that a node is gone.
 CHECK_SECONDS = 2
-#: The nodes keep a frozen one's messages until they give it up, by default after about a minute.
-#: No client can shorten that. Set NET_TICKTIME=60 to measure it.
-CONFIG = f"net_ticktime = {os.environ.get('NET_TICKTIME', 10)}"
+#: RabbitMQ's default, unless NET_TICKTIME says otherwise.
+TICK_SECONDS = int(os.environ.get("NET_TICKTIME", 60))
+CONFIG = f"net_ticktime = {TICK_SECONDS}"
+#: The nodes keep a frozen one's messages until they give it up, after 1.25 times that at most.
+BACKLOG_SECONDS = 1.25 * TICK_SECONDS + GOAL_SECONDS
 
 
 class Balancer(Proxy):
@@ -67,4 +69,4 @@ def open_cluster(folder):
         ]
         url = f"amqp://guest:guest@{balancer.address}/%2f/jobs"
         dsn = f"{url}?queues[jobs][arguments][x-queue-type]=quorum"
-        yield Cluster(dsn, faults, keeps_order=False)
+        yield Cluster(dsn, faults, keeps_order=False, backlog_seconds=BACKLOG_SECONDS)

@@ -1,5 +1,6 @@
 """A Redis primary and its replica, which three sentinels watch and fail over."""
 
+import time
 from contextlib import ExitStack, contextmanager
 
 from tests.support.processes import wait_until
@@ -53,6 +54,9 @@ class Watched:
         for number, sentinel in enumerate(self.sentinels, 1):
             yield from self._faults_of(f"sentinel {number}", lambda sentinel=sentinel: sentinel)
 
+    def _has_failed_over(self):
+        return all(each.primary_port() == self.replica.port for each in self.sentinels)
+
     def _fail_over(self):
         self.sentinels[0].call("SENTINEL", "FAILOVER", SERVICE)
         wait_until(lambda: self.sentinels[0].primary_port() == self.replica.port, "the failover")
@@ -62,10 +66,17 @@ class Watched:
             how()
             self.wait_whole()
 
+        def lose(how):
+            began = time.monotonic()
+            how()
+            if find() is self.primary:
+                wait_until(self._has_failed_over, "the failover")
+                print(f"  (the sentinels failed over in {time.monotonic() - began:.1f} s)")
+
         def restart():
             find().stop()
             find().start()
 
-        yield Fault(f"{name} is killed", lambda: find().kill(), lambda: heal(find().start))
+        yield Fault(f"{name} is killed", lambda: lose(find().kill), lambda: heal(find().start))
         yield Fault(f"{name} is restarted", restart, self.wait_whole)
-        yield Fault(f"{name} is frozen", lambda: find().freeze(), lambda: heal(find().thaw))
+        yield Fault(f"{name} is frozen", lambda: lose(find().freeze), lambda: heal(find().thaw))

@@ -13,7 +13,8 @@ from tests.support.fleet import Fleet, Job
 KEYS = 500
 WORKERS = 3
 GOAL_SECONDS = 30
-PATIENCE = 120
+WAVE_SECONDS = 2
+PATIENCE = 180
 
 
 @attrs.frozen
@@ -30,6 +31,16 @@ class Cluster:
     faults: Sequence[Fault] = attrs.field(converter=list)
     #: Order across workers is promised.
     keeps_order: bool = True
+    #: How long the servers may keep the messages that a failed node had. New ones must flow sooner.
+    backlog_seconds: float = GOAL_SECONDS
+
+
+@attrs.frozen
+class Pause:
+    """Seconds from a fault until new messages are handled, and until all older ones are too."""
+
+    new: float
+    backlog: float
 
 
 class Trial:
@@ -49,19 +60,34 @@ class Trial:
                 fleet.sent += KEYS
                 return
 
+    def progress(self):
+        for process in self.fleet.workers:
+            assert process.poll() is None, f"a worker ended:\n{self.fleet.log[-3000:]}"
+        return self.fleet.progress()
+
     async def wait_handled(self, count):
-        while self.fleet.progress() < count:
-            for process in self.fleet.workers:
-                assert process.poll() is None, f"a worker ended:\n{self.fleet.log[-3000:]}"
+        while self.progress() < count:
             await trio.sleep(0.02)
 
-    async def recovery(self, began):
-        """Seconds until a new message of every key, and all before it, has been handled."""
-        with trio.move_on_after(PATIENCE):
+    async def wait_flowing(self):
+        """Until a whole new wave is handled. A failed node may yet be given a part of the first."""
+        fleet, waves = self.fleet, []
+        while True:
             await self.send_wave()
+            waves.append(range(fleet.sent - KEYS, fleet.sent))
+            with trio.move_on_after(WAVE_SECONDS):
+                while not (self.progress() and any(map(fleet.has_handled, waves))):
+                    await trio.sleep(0.02)
+                return
+
+    async def recovery(self, began):
+        new = backlog = math.inf
+        with trio.move_on_after(PATIENCE):
+            await self.wait_flowing()
+            new = time.monotonic() - began
             await self.wait_handled(self.fleet.sent)
-            return time.monotonic() - began
-        return math.inf
+            backlog = time.monotonic() - began
+        return Pause(new, backlog)
 
     async def suffer(self, fault, waves):
         """Strike while messages are sent, queued and handled. Gives the longer of two pauses."""
@@ -77,7 +103,11 @@ class Trial:
             await trio.to_thread.run_sync(fault.strike)
         pause = await self.recovery(began)
         await trio.to_thread.run_sync(fault.heal)
-        return max(pause, await self.recovery(time.monotonic()))
+        return _longest([pause, await self.recovery(time.monotonic())])
+
+
+def _longest(pauses):
+    return Pause(max(each.new for each in pauses), max(each.backlog for each in pauses))
 
 
 async def _run(fleet, faults, messages):
@@ -88,9 +118,13 @@ async def _run(fleet, faults, messages):
             fleet.add()
         waves = max(5, math.ceil(messages / KEYS / len(faults)))
         for fault in faults:
-            pauses.append(await trial.suffer(fault, waves))
-            print(f"  {fault.name}: resumed after {pauses[-1]:.1f} s", flush=True)
-            if pauses[-1] == math.inf:
+            pauses.append(pause := await trial.suffer(fault, waves))
+            print(
+                f"  {fault.name}: resumed after {pause.new:.1f} s, "
+                f"caught up after {pause.backlog:.1f} s",
+                flush=True,
+            )
+            if pause.backlog == math.inf:
                 print(fleet.log[-3000:])
                 break
         return pauses
@@ -101,14 +135,15 @@ def run(name, cluster, project, messages):
     fleet = Fleet(
         project, cluster.dsn, keys=KEYS, work="await trio.sleep(0.005)", options="concurrency=8"
     )
-    longest = max(trio.run(_run, fleet, cluster.faults, messages))
+    longest = _longest(trio.run(_run, fleet, cluster.faults, messages))
     tally, parked = fleet.tally(), fleet.statistics().failed
     order = "promised" if cluster.keeps_order else "not promised"
     print(
         f"  {fleet.sent:,} messages: lost {tally.lost - parked}, parked {parked}, "
         f"repeated {tally.repeated:,}, out of order {tally.out_of_order:,} "
-        f"(order across workers is {order}), longest pause {longest:.1f} s",
+        f"(order across workers is {order}), longest pause {longest.new:.1f} s",
         flush=True,
     )
     disordered = cluster.keeps_order and tally.out_of_order
-    return not (tally.lost or disordered or longest > GOAL_SECONDS)
+    slow = longest.new > GOAL_SECONDS or longest.backlog > cluster.backlog_seconds
+    return not (tally.lost or disordered or slow)

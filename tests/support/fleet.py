@@ -117,6 +117,10 @@ class Fleet:
             self._seen.add(number)
         return len(self._seen)
 
+    def has_handled(self, numbers):
+        """As of the last `progress`."""
+        return self._seen.issuperset(numbers)
+
     def wait_for(self, count):
         wait_until(lambda: self.progress() >= min(count, self.sent), f"{count} messages")
 

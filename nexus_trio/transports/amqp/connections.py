@@ -2,6 +2,10 @@
 
 import asyncio
 import enum
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import attrs
 
 from .line import Line, spawn
 from .publisher import Publisher
@@ -18,7 +22,8 @@ class Use(enum.Enum):
 
 class Connections:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        # These hold no message, so it costs little to give a silent node up sooner.
+        self._settings = attrs.evolve(settings, heartbeat=max(1, settings.heartbeat // 3))
         # The one under `None` was opened at the start, and goes to the first use that asks.
         self._opened: dict[Use | None, asyncio.Future[Publisher]] = {}
 
@@ -40,6 +45,15 @@ class Connections:
         """Raise if that connection has run into one."""
         if use in self._opened and (publisher := _alive(self._opened[use])):
             publisher.line.check_alarm()
+
+    @asynccontextmanager
+    async def open_extra(self) -> AsyncIterator[Line]:
+        """For requests that may hang, and must not hold up the questions."""
+        line = (await self._open()).line
+        try:
+            yield line
+        finally:
+            await line.close()
 
     async def _open(self) -> Publisher:
         publisher = Publisher(self._settings)

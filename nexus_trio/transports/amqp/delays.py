@@ -29,6 +29,8 @@ _LAST_SECONDS = 0.25
 _STEPS = [("last", _LAST_SECONDS), *((f"{2**power}s", 2**power) for power in range(29))]
 # A queue that someone has deleted is skipped, so messages come early until it is made again.
 _DECLARE_AGAIN_SECONDS = 30
+#: A broker takes connections before its quorum queues have leaders, and counts those as empty.
+_ELECTION_SECONDS = 2
 
 
 class DelayQueues:
@@ -47,6 +49,7 @@ class DelayQueues:
         self._declaring = asyncio.Lock()
         self._declared = 0
         self._declared_at = -math.inf
+        self._are_in_use = False
 
     def draft(self, content: Content, delay: float) -> Draft:
         """After `set_up`. The route is rounded up, and the first queue is asked to make up for it.
@@ -97,7 +100,15 @@ class DelayQueues:
         except RefusedError as error:
             if not error.says("ACCESS_REFUSED"):  # from 4.3.1 on, looking needs some permission
                 raise
+        self._are_in_use = height > 0
         return sum([await topology.count(line, name) or 0 for name in self.names[:height][::-1]])
+
+    def blind_for(self, line: Line) -> float:
+        """After `count`: for how long it may yet miss messages, if the broker has just started.
+
+        AMQP does not tell that, but the broker is at least as old as a connection to it.
+        """
+        return max(0, _ELECTION_SECONDS - line.age) if self._are_in_use else 0
 
 
 def _whole_seconds(delay: float) -> int:

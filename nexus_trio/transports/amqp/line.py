@@ -6,6 +6,7 @@ reading from a connection that publishes, and would not see its acks or its ques
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -60,6 +61,7 @@ class Line(TransportFactory):
         self._writer: asyncio.StreamWriter | None = None
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing = False
+        self._opened_at = time.monotonic()
         self._side: Any = None
         self._asking = asyncio.Lock()
         #: Why the broker has stopped reading from this connection, while it has.
@@ -69,6 +71,10 @@ class Line(TransportFactory):
     @property
     def alive(self) -> bool:
         return not self._ended.done()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._opened_at
 
     @property
     def end_reason(self) -> str:
@@ -108,6 +114,7 @@ class Line(TransportFactory):
             opening.cancel()
             self.end("the connection could not be made")
             raise
+        self._opened_at = time.monotonic()
         self._watching = spawn(self._watch())
 
     async def _open(self, confirms: bool) -> None:

@@ -13,10 +13,12 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from ..._util.errors import describe
 from ..._util.logs import Logger
+from ...messenger.errors import TransportError
 from . import topology
 from .connections import Connections, Use
 from .consumer import Consumer
@@ -35,6 +37,8 @@ _ORPHAN_SECONDS = 0.5
 _ORPHAN_LOOKS = 4
 #: Asking for a queue that is missing leaves an error in the broker's log, so it is done seldom.
 _SEARCH_SECONDS = 300
+#: Workers that start together can count each other after this long.
+_SPARES_SECONDS = 1
 
 
 class Mover:
@@ -71,6 +75,20 @@ class Mover:
                     logger.warning("Could not move waiting messages on: %s", describe(error))
                 self._troubles[step], rest = str(error), 1
             await asyncio.sleep(min(rest, _LONGEST_REST_SECONDS))
+
+    async def make_spares(self) -> None:
+        await asyncio.sleep(_SPARES_SECONDS)
+        with suppress(TransportError):  # a worker that lacks one makes it, or reports why not
+            for own in self._consumer.own.values():
+                if own.is_quorum:
+                    async with self._connections.open_extra() as line:
+                        await own.keep_spares(line)
+
+    async def hear_from_wait_queues(self) -> None:
+        """A quorum queue is counted as empty until it has a leader, but a pull waits for one."""
+        for own in self._consumer.own.values():
+            for name in own.waits if own.is_quorum else ():
+                await self._move(own, name, 1)
 
     async def _send_stranded(self) -> float:
         await self._stranded.send()

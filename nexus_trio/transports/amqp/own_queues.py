@@ -89,6 +89,18 @@ class OwnQueues:
         self._know(number)
         return self.holdings[number]
 
+    async def keep_spares(self, line: Line) -> None:
+        """Two for each worker, and one more, since no quorum queue can be made while a node hangs.
+
+        That is just when all need one, and when those that were on that node need a second.
+        """
+        found = await topology.look(line, self.queue)
+        workers = max(1, (found and found.consumer_count) or 0)
+        await self.find_holdings(line)
+        for number in range(len(self.holdings), 2 * workers + 1):
+            await self.holding(line, number)
+        await self._new.wait_saved(line, list(self.holdings))
+
     def _know(self, number: int) -> None:
         if number == len(self.holdings):  # or another task has found it meanwhile
             self.holdings.append(self._holding_name(number))

@@ -121,9 +121,10 @@ class Session:
         await self.prepare()
         for own in self.own.values():
             await delivery_limit.check_flag(own, self.connections)
+        is_first = self.consumer is None
         consumer = Consumer(
             self._settings, self.own, self._delays, self._stranded, self._on_recall,
-            after_outage=self.consumer is not None,
+            after_outage=not is_first,
         )  # fmt: skip
         await consumer.line.open()
         copier = Copier(consumer, self.connections, self.prepare)
@@ -131,10 +132,13 @@ class Session:
         self.consumer, self._copier = consumer, copier
         self._rescuer = Rescuer(consumer, copier, self.connections)
         self._chores = [spawn(self._keep(consumer)), spawn(self._tend_buffer(consumer))]
+        if is_first:  # after an outage, a node may still hang
+            self._chores.append(spawn(mover.make_spares()))
         try:
             # Before any handler runs: a crash in the middle of a move would double the messages.
             with suppress(TransportError):  # the mover tries again, and reports it
                 await mover.bring_orphans_home()
+                await mover.hear_from_wait_queues()
         finally:
             self._chores.append(spawn(mover.run()))
         return consumer
@@ -208,6 +212,9 @@ class Session:
                 logger.warning("Could not renew messages before consumer_timeout: %s", error)
                 await asyncio.sleep(self._consumer_timeout / 16)
             consumer.forget_sizes()
+            if not consumer.unacked and consumer.subscriptions.unconfirmed_for > 1:
+                with suppress(TransportError):  # it notices a silent node before the heartbeat does
+                    await consumer.barrier()
 
     async def _tend_buffer(self, consumer: Consumer) -> None:
         """By itself too, since a receiver that has turned slow may not fetch for a long time."""
@@ -231,7 +238,8 @@ class Session:
         """A message that the broker or another worker is just moving is counted in no queue."""
         found = await self._count()
         if not (found.ready or found.delayed or found.in_flight):
-            await asyncio.sleep(_IN_TRANSIT_SECONDS)
+            blind_for = self._delays.blind_for(await self.connections.questions())
+            await asyncio.sleep(max(_IN_TRANSIT_SECONDS, blind_for))
             return await self._count()
         return found
 

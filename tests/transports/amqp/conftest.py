@@ -53,6 +53,7 @@ def memory_alarm(rabbitmq):
     @contextmanager
     def raised():
         rabbitmq.evaluate("ok = vm_memory_monitor:set_vm_memory_high_watermark(0)")
+        rabbitmq.evaluate("[_ | _] = rabbit_alarm:get_alarms()")  # it has told the connections
         try:
             yield
         finally:

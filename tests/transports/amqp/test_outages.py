@@ -1,5 +1,6 @@
 """Workers and brokers that die, freeze or lose their queue."""
 
+import re
 import signal
 from contextlib import suppress
 
@@ -8,10 +9,13 @@ import pytest
 import trio
 from pamqp.commands import Basic
 
+from nexus_trio import TransportError, open_transport
 from nexus_trio.transports.amqp import quorum
-from tests.support.brokers import Note, assert_counts, notes, numbers, take
+from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
 from tests.support.fleet import Tally
 from tests.support.processes import wait_until
+from tests.support.proxy import Proxy
+from tests.support.workers import until
 from tests.transports.amqp.helpers import ON_BOTH, ON_QUORUM, defer, eventually
 
 
@@ -75,6 +79,60 @@ def test_what_fell_due_while_the_broker_was_down_is_counted_and_comes_at_once(br
     assert counts.ready + counts.delayed == 100
     assert fleet.add("--until-empty").wait(30) == 0
     assert fleet.tally().lost == 0
+
+
+def without_leader(broker, queue, seconds):
+    """The broker then counts it as empty, as it does just after its start."""
+    name = f'rabbit_misc:r(<<"{broker.vhost.replace("%2f", "/")}">>, queue, <<"{queue}">>)'
+    broker.server.evaluate(
+        f"{{ok, Q}} = rabbit_amqqueue:lookup({name}), {{Name, _}} = amqqueue:get_pid(Q), "
+        f"spawn(fun() -> erlang:suspend_process(whereis(Name)), timer:sleep({seconds * 1000:.0f}) "
+        "end), ok"
+    )
+
+
+async def test_a_delayed_message_is_counted_though_its_queue_is_still_starting(broker):
+    async with broker.open() as sender:
+        await sender.send(Note(1), delay=60)
+    without_leader(broker, f"delay_{broker.queue}__32s_delay", 1.5)
+    async with broker.open() as transport:
+        assert (await transport.statistics()).delayed == 1
+
+
+@ON_QUORUM
+async def test_a_worker_counts_a_retry_though_its_queue_is_still_starting(broker):
+    async with broker.open() as transport:
+        await transport.send(Note(1))
+        await defer(transport, await take(transport, 1), 60)
+    async with broker.open() as transport:
+        await transport.prepare()
+        without_leader(broker, f"{broker.queue}.held.wait.30s", 4)
+        assert not await transport.get(1, 1)
+        assert (await transport.statistics()).delayed
+
+
+@ON_QUORUM
+async def test_holding_queues_are_made_before_a_failed_node_can_prevent_it(broker):
+    def holdings():
+        pattern = rf"{broker.queue}.held.worker.\d+"
+        return sum(bool(re.fullmatch(pattern, name)) for name in broker.server.queue_names())
+
+    async with broker.open() as one, broker.open() as two:
+        assert not await one.get(1, 1) + await two.get(1, 1)
+        await until(lambda: holdings() == 5, 20)
+
+
+async def test_a_silent_node_is_left_before_the_heartbeat_of_a_consumer_runs_out(broker):
+    with Proxy(broker.server.port) as proxy:
+        dsn = broker.dsn.replace(broker.server.address, proxy.address)
+        options = {"heartbeat": 5, "rpc_timeout": 1}
+        async with open_transport(dsn, SERIALIZER, options=options) as transport:
+            await transport.send(Note(0))
+            await transport.ack(await take(transport, 1))
+            proxy.delay = 3600
+            with pytest.raises(TransportError, match="no heartbeat in 5 s"):
+                await transport.send(Note(1))
+            assert transport.session.consumer.line.end_reason == "no answer in 1 s"
 
 
 async def test_a_retry_whose_queue_is_away_when_it_falls_due_is_still_counted(broker, other_client):

@@ -58,6 +58,7 @@ nav:
       - Actors: actors.md
       - Testing: testing.md
       - SQLite: sqlite.md
+      - PostgreSQL: postgresql.md
       - Kafka: kafka.md
       - Redis: redis.md
       - RabbitMQ: rabbitmq.md

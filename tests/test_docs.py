@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SERVERS = {
     "localhost:9092": "kafka",
+    "localhost:5432": "postgresql",
     "localhost:6379": "redis_server",
     "localhost:5672": "rabbitmq",
 }

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from nexus_trio import Outgoing, RetryPolicy, Worker
-from tests.support.brokers import Rabbit, Redis, Sqlite
+from tests.support.brokers import Postgresql, Rabbit, Redis, Sqlite
 from tests.support.fleet import Fleet
 from tests.support.messages import Order, orders
 from tests.support.processes import Project, peak_mib
@@ -23,7 +23,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kind", [Sqlite, Redis, Rabbit], ids=lambda kind: kind.__name__.lower())
+@pytest.mark.parametrize(
+    "kind", [Sqlite, Postgresql, Redis, Rabbit], ids=lambda kind: kind.__name__.lower()
+)
 def test_a_worker_stays_under_250_mib(request, tmp_path, kind, shape):
     count, padding, headers = SHAPES[shape]
     broker = kind(request.getfixturevalue(kind.fixture))

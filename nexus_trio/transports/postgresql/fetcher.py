@@ -7,16 +7,18 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from ...messenger.envelope import Delivery
+from .ahead import FetchAhead
 from .batch import storable
 from .bookmarks import Bookmarks
 from .installation import WORKER, Installation
 from .leases import Leases
 from .link import Connection, Link
 from .settings import Settings
-from .wire import read_deliveries
+from .wire import read_array, read_deliveries, runs, to_array
 
 # The most messages that one statement leases or goes through, since others wait for it.
 _SLICE = 2000
+_MOST_BYTES = 2**28
 # For so long one `get` goes on through a backlog that it cannot take.
 _DIGGING_SECONDS = 0.25
 # Sends come in bursts, and not all of them notify. So polls start this close, and then spread out.
@@ -31,6 +33,7 @@ class Fetcher:
         self._installation = installation
         self._leases = leases
         self._bookmarks = Bookmarks()
+        self._ahead = FetchAhead(self._fetch, lambda lease: leases.abandon(lease, self.link))
         self._news = asyncio.Event()
         self._pause = _FIRST_PAUSE
         self._prune_at = 0.0
@@ -39,19 +42,26 @@ class Fetcher:
         """There may be something new to fetch."""
         self._news.set()
 
+    async def stop(self) -> None:
+        """Hand back all that is held."""
+        await self._ahead.stop()
+        await self._leases.end_all(self.link)
+
     async def get(self, limit: int, max_bytes: int, skip: Collection[str] = ()) -> list[Delivery]:
         await self._installation.require(WORKER, self.link)
-        await self._leases.end_abandoned(self.link)
         if limit <= 0 or max_bytes <= 0:
             return []
         await self._prune_floors()
+        if not (deliveries := await self._ahead.take(limit, max_bytes, skip)):
+            await self._leases.end_abandoned(self.link)
         reach, until = 0, time.monotonic() + _DIGGING_SECONDS
-        while True:
+        while not deliveries and time.monotonic() < until:
             self._news.clear()
-            deliveries, has_work = await self._fetch(min(limit, _SLICE), max_bytes, skip, reach)
-            if deliveries or not has_work or time.monotonic() >= until:
-                return deliveries
-            reach = min(max(reach, limit) * 8, _SLICE)
+            if (found := await self._fetch(limit, max_bytes, skip, reach)) is None:
+                break
+            deliveries, reach = found, min(max(reach, limit) * 8, _SLICE)
+        self._ahead.expect_more(limit, skip, deliveries)
+        return deliveries
 
     async def wait(self, interval: float, skip: Collection[str]) -> None:
         """It polls by itself, since a look costs less than a round of the receiver's."""
@@ -69,35 +79,32 @@ class Fetcher:
             self._pause = min(self._pause * 2, interval)
 
     async def _fetch(
-        self, limit: int, max_bytes: int, skip: Collection[str], reach: int
-    ) -> tuple[list[Delivery], bool]:
+        self, limit: int, max_bytes: int, skip: Collection[str], reach: int = 0, slack: float = 0
+    ) -> list[Delivery] | None:
+        """`None` if there was nothing to do. The lease is longer by `slack` seconds."""
         schema, began = self._installation.prefix, time.monotonic()
+        wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
         with self._leases.begin(self.link) as lease:
-            bookmark, has_work, ids, size = await self.link.call(
+            bookmark, has_work, listed, size = await self.link.call(
                 f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes
                 FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
-                (
-                    *self._search(skip),
-                    limit,
-                    min(max_bytes, 2**28),
-                    reach,
-                    lease,
-                    self._lease_seconds,
-                ),
+                (*self._search(skip), *wanted, lease, self._lease_seconds + slack),
             )
             self._bookmarks.keep(skip, bookmark, began, time.monotonic())
-            if ids == "{}":
-                return [], has_work
-            query = f"SELECT * FROM {schema}.nexus_read(%s, %s)"
-            deliveries = read_deliveries(
-                await self.link.rows(query, (ids, lease), size=size), lease
+            if not (ids := sorted(read_array(listed))):
+                return [] if has_work else None
+            firsts, lasts = zip(*((ids[a], ids[z]) for a, z in runs(ids)), strict=True)
+            rows = await self.link.rows(
+                f"SELECT * FROM {schema}.nexus_read(%s, %s, %s)",
+                (to_array(firsts), to_array(lasts), lease),
+                size=size,
             )
-            if len(deliveries) <= ids.count(","):  # a crash undid it, or the lease ran out
+            if len(rows) < len(ids):  # a crash undid the lease, or it ran out
                 self._leases.abandon(lease, self.link)
-                return [], True
-        self._leases.hold(lease, len(deliveries))
+                return []
+        self._leases.hold(lease, len(rows))
         self._pause = _FIRST_PAUSE
-        return deliveries, True
+        return read_deliveries(rows, lease)
 
     async def _look(self, skip: Collection[str]) -> float:
         """The seconds until a fetch has something to do, as far as is known."""

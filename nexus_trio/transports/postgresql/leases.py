@@ -46,6 +46,7 @@ class Leases:
             with suppress(NexusError):  # the next fetch tries again
                 await self.end_abandoned(link)
 
+        del self._unsettled[lease]
         self._abandoned.add(lease)
         if self._ending is None or self._ending.done():
             self._ending = asyncio.create_task(try_now())

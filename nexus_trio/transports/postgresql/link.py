@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import psycopg
 
+from ..._util.errors import ConfigurationError
 from ...messenger.errors import TransportError
 from .settings import Settings
 
@@ -20,6 +22,8 @@ ANSWER_SECONDS = 10.0
 _MOST_DOUBLINGS = 3
 # A call gets a second more for so many bytes.
 _SLOWEST_TRANSFER = 2**18
+# libpq checks values only as it connects, and has no code for such an error.
+_WRONG_VALUE = re.compile(r"(invalid \S+ value|bad value for).*")
 
 
 class Link:
@@ -113,9 +117,14 @@ class Link:
 
     async def _connect(self) -> Connection:
         libpq: dict[str, Any] = dict(self._settings.libpq)
-        connection = await psycopg.AsyncConnection.connect(
-            autocommit=True, prepare_threshold=None, **libpq
-        )
+        try:
+            connection = await psycopg.AsyncConnection.connect(
+                autocommit=True, prepare_threshold=None, **libpq
+            )
+        except psycopg.Error as error:
+            if wrong := _WRONG_VALUE.search(str(error)):
+                raise ConfigurationError(f"a libpq parameter is wrong: {wrong[0]}") from None
+            raise
         connection.add_notify_handler(lambda _: self._on_news())
         return connection
 

@@ -53,7 +53,7 @@ class Session:
         fetching_link = self.consumer.fetcher.link
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):
-                await self.consumer.leases.end_all(fetching_link)
+                await self.consumer.fetcher.stop()
         except (NexusError, TimeoutError) as error:
             cause = str(error) or "PostgreSQL does not answer"
             logger.warning("What is still held comes back when its lease ends: %s", cause)

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -18,6 +20,20 @@ def to_json(value: object) -> str:
 def to_array(numbers: Sequence[Any]) -> str:
     """An array of integers. The driver would take several times as long."""
     return f"{{{to_json(numbers)[1:-1]}}}"
+
+
+def read_array(text: str) -> list[int]:
+    return msgspec.json.decode(f"[{text[1:-1]}]", type=list[int])
+
+
+def runs(ids: Sequence[Any], leases: Sequence[int] | None = None) -> list[tuple[int, int]]:
+    """The first and last position of each run of consecutive ids that have one lease."""
+    starts = [
+        n
+        for n in range(1, len(ids))
+        if ids[n] != ids[n - 1] + 1 or (leases is not None and leases[n] != leases[n - 1])
+    ]
+    return [(start, end - 1) for start, end in pairwise([0, *starts, len(ids)]) if ids]
 
 
 def read_headers(text: str) -> dict[str, Any]:
@@ -37,12 +53,12 @@ def read_deliveries(rows: Sequence[Any], lease: int) -> list[Delivery]:
             message_id, sent_at, size, crashes, delay,
         )
         for id, body, text, key, attempts, suspect, message_id, sent_at, size, crashes, delay, _
-        in _in_key_order(rows)
+        in _in_key_order(sorted(rows, key=itemgetter(0)))
     ]  # fmt: skip
 
 
 def _in_key_order(rows: Sequence[Any]) -> Iterable[Any]:
-    """They come by id, but a message that was delayed or committed late has a later turn."""
+    """They are in the order of their ids, but one that was delayed has a later turn."""
     lanes: defaultdict[bytes, list[Any]] = defaultdict(list)
     for row in sorted((row for row in rows if row[3] is not None), key=lambda row: -row[-1]):
         lanes[row[3]].append(row)

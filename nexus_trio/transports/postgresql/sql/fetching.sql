@@ -1,11 +1,12 @@
 -- Goes through the first `_count` messages that are new or due, in the order in which they became
 -- so. Those with a key join their lanes. Returns the ones that can be taken now.
 CREATE FUNCTION @schema@nexus_admit(_queue text, _skip text[], _count integer, b @schema@nexus_bookmark)
-RETURNS bigint[]
+RETURNS tid[]
 LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
     ids bigint[];
-    joining bigint[];
+    rows tid[];
+    joining tid[];
     retries bigint[];
 BEGIN
     -- A transaction may have ended since the bookmark was made. That is asked in the very snapshot
@@ -15,20 +16,20 @@ BEGIN
         FROM unnest(b.open_xids, b.open_places, b.open_times) AS was_open (xid, place, time)
         WHERE pg_visible_in_snapshot(xid, pg_current_snapshot())
     )
-    SELECT array_agg(id), array_agg(id) FILTER (WHERE has_key AND NOT has_lane),
+    SELECT array_agg(id), array_agg(ctid), array_agg(ctid) FILTER (WHERE has_key AND NOT has_lane),
         array_agg(id) FILTER (WHERE has_lane)
-    INTO ids, joining, retries
+    INTO ids, rows, joining, retries
     FROM (
         (
             -- The running maximum keeps these in the order of their ids, whatever the clock did.
-            SELECT id, key IS NOT NULL AS has_key, false AS has_lane,
+            SELECT id, ctid, key IS NOT NULL AS has_key, false AS has_lane,
                 max(due) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS due
             FROM nexus_messages WHERE queue = _queue AND state = 'new'
                 AND place BETWEEN (SELECT place FROM back_to) AND b.last_id
                 AND (key IS NOT NULL OR type <> ALL (_skip))
             ORDER BY place LIMIT _count
         ) UNION ALL (
-            SELECT id, key IS NOT NULL, lane IS NOT NULL, due
+            SELECT id, ctid, key IS NOT NULL, lane IS NOT NULL, due
             FROM nexus_messages WHERE queue = _queue AND state = 'delayed'
                 AND due BETWEEN (SELECT time FROM back_to) AND b.made_at
                 AND (key IS NOT NULL OR type <> ALL (_skip))
@@ -38,7 +39,7 @@ BEGIN
     ) AS arrived;
 
     IF joining IS NULL AND retries IS NULL THEN
-        RETURN ids;
+        RETURN rows;
     END IF;
     IF retries IS NOT NULL THEN
         PERFORM nexus_free(retries, 'next');
@@ -47,7 +48,8 @@ BEGIN
         PERFORM nexus_join_lanes(joining);
     END IF;
     RETURN ARRAY(
-        SELECT id FROM unnest(ids) WITH ORDINALITY AS arrived (id, n) JOIN nexus_messages USING (id)
+        SELECT m.ctid FROM unnest(ids) WITH ORDINALITY AS arrived (id, n)
+        JOIN nexus_messages AS m ON m.id BETWEEN arrived.id AND arrived.id  -- as in settling.sql
         WHERE state <> 'behind' AND type <> ALL (_skip) ORDER BY n
     );
 END $$;
@@ -62,8 +64,9 @@ LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
     b nexus_bookmark := nexus_look(_queue, _skip, _bookmark);
     expired bigint[];
-    heads bigint[];
-    followers bigint[];
+    chosen tid[];
+    heads tid[];
+    followers tid[];
     floors bigint[];
     room integer;
     deadline timestamptz;
@@ -86,63 +89,66 @@ BEGIN
     END IF;
 
     -- The first two kinds have been at the front of the queue before, so they are the oldest.
-    ids := ARRAY(
-        (SELECT id FROM (
-            SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'returned'
+    chosen := ARRAY(
+        (SELECT ctid FROM (
+            SELECT id, ctid FROM nexus_messages WHERE queue = _queue AND state = 'returned'
                 AND place >= b.returned AND type <> ALL (_skip) ORDER BY place OFFSET 0
         ) AS returned ORDER BY id LIMIT _limit)
         UNION ALL
-        (SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'next'
+        (SELECT ctid FROM nexus_messages WHERE queue = _queue AND state = 'next'
             AND place >= b.next AND type <> ALL (_skip) ORDER BY place LIMIT _limit)
         LIMIT _limit
     );
-    room := _limit - cardinality(ids);
+    room := _limit - cardinality(chosen);
     IF room > 0 THEN
-        ids := (ids || nexus_admit(_queue, _skip, greatest(room, _reach), b))[:_limit];
-        room := _limit - cardinality(ids);
+        chosen := (chosen || nexus_admit(_queue, _skip, greatest(room, _reach), b))[:_limit];
+        room := _limit - cardinality(chosen);
     END IF;
-    SELECT sum(size), array_agg(id) FILTER (WHERE lane IS NOT NULL) INTO bytes, heads
-    FROM nexus_messages WHERE id = ANY (ids);
+    SELECT sum(size), array_agg(ctid) FILTER (WHERE lane IS NOT NULL) INTO bytes, heads
+    FROM nexus_messages WHERE ctid = ANY (chosen);
 
     -- What room is left goes to the messages right behind these on their keys.
     IF room > 0 AND heads IS NOT NULL THEN
-        SELECT array_agg(id), array_agg(floor), bytes + coalesce(sum(size), 0)
+        SELECT array_agg(ctid), array_agg(floor), bytes + coalesce(sum(size), 0)
         INTO followers, floors, bytes
         FROM (
-            SELECT follower.id, follower.size, head.turn AS floor
+            SELECT follower.ctid, follower.size, head.turn AS floor
             FROM nexus_messages AS head, LATERAL (
-                SELECT id, size, turn, bool_and(state = 'behind' AND type <> ALL (_skip))
+                SELECT ctid, size, turn, bool_and(state = 'behind' AND type <> ALL (_skip))
                     OVER (ORDER BY turn ROWS UNBOUNDED PRECEDING) AS is_free
                 FROM nexus_messages WHERE lane = head.lane AND turn > head.turn
                 ORDER BY turn LIMIT (room - 1) / cardinality(heads) + 1
             ) AS follower
-            WHERE head.id = ANY (heads) AND is_free ORDER BY follower.turn LIMIT room
+            WHERE head.ctid = ANY (heads) AND is_free ORDER BY follower.turn LIMIT room
         ) AS in_order;
     END IF;
 
     IF bytes >= _max_bytes THEN
         SELECT count(*), sum(size) INTO room, bytes FROM (
             SELECT size, sum(size) OVER (ORDER BY n) - size AS before
-            FROM unnest(ids || followers) WITH ORDINALITY AS chosen (id, n)
-                JOIN nexus_messages USING (id)
+            FROM unnest(chosen || followers) WITH ORDINALITY AS wanted (at, n)
+                JOIN nexus_messages AS m ON m.ctid = at
         ) AS sums WHERE before < _max_bytes;
-        followers := followers[:room - cardinality(ids)];
-        ids := ids[:room];
+        followers := followers[:room - cardinality(chosen)];
+        chosen := chosen[:room];
     END IF;
 
     deadline := clock_timestamp() + make_interval(secs => _seconds);
-    UPDATE nexus_messages SET state = 'leased', lease = _lease, due = deadline, floor = turn
-    WHERE id = ANY (ids);
-    IF followers <> '{}' THEN
+    WITH firsts AS (
+        UPDATE nexus_messages SET state = 'leased', lease = _lease, due = deadline, floor = turn
+        WHERE ctid = ANY (chosen) RETURNING id
+    ), others AS (
         UPDATE nexus_messages AS m
         SET state = 'leased', lease = _lease, due = deadline, floor = follower.floor
-        FROM unnest(followers, floors) AS follower (id, floor) WHERE m.id = follower.id;
-        ids := ids || followers;
-    END IF;
+        FROM unnest(followers, floors) AS follower (at, floor) WHERE m.ctid = at RETURNING id
+    )
+    SELECT ARRAY(TABLE firsts UNION ALL TABLE others) INTO ids;
 END $$;
 
--- The messages of a fetch, once its leases are on disk. The queue is not locked while they travel.
-CREATE FUNCTION @schema@nexus_read(_ids bigint[], _lease bigint) RETURNS TABLE (
+-- The messages of a fetch, as runs of ids, once its leases are on disk. The queue is not locked
+-- while they travel.
+CREATE FUNCTION @schema@nexus_read(_firsts bigint[], _lasts bigint[], _lease bigint)
+RETURNS TABLE (
     id bigint, body bytea, headers text, key bytea, attempts integer, suspect boolean,
     message_id text, sent_at double precision, size integer, crashes integer,
     delay double precision, turn bigint
@@ -153,5 +159,6 @@ BEGIN
     RETURN QUERY
     SELECT m.id, m.body, m.headers, m.key, m.attempts, m.suspect, m.message_id, m.sent_at, m.size,
         m.crashes, greatest(date_part('epoch', m.retry_at - now()), 0), m.turn
-    FROM nexus_messages AS m WHERE m.id = ANY (_ids) AND m.lease = _lease ORDER BY m.id;
+    FROM unnest(_firsts, _lasts) AS run (first, last)
+    JOIN nexus_messages AS m ON m.id BETWEEN first AND last AND m.lease = _lease;
 END $$;

@@ -3,6 +3,7 @@
 
 -- The workers of a queue change it one at a time. Each holds this lock within one statement, so one
 -- that freezes holds up nobody. Nor does it wait for the disk meanwhile: see nexus_flush.
+-- Under it, no row moves unless we move it, so a row's address (`ctid`) can spare a look-up.
 CREATE FUNCTION @schema@nexus_lock(_queue text) RETURNS void
 LANGUAGE plpgsql @path@ AS $$
 BEGIN
@@ -31,13 +32,13 @@ BEGIN
 END $$;
 
 -- Puts these messages at the back of their lanes, in the order given.
-CREATE FUNCTION @schema@nexus_join_lanes(_ids bigint[]) RETURNS void
+CREATE FUNCTION @schema@nexus_join_lanes(_rows tid[]) RETURNS void
 LANGUAGE plpgsql @path@ @plans@ AS $$
 BEGIN
     WITH joining AS MATERIALIZED (
-        SELECT id, substr(sha256(convert_to(queue, 'UTF8') || '\x00'::bytea || key), 1, 16) AS lane,
+        SELECT at, substr(sha256(convert_to(queue, 'UTF8') || '\x00'::bytea || key), 1, 16) AS lane,
             nextval('nexus_ids') AS turn
-        FROM unnest(_ids) WITH ORDINALITY AS given (id, n) JOIN nexus_messages USING (id)
+        FROM unnest(_rows) WITH ORDINALITY AS given (at, n) JOIN nexus_messages AS m ON m.ctid = at
         ORDER BY n
     ), placed AS MATERIALIZED (
         SELECT *, CASE WHEN turn > min(turn) OVER (PARTITION BY lane) THEN false ELSE (
@@ -56,7 +57,7 @@ BEGIN
     UPDATE nexus_messages AS m
     SET lane = placed.lane, turn = placed.turn, place = placed.turn,
         state = CASE WHEN is_first THEN 'next'::nexus_state ELSE 'behind' END
-    FROM placed WHERE m.id = placed.id;
+    FROM placed WHERE m.ctid = at;
 END $$;
 
 -- Gives `_state` to the first message of each of these lanes, if that is still 'behind'.
@@ -65,13 +66,13 @@ RETURNS void
 LANGUAGE plpgsql @path@ @plans@ AS $$
 BEGIN
     UPDATE nexus_messages SET state = _state, place = nextval('nexus_ids')
-    WHERE id = ANY (ARRAY(
-        SELECT head.id
+    WHERE ctid = ANY (ARRAY(
+        SELECT head.ctid
         FROM (
             SELECT lane, max(floor) AS floor FROM unnest(_lanes, _floors) AS given (lane, floor)
             GROUP BY lane
         ) AS lanes, LATERAL (
-            SELECT id, state FROM nexus_messages WHERE lane = lanes.lane AND turn >= lanes.floor
+            SELECT ctid, state FROM nexus_messages WHERE lane = lanes.lane AND turn >= lanes.floor
             ORDER BY turn LIMIT 1
         ) AS head
         WHERE head.state = 'behind'
@@ -97,3 +98,20 @@ BEGIN
         PERFORM nexus_advance_lanes(lanes, floors, _state);
     END IF;
 END $$;
+
+-- Somebody who deletes the first message of a key by hand must not leave the rest waiting.
+CREATE FUNCTION @schema@nexus_deleted_by_hand() RETURNS trigger
+LANGUAGE plpgsql @path@ AS $$
+DECLARE
+    durability text := current_setting('synchronous_commit');
+BEGIN
+    PERFORM nexus_lock(old.queue);
+    PERFORM set_config('synchronous_commit', durability, true);
+    PERFORM nexus_advance_lanes(ARRAY[old.lane], ARRAY[coalesce(old.floor, old.turn)], 'next');
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER nexus_deleted_by_hand AFTER DELETE ON @schema@nexus_messages FOR EACH ROW
+WHEN (old.lane IS NOT NULL AND old.state <> 'behind'
+    AND current_setting('nexus_trio.acking', true) IS DISTINCT FROM 'on')
+EXECUTE FUNCTION @schema@nexus_deleted_by_hand();

@@ -10,11 +10,9 @@ BEGIN
 END $$;
 
 CREATE FUNCTION @schema@nexus_channel(_queue text) RETURNS text
-LANGUAGE plpgsql STABLE @path@ AS $$
-BEGIN
-    RETURN 'nexus_' || left(encode(sha256(
-        convert_to('nexus_messages'::regclass::oid || '/' || _queue, 'UTF8')), 'hex'), 32);
-END $$;
+LANGUAGE sql STABLE AS $$
+    SELECT 'nexus_' || left(encode(sha256(convert_to(_queue, 'UTF8')), 'hex'), 32)
+$$;
 
 -- Transactions that notify commit one at a time, and cannot be prepared. So only one open
 -- transaction does it, and nobody waits for that right. Workers find the others' rows by polling.
@@ -37,7 +35,7 @@ END $$;
 CREATE FUNCTION @schema@nexus_send_batch(
     _queue text, _messages text, _bytes bytea, _installation text DEFAULT NULL
 ) RETURNS boolean
-LANGUAGE plpgsql @path@ AS $$
+LANGUAGE plpgsql @path@ SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF _installation IS NOT NULL THEN
         IF _installation IS DISTINCT FROM nexus_installation() THEN

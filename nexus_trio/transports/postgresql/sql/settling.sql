@@ -1,5 +1,8 @@
 -- Each of these is given messages with their leases. It leaves alone those that are no longer
 -- under that lease, and returns their positions, counted from 1.
+--
+-- Ids are joined with BETWEEN. For an equality, a planner that last saw the table empty would read
+-- all of it, whatever its settings.
 
 CREATE FUNCTION @schema@nexus_lost(_count integer, _kept bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -10,18 +13,25 @@ BEGIN
     RETURN ARRAY(SELECT generate_series(1, _count) EXCEPT SELECT unnest(_kept) ORDER BY 1);
 END $$;
 
-CREATE FUNCTION @schema@nexus_ack(_queue text, _ids bigint[], _leases bigint[]) RETURNS bigint[]
+-- Most messages come in runs of ids, which need one look-up each. This one is given such runs, each
+-- with its lease and the position of its first message.
+CREATE FUNCTION @schema@nexus_ack(
+    _queue text, _firsts bigint[], _lasts bigint[], _leases bigint[], _positions bigint[]
+) RETURNS bigint[]
 LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
+    runs integer := cardinality(_firsts);
     kept bigint[];
     lanes bytea[];
     floors bigint[];
 BEGIN
     PERFORM nexus_lock(_queue);
+    PERFORM set_config('nexus_trio.acking', 'on', true);  -- see nexus_deleted_by_hand
     WITH gone AS (
         DELETE FROM nexus_messages AS m
-        USING unnest(_ids, _leases) WITH ORDINALITY AS given (id, lease, n)
-        WHERE m.id = given.id AND m.lease = given.lease RETURNING n, lane, floor
+        USING unnest(_firsts, _lasts, _leases, _positions) AS run (first, last, lease, n)
+        WHERE m.id BETWEEN first AND last AND m.lease = run.lease
+        RETURNING n + id - first AS n, lane, floor
     )
     SELECT array_agg(n), array_agg(lane) FILTER (WHERE lane IS NOT NULL),
         array_agg(floor) FILTER (WHERE lane IS NOT NULL)
@@ -29,7 +39,7 @@ BEGIN
     IF lanes IS NOT NULL THEN
         PERFORM nexus_advance_lanes(lanes, floors, 'next');
     END IF;
-    RETURN nexus_lost(cardinality(_ids), kept);
+    RETURN nexus_lost((_positions[runs] + _lasts[runs] - _firsts[runs])::int, kept);
 END $$;
 
 -- `_failures` has [attempts, error, traceback] for each message, with the texts in base64.
@@ -46,8 +56,8 @@ BEGIN
         decode(failure ->> 1, 'base64'), decode(failure ->> 2, 'base64'), key, headers, body
     FROM ROWS FROM (unnest(_ids), unnest(_leases), jsonb_array_elements(_failures))
         AS given (id, lease, failure)
-    JOIN nexus_messages AS m ON m.id = given.id AND m.lease = given.lease;
-    RETURN nexus_ack(_queue, _ids, _leases);
+    JOIN nexus_messages AS m ON m.id BETWEEN given.id AND given.id AND m.lease = given.lease;
+    RETURN nexus_ack(_queue, _ids, _ids, _leases, ARRAY(SELECT generate_subscripts(_ids, 1)));
 END $$;
 
 CREATE FUNCTION @schema@nexus_renew(_queue text, _ids bigint[], _leases bigint[], _seconds double precision)
@@ -62,7 +72,7 @@ BEGIN
     WITH renewed AS (
         UPDATE nexus_messages AS m SET due = deadline
         FROM unnest(_ids, _leases) WITH ORDINALITY AS given (id, lease, n)
-        WHERE m.id = given.id AND m.lease = given.lease RETURNING n
+        WHERE m.id BETWEEN given.id AND given.id AND m.lease = given.lease RETURNING n
     )
     SELECT array_agg(n) INTO kept FROM renewed;
     RETURN nexus_lost(cardinality(_ids), kept);
@@ -91,7 +101,8 @@ BEGIN
             state = CASE WHEN _state = 'delayed' THEN _state ELSE state END,
             due = CASE WHEN _state = 'delayed' THEN noted.retry_at ELSE due END,
             lease = CASE WHEN _state <> 'delayed' THEN m.lease END
-        FROM noted WHERE m.id = noted.id AND m.lease = noted.lease RETURNING n, m.id
+        FROM noted WHERE m.id BETWEEN noted.id AND noted.id AND m.lease = noted.lease
+        RETURNING n, m.id
     )
     SELECT array_agg(n), array_agg(id) INTO kept, ids FROM stored;
     IF _state = 'returned' THEN

@@ -1,0 +1,164 @@
+"""Waking, sharing commits, and fetching ahead."""
+
+import random
+
+import pytest
+import trio
+
+from nexus_trio import Failure, Outgoing
+from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher
+from tests.support.brokers import PLENTY, Note, assert_counts, notes, numbers, take
+
+
+@pytest.mark.parametrize("sender", ["sql", "transport", "transport beside an open sender"])
+async def test_a_send_wakes_a_worker_that_does_not_poll(broker, transport, monkeypatch, sender):
+    monkeypatch.setattr(fetcher, "_FIRST_PAUSE", 3600)
+    async with broker.open() as worker, trio.open_nursery() as nursery:
+        assert not await worker.get(1, PLENTY)
+        nursery.start_soon(worker.wait, 3600)
+        await trio.sleep(0.1)
+        assert nursery.child_tasks
+        with broker.connect() as db:
+            if sender != "transport":
+                db.execute("SELECT nexus_send('default', 'Note', '{}')")
+            if sender == "sql":
+                db.commit()
+            else:
+                await transport.send(Note(1))
+            with trio.fail_after(10):
+                while nursery.child_tasks:
+                    await trio.sleep(0.01)
+
+
+async def test_overlapping_sends_share_commits(broker, transport):
+    async with trio.open_nursery() as nursery:
+        for note in notes(100):
+            nursery.start_soon(transport.send, note)
+    [(count, commits)] = broker.sql(
+        "SELECT count(*), count(DISTINCT xmin::text) FROM nexus_messages"
+    )
+    assert (count, commits <= 5) == (100, True)
+
+
+async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport):
+    await transport.send(Note(1))
+    held = await take(transport, 1)
+    broker.sql(
+        """CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN PERFORM pg_advisory_xact_lock(7); RETURN NULL; END $$;
+        CREATE TRIGGER stall AFTER INSERT ON nexus_messages EXECUTE FUNCTION stall()"""
+    )
+    async with trio.open_nursery() as nursery:
+        with broker.connect() as db, trio.fail_after(5):
+            db.execute("SELECT pg_advisory_xact_lock(7)")
+            nursery.start_soon(transport.send, Note(2))
+            while not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
+                await trio.sleep(0.01)
+            assert not await transport.renew(held)
+            assert not await transport.ack(held)
+
+
+async def test_a_row_that_was_changed_by_hand_is_found_in_the_end(broker, transport, monkeypatch):
+    monkeypatch.setattr(bookmarks, "LIFE_SECONDS", 0.5)
+    await transport.send(Note(1), delay=3600)
+    assert not await transport.get(1, PLENTY)
+    broker.sql("UPDATE nexus_messages SET due = now() - interval '1 day', headers = '{'")
+    [delivery] = await take(transport, 1)
+    assert delivery.headers == {"type": "(unreadable headers)"}
+
+
+@pytest.mark.parametrize("state", ["leased", "returned", "delayed"])
+async def test_deleting_the_first_message_of_a_key_by_hand_lets_the_rest_go(
+    broker, transport, state
+):
+    await transport.send_many(notes(4), key="a")
+    [first] = await take(transport, 1)
+    assert not await transport.get(10, PLENTY)
+    first.delay = 3600
+    if state != "leased":
+        await (transport.release if state == "returned" else transport.defer)([first])
+    with broker.connect() as db:
+        db.execute("DELETE FROM nexus_messages WHERE id = 1")
+        db.execute("DELETE FROM nexus_messages WHERE id = 2")
+        assert db.execute("SHOW synchronous_commit").fetchone() == ("on",)
+    assert numbers(await transport.get(10, PLENTY)) == [2, 3]
+
+
+async def test_a_key_keeps_its_order_if_the_servers_clock_is_set_back(broker, transport):
+    await transport.send_many(notes(3), key="a")
+    broker.sql("UPDATE nexus_messages SET due = due + interval '1 hour' WHERE id = 1")
+    assert numbers(await take(transport, 3)) == [0, 1, 2]
+
+
+async def steady(transport):
+    """Two equal fetches, after which a third is made ahead."""
+    await transport.send_many(notes(1000))
+    assert numbers(await take(transport, 300) + await take(transport, 300)) == list(range(600))
+    await assert_counts(transport, ready=100, in_flight=900)
+
+
+@pytest.mark.parametrize(
+    ("limit", "max_bytes", "skip", "count"),
+    [(300, PLENTY, (), 300), (5, PLENTY, (), 5), (300, 1, (), 1), (300, PLENTY, ["Note"], 0)],
+)
+async def test_a_batch_that_was_fetched_ahead_is_given_only_if_it_fits(
+    transport, monkeypatch, limit, max_bytes, skip, count
+):
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
+    await steady(transport)
+    assert numbers(await transport.get(limit, max_bytes, skip)) == list(range(600, 600 + count))
+
+
+@pytest.mark.parametrize("end", ["time", "close"])
+async def test_a_batch_that_nobody_asks_for_goes_back(broker, transport, monkeypatch, end):
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 1 if end == "time" else 60)
+    async with broker.open() as worker:
+        await steady(worker)
+        if end == "time":
+            await assert_counts(transport, ready=400, in_flight=600)
+    await assert_counts(transport, ready=1000)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_in_any_history_a_key_is_in_order_and_nothing_is_stranded(broker, transport, seed):
+    chance, sent, done = random.Random(seed), {b"a": [], b"b": [], b"c": []}, set()
+
+    def check(batch):
+        for key, ids in sent.items():
+            got = [each.message_id for each in batch if each.key == key]
+            assert got == [id for id in ids if id not in done][: len(got)]
+            assert not {each.message_id for some in held for each in some}.intersection(got)
+
+    async with broker.open() as other:
+        held = ([], [])
+        for step in range(200):
+            who = chance.randrange(2)
+            worker, mine = (transport, other)[who], held[who]
+            action = chance.choice(["send", "get", "get", "ack", "reject", "release", "defer"])
+            some = chance.sample(mine, min(len(mine), chance.randint(1, 4)))
+            if action == "send":
+                for n in range(3):
+                    key, name = chance.choice([*sent, None]), chance.choice("XY")
+                    await worker.publish([Outgoing(b"1", {"type": name}, key, f"{step}.{n}")])
+                    sent.get(key, []).append(f"{step}.{n}")
+            elif action == "get":
+                skip = chance.choice(["", "", "X", "Y"])
+                batch = await worker.get(
+                    chance.randint(1, 6), chance.choice([30, PLENTY]), list(skip)
+                )
+                assert all(each.headers["type"] != skip for each in batch)
+                check(batch)
+                mine += batch
+            else:
+                items = [Failure(each, "no") for each in some] if action == "reject" else some
+                assert not await getattr(worker, action)(items)
+                mine[:] = [each for each in mine if each not in some]
+                done.update(each.message_id for each in some if action in ("ack", "reject"))
+    await transport.release(held[0])
+    while batch := await transport.get(5, PLENTY):
+        held = ()
+        check(batch)
+        await transport.ack(batch)
+        done.update(each.message_id for each in batch)
+    assert done >= {id for ids in sent.values() for id in ids}
+    assert broker.sql("SELECT count(*) FROM nexus_messages") == [(0,)]

@@ -5,8 +5,8 @@ import signal
 from .publish import publish
 
 SUITES = [
-    "local", "sqlite", "redis", "kafka", "rabbitmq", "kafka_client", "sending", "latency",
-    "growth", "recycling",
+    "local", "sqlite", "postgresql", "redis", "kafka", "rabbitmq", "kafka_client", "sending",
+    "latency", "growth", "recycling",
 ]  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="nox -s bench --")

@@ -8,7 +8,7 @@ import trio
 
 from nexus_trio import Worker
 
-from .meter import Meter, Stopwatch, report
+from .meter import Meter, Stopwatch, Tenths, report
 
 
 @attrs.frozen
@@ -17,7 +17,7 @@ class OrderPlaced:
     note: str
 
 
-meter, stopwatch = Meter(), Stopwatch()
+meter, stopwatch, tenths = Meter(), Stopwatch(), Tenths()
 
 
 async def count(order: OrderPlaced) -> None:
@@ -31,6 +31,10 @@ async def await_once(order: OrderPlaced) -> None:
 
 async def time_arrival(order: OrderPlaced) -> None:
     stopwatch.arrived(order.note)
+
+
+async def time_tenths(order: OrderPlaced) -> None:
+    tenths.tick()
 
 
 async def time_start(order: OrderPlaced) -> None:

@@ -8,11 +8,13 @@ from pathlib import Path
 import attrs
 
 from tests.support.kafka_server import KafkaServer
+from tests.support.postgresql_server import PostgresqlServer
 from tests.support.rabbitmq_server import RabbitServer
 from tests.support.redis_server import RedisServer
 
 _KINDS = {
     "SQLite": (None, "sqlite:///{folder}/{name}.db"),
+    "PostgreSQL": (PostgresqlServer, "postgresql://postgres:postgres@{address}/?queue={name}"),
     "Redis": (
         lambda folder: RedisServer(folder, persistent=False),
         "redis://{address}/{name}/bench",

@@ -46,7 +46,7 @@ def run(rounds):
         ]
         compare("Backlog and start-up", contenders, goals, rounds)
 
-    with open_brokers("SQLite", "Redis", "RabbitMQ", "Kafka") as brokers:
+    with open_brokers("SQLite", "PostgreSQL", "Redis", "RabbitMQ", "Kafka") as brokers:
         contenders = [
             Contender(name, 0, lambda trial, broker=broker: idle(trial, broker()))
             for name, broker in brokers.items()

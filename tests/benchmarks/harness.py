@@ -23,6 +23,10 @@ FIGURES = {
     "stop_us": "Stop µs each",
     "core_percent": "% of a core",
     "seconds": "Seconds",
+    "first_tenth": "First tenth, a second",
+    "last_tenth": "Last tenth, a second",
+    "last_to_first": "Last / first",
+    "commits": "Commits a second",
 }
 
 

@@ -15,14 +15,14 @@ COUNT = 500
 
 
 @contextmanager
-def trickling(trial, send):
-    """One message wakes the worker. Once that has arrived, one follows every 5 ms."""
+def trickling(trial, send, every=0.005):
+    """One message wakes the worker. Once that has arrived, one follows `every` so often."""
     done = threading.Event()
 
     def trickle():
         while True:
             send({"order_id": 1, "note": f"{time.monotonic()} {NOTE[16:]}"})
-            while not done.wait(0.005) and not (trial.folder / "consuming").exists():
+            while not done.wait(every) and not (trial.folder / "consuming").exists():
                 pass
             if done.is_set():
                 return

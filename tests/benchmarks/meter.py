@@ -42,6 +42,23 @@ class Meter:
         return self.seen >= self.count
 
 
+class Tenths:
+    """Compares the rate over the last tenth of the messages with that over the first."""
+
+    def __init__(self):
+        self.tenth = int(os.environ.get("BENCH_COUNT", "0")) // 10
+        self.seen = 0
+        self.times = []
+
+    def tick(self):
+        self.seen += 1
+        if self.seen == 1 or self.seen % self.tenth == 0:
+            self.times.append(time.perf_counter())
+            if len(self.times) == 11:
+                first, last = (self.tenth / (self.times[n + 1] - self.times[n]) for n in (0, 9))
+                report(first_tenth=first, last_tenth=last, last_to_first=last / first)
+
+
 class Stopwatch:
     """For orders whose note starts with the time of their sending. The first ones warm up."""
 

@@ -7,7 +7,7 @@ from html import escape
 from .harness import RESULTS, ROOT, tables
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-CHARTED = ["Local actors", "SQLite", "Redis", "Kafka", "RabbitMQ"]
+CHARTED = ["Local actors", "SQLite", "PostgreSQL", "Redis", "Kafka", "RabbitMQ"]
 _VARIANTS = ("awaiting", "concurrency", "metrics", "start-up", ", ask")
 
 

@@ -43,7 +43,7 @@ def contender(name, new_dsn, tasks):
 
 def run(rounds):
     with (
-        open_brokers("SQLite", "Redis", "RabbitMQ", "Kafka") as brokers,
+        open_brokers("SQLite", "PostgreSQL", "Redis", "RabbitMQ", "Kafka") as brokers,
         Proxy((redis := brokers["Redis"]).server.port, delay=0.025) as proxy,
     ):
         queues = {**brokers, FAR: lambda: redis().replace(redis.server.address, proxy.address)}

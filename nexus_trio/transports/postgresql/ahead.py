@@ -2,18 +2,33 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
+import attrs
+
 from ..._util.errors import NexusError
-from ...messenger.envelope import Delivery
+from .link import Cursor
+
+
+@attrs.frozen
+class Batch:
+    """Leased messages that have arrived, and are not yet Python objects."""
+
+    lease: int
+    count: int
+    size: int
+    rows: Cursor
+
 
 #: Given a limit, bytes, types to skip, a reach, and seconds to add to the lease.
-Fetch = Callable[[int, int, Collection[str], int, float], Awaitable[list[Delivery] | None]]
+Fetch = Callable[[int, int, Collection[str], int, float], Awaitable[Batch | bool]]
 
 #: A batch that is not asked for within this time goes back. Its lease is longer by as much.
 KEEP_SECONDS = 0.25
 _FEWEST_MESSAGES, _MOST_BYTES = 256, 2**20
+# The request must be on its way before this thread or Trio's gets busy with the last batch.
+_STEPS_TO_SEND = 3
 
 
 class FetchAhead:
@@ -27,39 +42,49 @@ class FetchAhead:
         self._hand_back = hand_back
         self._last_limit = 0
         self._task: asyncio.Task[None] | None = None
-        self._batch: list[Delivery] = []
+        self._batch: Batch | None = None
         self._ends = 0.0
+        self._is_outdated = False
 
-    def expect_more(self, limit: int, skip: Collection[str], got: Sequence[Delivery]) -> None:
+    async def expect_more(self, limit: int, skip: Collection[str], got: int) -> None:
         is_steady, self._last_limit = limit == self._last_limit, limit
         is_idle = not self._batch and (self._task is None or self._task.done())
-        if is_steady and is_idle and not skip and len(got) == limit >= _FEWEST_MESSAGES:
-            self._ends = time.monotonic() + KEEP_SECONDS
+        if is_steady and is_idle and not skip and got == limit >= _FEWEST_MESSAGES:
+            self._ends, self._is_outdated = time.monotonic() + KEEP_SECONDS, False
             self._task = asyncio.create_task(self._run(limit))
+            for _ in range(_STEPS_TO_SEND):
+                await asyncio.sleep(0)
 
-    async def take(self, limit: int, max_bytes: int, skip: Collection[str]) -> list[Delivery]:
+    def outdate(self) -> None:
+        """Earlier messages have been handed back, and the batch must not overtake them."""
+        self._is_outdated = True
+
+    async def take(self, limit: int, max_bytes: int, skip: Collection[str]) -> Batch | None:
         """The batch, if there is one and it is what a fetch could have given."""
-        is_fresh = time.monotonic() < self._ends
+        is_fresh = time.monotonic() < self._ends and not self._is_outdated
         if self._task is not None and not self._task.done():
             await asyncio.wait([self._task])
-        size = sum(each.size for each in self._batch[:-1])
-        if not is_fresh or skip or len(self._batch) > limit or size >= max_bytes:
+        batch = self._batch
+        if batch and (not is_fresh or skip or batch.count > limit or batch.size > max_bytes):
             self._give_up(self._ends)
-        batch, self._batch = self._batch, []
+        batch, self._batch = self._batch, None
         return batch
 
     async def stop(self) -> None:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
-        self._batch = []
+        self._batch = None
 
     async def _run(self, limit: int) -> None:
         with suppress(NexusError):  # the worker's own fetch meets it too, if it lasts
-            self._batch = await self._fetch(limit, _MOST_BYTES, (), 0, KEEP_SECONDS) or []
-            asyncio.get_running_loop().call_later(KEEP_SECONDS, self._give_up, self._ends)
+            if isinstance(
+                found := await self._fetch(limit, _MOST_BYTES, (), 0, KEEP_SECONDS), Batch
+            ):
+                self._batch = found
+                asyncio.get_running_loop().call_later(KEEP_SECONDS, self._give_up, self._ends)
 
     def _give_up(self, ends: float) -> None:
         if self._batch and ends == self._ends:
-            self._hand_back(self._batch[0].receipt)
-            self._batch = []
+            self._hand_back(self._batch.lease)
+            self._batch = None

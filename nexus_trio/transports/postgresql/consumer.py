@@ -39,7 +39,7 @@ class Consumer:
 
     async def release(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         lost = await self._store(deliveries, _notes(deliveries), "returned")
-        self.fetcher.announce()
+        self.fetcher.handed_back()
         return self._settled(deliveries, lost)
 
     async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:

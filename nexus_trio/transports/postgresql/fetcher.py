@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from ...messenger.envelope import Delivery
-from .ahead import FetchAhead
+from .ahead import Batch, FetchAhead
 from .batch import storable
 from .bookmarks import Bookmarks
 from .installation import WORKER, Installation
@@ -42,6 +43,10 @@ class Fetcher:
         """There may be something new to fetch."""
         self._news.set()
 
+    def handed_back(self) -> None:
+        self._ahead.outdate()
+        self.announce()
+
     async def stop(self) -> None:
         """Hand back all that is held."""
         await self._ahead.stop()
@@ -52,16 +57,12 @@ class Fetcher:
         if limit <= 0 or max_bytes <= 0:
             return []
         await self._prune_floors()
-        if not (deliveries := await self._ahead.take(limit, max_bytes, skip)):
-            await self._leases.end_abandoned(self.link)
-        reach, until = 0, time.monotonic() + _DIGGING_SECONDS
-        while not deliveries and time.monotonic() < until:
-            self._news.clear()
-            if (found := await self._fetch(limit, max_bytes, skip, reach)) is None:
-                break
-            deliveries, reach = found, min(max(reach, limit) * 8, _SLICE)
-        self._ahead.expect_more(limit, skip, deliveries)
-        return deliveries
+        batch = await self._ahead.take(limit, max_bytes, skip)
+        if (batch := batch or await self._dig(limit, max_bytes, skip)) is None:
+            return []
+        with self._leases.guard(batch.lease, self.link):
+            await self._ahead.expect_more(limit, skip, batch.count)
+            return read_deliveries(await batch.rows.fetchall(), batch.lease)
 
     async def wait(self, interval: float, skip: Collection[str]) -> None:
         """It polls by itself, since a look costs less than a round of the receiver's."""
@@ -78,13 +79,25 @@ class Fetcher:
                     await self._news.wait()
             self._pause = min(self._pause * 2, interval)
 
+    async def _dig(self, limit: int, max_bytes: int, skip: Collection[str]) -> Batch | None:
+        """Fetch, and reach further each time that all new messages wait for their key."""
+        await self._leases.end_abandoned(self.link)
+        reach, until = 0, time.monotonic() + _DIGGING_SECONDS
+        while True:
+            self._news.clear()
+            if isinstance(found := await self._fetch(limit, max_bytes, skip, reach), Batch):
+                return found
+            if not found or time.monotonic() >= until:
+                return None
+            reach = min(max(reach, limit) * 8, _SLICE)
+
     async def _fetch(
         self, limit: int, max_bytes: int, skip: Collection[str], reach: int = 0, slack: float = 0
-    ) -> list[Delivery] | None:
-        """`None` if there was nothing to do. The lease is longer by `slack` seconds."""
+    ) -> Batch | bool:
+        """A batch, or else whether another try may find one. `slack` is added to the lease."""
         schema, began = self._installation.prefix, time.monotonic()
         wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
-        with self._leases.begin(self.link) as lease:
+        with self._leases.guard(lease := secrets.randbits(63), self.link):
             bookmark, has_work, listed, size = await self.link.call(
                 f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes
                 FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
@@ -92,19 +105,19 @@ class Fetcher:
             )
             self._bookmarks.keep(skip, bookmark, began, time.monotonic())
             if not (ids := sorted(read_array(listed))):
-                return [] if has_work else None
+                return bool(has_work)
             firsts, lasts = zip(*((ids[a], ids[z]) for a, z in runs(ids)), strict=True)
-            rows = await self.link.rows(
+            rows = await self.link.execute(
                 f"SELECT * FROM {schema}.nexus_read(%s, %s, %s)",
                 (to_array(firsts), to_array(lasts), lease),
                 size=size,
             )
-            if len(rows) < len(ids):  # a crash undid the lease, or it ran out
+            if rows.rowcount < len(ids):  # a crash undid the lease, or it ran out
                 self._leases.abandon(lease, self.link)
-                return []
-        self._leases.hold(lease, len(rows))
+                return True
+        self._leases.hold(lease, len(ids))
         self._pause = _FIRST_PAUSE
-        return read_deliveries(rows, lease)
+        return Batch(lease, len(ids), size, rows)
 
     async def _look(self, skip: Collection[str]) -> float:
         """The seconds until a fetch has something to do, as far as is known."""

@@ -1,7 +1,6 @@
 """Which leases this transport has, so that none is left to run out."""
 
 import asyncio
-import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,10 +24,10 @@ class Leases:
         self._ending: asyncio.Task[None] | None = None
 
     @contextmanager
-    def begin(self, link: Link) -> Iterator[int]:
-        lease = secrets.randbits(63)
+    def guard(self, lease: int, link: Link) -> Iterator[None]:
+        """If the block fails or is cancelled, whatever is under the lease goes back."""
         try:
-            yield lease
+            yield
         except BaseException:
             self.abandon(lease, link)
             raise

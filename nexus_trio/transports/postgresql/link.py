@@ -16,6 +16,7 @@ from .settings import Settings
 
 T = TypeVar("T")
 Connection: TypeAlias = psycopg.AsyncConnection[Any]
+Cursor: TypeAlias = psycopg.AsyncCursor[Any]
 
 #: How long the server has to answer. Each silence doubles that, in case it was only slow.
 ANSWER_SECONDS = 10.0
@@ -50,10 +51,13 @@ class Link:
         self._silences = 0
 
     async def rows(self, query: str, values: Sequence[Any], *, size: int = 0) -> list[Any]:
-        """One statement. `size` is about how many bytes it moves."""
+        return await (await self.execute(query, values, size=size)).fetchall()
 
-        async def work(connection: Connection) -> list[Any]:
-            return await (await connection.execute(query, values, binary=True)).fetchall()
+    async def execute(self, query: str, values: Sequence[Any], *, size: int = 0) -> Cursor:
+        """One statement, which moves about `size` bytes. The cursor has all of its result."""
+
+        async def work(connection: Connection) -> Cursor:
+            return await connection.execute(query, values, binary=True)
 
         return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
 

@@ -93,8 +93,10 @@ async def test_a_key_keeps_its_order_if_the_servers_clock_is_set_back(broker, tr
 async def steady(transport):
     """Two equal fetches, after which a third is made ahead."""
     await transport.send_many(notes(1000))
-    assert numbers(await take(transport, 300) + await take(transport, 300)) == list(range(600))
+    held = await take(transport, 300) + await take(transport, 300)
+    assert numbers(held) == list(range(600))
     await assert_counts(transport, ready=100, in_flight=900)
+    return held
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,12 @@ async def test_a_batch_that_was_fetched_ahead_is_given_only_if_it_fits(
     monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
     await steady(transport)
     assert numbers(await transport.get(limit, max_bytes, skip)) == list(range(600, 600 + count))
+
+
+async def test_a_batch_that_was_fetched_ahead_overtakes_no_hand_back(transport, monkeypatch):
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
+    await transport.release((await steady(transport))[500:])
+    assert numbers(await transport.get(300, PLENTY)) == list(range(500, 800))
 
 
 @pytest.mark.parametrize("end", ["time", "close"])

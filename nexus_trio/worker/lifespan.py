@@ -18,7 +18,7 @@ from .._bridge.hosted import HostedLoop
 from .._bridge.turns import thread_turn
 from .._bridge.variables import variables_of
 from .._util.errors import ConfigurationError
-from .loops import explained
+from .loops import explaining
 
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
 
@@ -33,16 +33,12 @@ async def enter_lifespan(
     async def make() -> object:
         return lifespan() if _can_be_called(lifespan) else None
 
-    try:
-        manager = await (make() if host is None else host.call(make, lasts=True))
-        if isinstance(manager, AbstractAsyncContextManager):
-            return await stack.enter_async_context(
-                manager if host is None else host.entered(manager, lasts=True)
-            )
-    except Exception as error:
-        if (better := explained(error, host)) is error:
-            raise
-        raise better from error
+    stack.enter_context(explaining(host))  # a lazy client first needs its loop when it is closed
+    manager = await (make() if host is None else host.call(make, lasts=True))
+    if isinstance(manager, AbstractAsyncContextManager):
+        return await stack.enter_async_context(
+            manager if host is None else host.entered(manager, lasts=True)
+        )
     if isinstance(manager, AbstractContextManager):
         return await stack.enter_async_context(_in_own_thread(manager))
     raise ConfigurationError(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, TypeAlias
 
 import trio
@@ -21,6 +21,7 @@ _TASKS_SHOWN = 3
 # What Python and each library say when it is used from the other's task.
 _NEEDS_ASYNCIO = (
     "no running event loop",
+    "no running loop",
     "no current event loop",
     "trio.run received unrecognized yield message",
     "should be used inside a task",
@@ -94,6 +95,16 @@ def explained(error: BaseException, host: HostedLoop | None) -> BaseException:
             better.__cause__ = error
             return better
     return error
+
+
+@contextmanager
+def explaining(host: HostedLoop | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (better := explained(error, host)) is error:
+            raise
+        raise better from error
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:

@@ -22,7 +22,7 @@ from nexus_trio import (
     TransportError,
     Worker,
 )
-from tests.support.brokers import Kafka, Note, Rabbit, Redis, Sqlite, numbers, take
+from tests.support.brokers import Kafka, Note, Postgresql, Rabbit, Redis, Sqlite, numbers, take
 from tests.support.messages import Order, Refund
 from tests.support.processes import wait_until
 from tests.support.servers import free_port
@@ -117,7 +117,9 @@ def test_a_producer_that_is_dropped_or_closed_leaves_no_thread(tmp_path):
     wait_until(lambda: not threads())
 
 
-@pytest.mark.parametrize("dsn", ["redis://{}/a", "amqp://{}/%2f/a", "kafka://{}/a"])
+@pytest.mark.parametrize(
+    "dsn", ["redis://{}/a", "amqp://{}/%2f/a", "kafka://{}/a", "postgresql://{}/a"]
+)
 @pytest.mark.parametrize("silent", [False, True])
 def test_a_broker_that_is_away_gives_an_error_in_time(dsn, silent):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -137,7 +139,7 @@ def frozen(server):
         server.thaw()
 
 
-@pytest.mark.parametrize("kind", [Redis, Rabbit, Kafka])
+@pytest.mark.parametrize("kind", [Redis, Rabbit, Kafka, Postgresql])
 async def test_a_frozen_broker_fails_a_send_in_time_and_a_later_one_goes_through(request, kind):
     broker = kind(server := request.getfixturevalue(kind.fixture))
     with Producer(broker.dsn, timeout=1) as producer:
@@ -156,6 +158,28 @@ async def test_a_frozen_broker_fails_a_send_in_time_and_a_later_one_goes_through
     async with broker.open() as transport:
         while numbers(await take(transport, 1)) != [2]:
             pass
+
+
+@pytest.mark.parametrize("kind", [Redis, Rabbit, Kafka, Postgresql])
+async def test_the_first_send_after_a_restart_goes_through(request, kind):
+    """One producer sends during the restart, and one does not notice it."""
+    broker = kind(server := request.getfixturevalue(kind.fixture))
+    with Producer(broker.dsn) as idle, Producer(broker.dsn, timeout=2) as busy:
+        for producer in (idle, idle, busy, busy):
+            producer.send(Note(0))
+        server.stop()
+        try:
+            with pytest.raises(TransportError):
+                busy.send(Note(0))
+        finally:
+            server.start()
+        idle.send(Note(1))
+        busy.send(Note(2))
+    async with broker.open() as transport:
+        found = []
+        while 2 not in found:
+            found += numbers(await take(transport, 1))
+    assert [number for number in found if number] == [1, 2]
 
 
 def test_a_send_that_is_cancelled_in_asyncio_leaves_the_producer_usable(redis_server):

@@ -41,6 +41,7 @@ from .worker.metrics import Metric
 from .worker.producer import AsyncProducer, Producer
 from .worker.running import MemoryLimitError
 from .worker.timeouts import HandlerTimeoutError
+from .worker.transactions.once import AlreadyHandledError
 from .worker.worker import Worker
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "ActorStopped",
     "ActorSystem",
     "ActorTree",
+    "AlreadyHandledError",
     "AskError",
     "AsyncProducer",
     "Backoff",

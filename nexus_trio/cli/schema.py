@@ -7,17 +7,25 @@ from ..transports.dsn import POSTGRESQL
 from ..transports.opening import parse_dsn
 from ..transports.postgresql.schema import parse_schema, script
 from ..worker.endpoint import choose_endpoint
+from ..worker.transactions.once import POSTGRESQL_TABLE
 from .app import load_worker_quietly
 from .options import TEXT, app_argument
 from .output import emit
+
+_FOR_ONCE = (
+    f"-- For ctx.once. It goes where the search path of your handlers leads.\n{POSTGRESQL_TABLE};"
+)
 
 
 @click.command()
 @app_argument
 @click.option("--transport", "name", type=TEXT, help="Print it for this endpoint alone.")
-def schema(app: str, name: str | None) -> None:
+@click.option("--once", is_flag=True, help="Print only the table that ctx.once needs.")
+def schema(app: str, name: str | None, once: bool) -> None:
     """Print the SQL that creates the PostgreSQL tables. It does not connect."""
     endpoints = load_worker_quietly(app).endpoints
+    if once:
+        return emit(_FOR_ONCE)
     chosen = endpoints if name is None else [choose_endpoint(endpoints, name)]
     dsns = [parse_dsn(endpoints[each].dsn, endpoints[each].options) for each in chosen]
     # The queues of one schema share its tables.
@@ -27,6 +35,7 @@ def schema(app: str, name: str | None) -> None:
             f"only PostgreSQL has a schema to print, and not the endpoint {' or '.join(chosen)}"
         )
     try:
-        emit("\n".join(script(None if each is None else parse_schema(each)) for each in schemas))
+        scripts = [script(None if each is None else parse_schema(each)) for each in schemas]
     except ValueError as error:
         raise ConfigurationError(f"the DSN option schema is wrong: {error}") from None
+    return emit("\n".join([*scripts, _FOR_ONCE]))

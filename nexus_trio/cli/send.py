@@ -15,7 +15,7 @@ from ..messenger.errors import MessageError
 from ..messenger.transport import Transport, encode_key, too_large
 from ..messenger.type_names import type_name as name_of
 from ..transports.opening import parse_dsn
-from ..worker.endpoint import endpoint_for
+from ..worker.endpoint import endpoint_for, final_endpoint
 from ..worker.running import STOP_SECONDS
 from ..worker.worker import Worker
 from .app import load_worker_quietly
@@ -55,7 +55,7 @@ def send(
         raise click.UsageError("give either a JSON argument or --file")
     worker = load_worker_quietly(app)
     name = _destination(worker, to, type_name)
-    encoder = Encoder(worker, worker.endpoints[name], type_name)
+    encoder = Encoder(worker, final_endpoint(worker.endpoints, name), type_name)
     deadline = HardDeadline(LifecycleThresholds.none(), STOP_SECONDS)
     stopper = Stopper(STOP_SECONDS, deadline)
     sender = _Sender(encoder, encode_key(key), delay, stopper)

@@ -113,6 +113,8 @@ class SymfonyFlags:
             return
         for name in names or _consumable(worker):
             endpoint = worker.endpoints[choose_endpoint(worker.endpoints, name)]
+            if endpoint.forward_to is not None:
+                continue
             if (scheme := parse_dsn(endpoint.dsn).scheme) not in ("amqp", "amqps"):
                 raise ConfigurationError(
                     f"--queues chooses among the queues of an amqp:// endpoint, but {name!r} is "

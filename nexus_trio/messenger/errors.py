@@ -1,6 +1,6 @@
 """What goes wrong with messages and brokers."""
 
-from .._util.errors import NexusError
+from .._util.errors import ConfigurationError, NexusError
 
 
 class TransportError(NexusError):
@@ -21,3 +21,7 @@ class UnknownTypeError(MessageError):
 
 class TargetStoppedError(NexusError):
     """A receiver has messages for an actor that has stopped for good."""
+
+
+class WrongDatabaseError(ConfigurationError):
+    """The connection that was given to `send` is not to the database that has the queue."""

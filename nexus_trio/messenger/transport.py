@@ -17,6 +17,7 @@ from .envelope import Delivery, Outgoing, Tombstone
 from .errors import MessageError, TooLargeError
 from .failed import FailedMessage, FailedStore, Failure
 from .serializer import Serializer
+from .tables import QueueTable
 from .tracing import sending_span, trace_headers
 
 MAX_MESSAGE_SIZE = 16 * 2**20
@@ -185,11 +186,17 @@ class Transport(Receiver, abc.ABC):
             await self._publish(batch := stamped(batch), delay)
         return ids_of(batch)
 
+    async def forward(self, batch: Sequence[Outgoing]) -> None:
+        """Pass on messages that were sent before, and add nothing to them, not even a trace."""
+        require_size(batch, self.max_message_size)
+        await self._publish(batch, 0)
+
+    def table(self) -> QueueTable | None:
+        """For `send(connection=)`, if the queue is in a SQL database."""
+        return None
+
     def _sending(self, batch: Sequence[Outgoing]) -> AbstractContextManager[object]:
-        """Refuses a batch with a body that is too large, and else gives the span of its send."""
-        for outgoing in batch:
-            if outgoing.body is not None and len(outgoing.body) > self.max_message_size:
-                raise too_large(outgoing.body, self.max_message_size)
+        require_size(batch, self.max_message_size)
         return sending_span(self.attributes, len(batch))
 
     @abc.abstractmethod
@@ -257,6 +264,12 @@ def stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
 
 def ids_of(batch: Sequence[Outgoing]) -> list[str]:
     return [str(each.message_id) for each in batch]
+
+
+def require_size(batch: Sequence[Outgoing], limit: int) -> None:
+    for outgoing in batch:
+        if outgoing.body is not None and len(outgoing.body) > limit:
+            raise too_large(outgoing.body, limit)
 
 
 def too_large(body: bytes, limit: int) -> MessageError:

@@ -30,13 +30,13 @@ from ..transports.opening import parse_dsn
 from ..worker.endpoint import choose_endpoint
 from ..worker.handle import WorkerHandle
 from ..worker.lifespan import Lifespan
-from ..worker.producer import Part
 from ..worker.sending import Sender
 from ..worker.worker import Worker
 from .deadlock import failing_on_deadlock
 from .faults import NO_FAULTS, Faults
 from .patience import wait_for_sockets_of_this_task
 from .recorder import recording
+from .stand_in import MemoryStandIn
 from .timeline import Timeline
 from .transport import FaultyTransport, Life, SeededTransport
 
@@ -70,6 +70,7 @@ class WorkerUnderTest(Sender):
         #: Why the worker stopped, or `None` while it runs.
         self.stop_reason: str | None = None
         self._sent_to: dict[str, list[Any]] = {name: [] for name in worker.endpoints}
+        self._stand_in = MemoryStandIn(self._queues, self._note_sent)
         self._closing = False
         self._changed = Wakeup()
 
@@ -119,16 +120,18 @@ class WorkerUnderTest(Sender):
         return self.stop_reason
 
     def _is_busy(self) -> bool:
+        self._stand_in.commits.collect()
         # A handler may still be at work on a message that was revoked, and handled again since.
         if self.handle.stop_reason is not None or self.handle.statistics().in_flight:
             return True
         endpoints = self._worker.endpoints
-        consumed = (queue.broker for name, queue in self._queues.items() if endpoints[name].consume)
+        read = (name for name, each in endpoints.items() if self._worker.types or each.forward_to)
+        consumed = (self._queues[name].broker for name in read if endpoints[name].consume)
         return any(broker.entries or broker.delayed or broker.posted for broker in consumed)
 
     def _hear(self, event: object) -> None:
         self.events.append(event)
-        if isinstance(event, MessageConsumed):
+        if isinstance(event, MessageConsumed) and not event.target_path.endswith("-forwarder"):
             self.handled.append(event.message)
         if self._worker.events is not None:
             self._worker.events(event)
@@ -136,11 +139,6 @@ class WorkerUnderTest(Sender):
     def _note_sent(self, name: str, messages: list[Any]) -> None:
         self.sent += messages
         self._sent_to[name] += messages
-
-    def _post(self, part: Part) -> list[str]:
-        ids = self._queues[part.endpoint].post(part.batch, part.delay)
-        self._note_sent(part.endpoint, part.messages)
-        return ids
 
     async def _keep_running(
         self,
@@ -186,8 +184,9 @@ class WorkerUnderTest(Sender):
         queue = self._queues[name := choose_endpoint(self._queues, name)]
         on_sent = partial(self._note_sent, name)
         transport = FaultyTransport(
-            life, queue.serializer, queue.broker, queue.max_message_size, on_sent
-        )
+            life, queue.serializer, queue.broker, queue.max_message_size, on_sent,
+            self._stand_in.table(name),
+        )  # fmt: skip
         try:
             yield transport
         finally:
@@ -198,10 +197,11 @@ class WorkerUnderTest(Sender):
         """The user's code may connect or use a producer, and must not reach a real broker."""
         own = vars(self._worker)
         before, stand_in = own.get("connect"), self._worker.stand_in
-        self._worker.stand_in = self._post
+        self._worker.stand_in = self._stand_in
         own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._changed.set))
         try:
-            yield
+            with self._stand_in.commits.watching():
+                yield
         finally:
             self._worker.stand_in = stand_in
             own.pop("connect", None)

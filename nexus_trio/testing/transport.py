@@ -12,6 +12,7 @@ from ..messenger.envelope import Delivery, Outgoing
 from ..messenger.errors import TransportError
 from ..messenger.failed import Failure
 from ..messenger.serializer import Serializer
+from ..messenger.tables import QueueTable
 from ..transports.memory import MemoryBroker, MemoryTransport
 from .faults import Faults
 from .recorder import note_fault
@@ -67,13 +68,18 @@ class FaultyTransport(SeededTransport):
         broker: MemoryBroker,
         max_message_size: int,
         on_sent: Callable[[list[Any]], None],
+        table: QueueTable | None = None,
     ) -> None:
         super().__init__(serializer, broker, math.inf, max_message_size)
         self._life = life
         self._on_sent = on_sent
+        self._table = table
         self._away_until = -math.inf
         self._recalled = Wakeup()
         life.transports.append(self)
+
+    def table(self) -> QueueTable | None:
+        return self._table
 
     def held(self) -> list[Delivery]:
         holders = (entry.holder for entry in self.broker.leased.values())

@@ -8,6 +8,7 @@ import attrs
 from .._util.errors import ConfigurationError
 from ..messenger.serializer import JsonSerializer, Serializer
 from ..messenger.type_names import class_of
+from ..transports.dsn import POSTGRESQL
 from ..transports.memory import MemoryBroker
 from ..transports.opening import parse_dsn
 
@@ -27,7 +28,8 @@ class Endpoint:
 
     `default` is the type of messages that do not name theirs. `serializer` replaces the JSON one.
     `options` add to the DSN's, and may be objects. With `consume=False` it is only sent to.
-    Messages of the `types` go to this endpoint when their sender names none.
+    Messages of the `types` go to this endpoint when their sender names none. With `forward_to` it
+    is an outbox: the worker moves its messages, unread, to the endpoint of that name.
     """
 
     dsn: str = attrs.field(repr=False)  # it may hold a password
@@ -36,13 +38,25 @@ class Endpoint:
     options: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
     consume: bool = True
     types: tuple[type, ...] = attrs.field(default=(), converter=_classes)
+    forward_to: str | None = None
 
     def __attrs_post_init__(self) -> None:
         parse_dsn(self.dsn)
+        if self.forward_to is not None and not self.can_join_transactions:
+            raise ConfigurationError("an outbox must be on SQLite or PostgreSQL")
+        if self.forward_to is not None and (self.default or self.serializer):
+            raise ConfigurationError(
+                "an outbox takes no `default` or `serializer`: it writes as its `forward_to` does"
+            )
         if self.default is not None and self.serializer is not None:
             raise ConfigurationError(
                 "an Endpoint takes `default` or `serializer`: its own serializer decides the type"
             )
+
+    @property
+    def can_join_transactions(self) -> bool:
+        """One in memory can only in the test kit."""
+        return self.dsn.partition(":")[0].lower() in ("sqlite", "memory", *POSTGRESQL)
 
     def serializer_of(self, annotations: Iterable[Any]) -> Serializer:
         """For a program that reads these message types."""
@@ -59,6 +73,12 @@ def name_endpoints(given: EndpointsGiven) -> dict[str, Endpoint]:
     endpoints = {name: _with_own_queue(each) for name, each in named.items()}
     homes: dict[type, str] = {}
     for name, endpoint in endpoints.items():
+        if (to := endpoint.forward_to) is not None and (
+            to not in endpoints or endpoints[to].forward_to is not None
+        ):
+            raise ConfigurationError(
+                f"the forward_to of {name!r} must name an endpoint that is no outbox, not {to!r}"
+            )
         for cls in endpoint.types:
             if (other := homes.setdefault(cls, name)) != name:
                 raise ConfigurationError(
@@ -92,3 +112,8 @@ def endpoint_for(endpoints: Mapping[str, Endpoint], cls: type, name: str | None)
         homes = (n for base in cls.__mro__ for n, each in endpoints.items() if base in each.types)
         name = next(homes, None)
     return choose_endpoint(endpoints, name)
+
+
+def final_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
+    """The one whose readers get what is sent to `name`, and whose format it is written in."""
+    return endpoints[endpoints[name].forward_to or name]

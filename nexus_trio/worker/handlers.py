@@ -20,7 +20,7 @@ from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.type_names import class_of
 from .calls import Call, Caller
-from .context import HandlerContext, Sending
+from .context import HandlerContext, Services
 from .isolation import RETURNED, Isolated, failure_in
 from .loops import explained
 from .metrics import Measurements
@@ -29,8 +29,9 @@ from .options import HandlerOptions
 from .progress import Progress
 from .relay import Relay
 from .sending import Sender
-from .signatures import Signature, name_of
+from .signatures import Signature, module_of, name_of
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
+from .transactions.once import Records, means_handled
 
 DEFAULT_BATCH_SIZE = 100
 
@@ -50,6 +51,7 @@ class RunResources:
     carry_headers: Collection[str]
     #: The asyncio loop that async code runs on, unless it runs on Trio.
     host: HostedLoop | None
+    remember: float
 
 
 @attrs.frozen
@@ -83,7 +85,16 @@ class _Run:
         self._ctx = ctx
         self._resources = resources
         self._next_turn = -math.inf
-        self._durations = resources.measurements.durations_for(ctx.self.path.rpartition("/")[2])
+        name, signature = ctx.self.path.rpartition("/")[2], handler.signature
+        self._durations = resources.measurements.durations_for(name)
+        records = Records(
+            f"{module_of(handler.function)}.{name}", resources.remember,
+            takes_batch=signature.takes_batch,
+        )  # fmt: skip
+        self._services = Services(
+            resources.sender, resources.carry_headers, records, trio.lowlevel.current_trio_token(),
+            resources.host, signature.is_async,
+        )  # fmt: skip
         self.timekeeper = Timekeeper(self._overdue, self._stuck)
 
     async def work(self) -> None:
@@ -134,7 +145,8 @@ class _Run:
                     if isinstance(error, SystemExit):  # a signal's doing, not the message's
                         self._ctx.release()
                     raise
-                self._ctx.fail(explained(failure, self._resources.host))
+                if not means_handled(failure):
+                    self._ctx.fail(explained(failure, self._resources.host))
                 del failure
             slot.deadline = math.inf
             if self._durations is not None:
@@ -146,15 +158,13 @@ class _Run:
 
         def caller(envelopes: Callable[[], list[Envelope]], host: HostedLoop | None) -> Call:
             def make_context() -> HandlerContext[Any]:
-                return HandlerContext(envelopes(), each.state, sending)
+                return HandlerContext(envelopes(), each.state, self._services)
 
             path = self._ctx.self.path
             return Caller(
                 handler.function, signature, each.middleware, make_context, slot, path, host
             ).choose()
 
-        token = trio.lowlevel.current_trio_token()
-        sending = Sending(each.sender, each.carry_headers, token, each.host, signature.is_async)
         if each.host is None or not signature.is_async:
             return caller(each.group.in_hand, each.host)
         relay = Relay(

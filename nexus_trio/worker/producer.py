@@ -5,21 +5,29 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 
 import trio
 
 from .._bridge.clock import hold_the_clock
-from .._bridge.portal import Begin, wait_in_asyncio, wait_in_thread, wait_in_trio
+from .._bridge.portal import Begin, Verdict, wait_in_asyncio, wait_in_thread, wait_in_trio
+from .._bridge.postbox import Letter
 from .._util.checks import require_positive
+from .._util.errors import ConfigurationError
 from ..messenger.delays import Delay, seconds_until
-from ..messenger.envelope import Outgoing
+from ..messenger.errors import WrongDatabaseError
 from ..messenger.serializer import JsonSerializer, Serializer
+from ..messenger.tables import QueueTable, Send, Steps, Transaction
 from ..messenger.transport import Key, Transport, encode_all
+from ..transports.dsn import POSTGRESQL
 from ..transports.memory import MemoryTransport
 from ..transports.opening import open_transport, parse_dsn
 from .connections import Connections
-from .endpoint import Endpoint, EndpointsGiven, endpoint_for, name_endpoints
+from .endpoint import Endpoint, EndpointsGiven, endpoint_for, final_endpoint, name_endpoints
+from .transactions.drivers import is_async, perform, perform_any
+from .transactions.sends import insert, require_table
+
+T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10
 
@@ -28,18 +36,23 @@ class Part(NamedTuple):
     """The messages of one `send_many` that go to one endpoint."""
 
     endpoint: str
-    messages: list[Any]
-    batch: list[Outgoing]
-    delay: float
+    send: Send
     #: Where each stands among all the messages.
     places: list[int]
+
+
+class StandIn(Protocol):
+    """What takes the place of every broker while the test kit runs a worker."""
+
+    def post(self, endpoint: str, send: Send) -> list[str]: ...
+
+    def table(self, endpoint: str) -> QueueTable: ...
 
 
 class Owner(Protocol):
     """The worker that a producer was made from."""
 
-    #: Takes the place of every broker while the test kit runs that worker. It returns the ids.
-    stand_in: Callable[[Part], list[str]] | None
+    stand_in: StandIn | None
 
     def serializer_for(self, name: str) -> Serializer: ...
 
@@ -55,6 +68,8 @@ class _Producer:
             for name, each in self.endpoints.items()
             if (parsed := parse_dsn(each.dsn, each.options)).scheme == "memory"
         }
+        self._tables: dict[str, QueueTable] = {}
+        self._timeout = timeout
         self._connections = Connections(partial(_connect, self.endpoints), timeout)
         weakref.finalize(self, self._connections.abandon).atexit = False
 
@@ -77,17 +92,17 @@ class _Producer:
         seconds, parts = seconds_until(delay, at), dict[str, Part]()
         for place, message in enumerate(messages):
             name = endpoint_for(self.endpoints, type(message), to)
-            part = parts.get(name) or parts.setdefault(name, Part(name, [], [], seconds, []))
-            part.messages.append(message)
+            part = parts.get(name) or parts.setdefault(name, Part(name, Send([], [], seconds), []))
+            part.send.messages.append(message)
             part.places.append(place)
-        for name, part in parts.items():
-            part.batch.extend(encode_all(self._serializer(name), part.messages, key, headers))
+        for name, send, _ in parts.values():
+            send.batch.extend(encode_all(self._serializer(name), send.messages, key, headers))
         return list(parts.values())
 
     def _serializer(self, name: str) -> Serializer:
         # Not before the first send, since a worker's handlers may be added after its producer.
         if name not in self._serializers:
-            owner, endpoint = self._owner, self.endpoints[name]
+            owner, endpoint = self._owner, final_endpoint(self.endpoints, name)
             self._serializers[name] = (
                 endpoint.serializer_of(()) if owner is None else owner.serializer_for(name)
             )
@@ -96,15 +111,51 @@ class _Producer:
     def _post_in_memory(self, part: Part) -> list[str] | None:
         """A queue in memory belongs to its worker's run of Trio, and needs no connection."""
         if self._owner is not None and (stand_in := self._owner.stand_in) is not None:
-            return stand_in(part)
+            return stand_in.post(part.endpoint, part.send)
         queue = self._in_memory.get(part.endpoint)
-        return None if queue is None else queue.post(part.batch, part.delay)
+        return None if queue is None else queue.post(part.send.batch, part.send.delay)
 
     def _publishing(self, part: Part) -> Begin[list[str]]:
         async def publish(transport: Transport) -> list[str]:
-            return await transport.publish(part.batch, delay=part.delay)
+            return await transport.publish(part.send.batch, delay=part.send.delay)
 
         return partial(self._connections.begin, part.endpoint, publish)
+
+    # Sends on the program's own connection
+
+    def _known_table(self, name: str) -> QueueTable | None:
+        """`None` if the server must be asked first."""
+        endpoint = self.endpoints[name]
+        if self._owner is not None and (stand_in := self._owner.stand_in) is not None:
+            return require_table(stand_in.table(name), self.endpoints, name)
+        if name not in self._tables:
+            dsn = parse_dsn(endpoint.dsn, endpoint.options)
+            if dsn.scheme in POSTGRESQL:
+                return None
+            from ..transports.sqlite.transport import table_at  # on use, like every transport
+
+            table = table_at(dsn) if dsn.scheme == "sqlite" else None
+            self._tables[name] = require_table(table, self.endpoints, name)
+        return self._tables[name]
+
+    def _asking_for_table(self, name: str, verdict: Verdict[QueueTable]) -> Letter:
+        """It disconnects afterwards, since such a program may never need a connection of ours."""
+
+        async def ask(transport: Transport) -> QueueTable:
+            table = self._tables[name] = require_table(transport.table(), self.endpoints, name)
+            return table
+
+        connections = Connections(partial(_connect, self.endpoints), self._timeout)
+        call_off = connections.begin(name, ask, verdict)
+        connections.abandon()
+        return call_off
+
+    def _inserting(self, table: QueueTable, part: Part, on: Transaction) -> Steps[list[str]]:
+        try:
+            return (yield from insert(table, part.send, on))
+        except WrongDatabaseError:
+            self._tables.pop(part.endpoint, None)  # the database may have been made anew
+            raise
 
 
 class Producer(_Producer):
@@ -124,9 +175,15 @@ class Producer(_Producer):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
+        connection: object = None,
     ) -> str:
-        """Return the message's id, once the broker has it. The current trace is carried on."""
-        return self.send_many([message], to=to, key=key, delay=delay, at=at, headers=headers)[0]
+        """Return the message's id, once the broker has it. The current trace is carried on.
+
+        With your database `connection`, it is queued if and only if that transaction commits.
+        """
+        return self.send_many(
+            [message], to=to, key=key, delay=delay, at=at, headers=headers, connection=connection
+        )[0]
 
     def send_many(
         self,
@@ -137,14 +194,23 @@ class Producer(_Producer):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
+        connection: object = None,
     ) -> list[str]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
         If the broker fails, some may have been sent. `key` may be a function of the message.
         """
         parts = self._encode(messages, to, key, delay, at, headers)
-        ids = [self._post_in_memory(p) or wait_in_thread(self._publishing(p)) for p in parts]
-        return _in_order(parts, ids)
+        return _in_order(parts, [self._send(part, connection) for part in parts])
+
+    def _send(self, part: Part, connection: object) -> list[str]:
+        if connection is None:
+            return self._post_in_memory(part) or wait_in_thread(self._publishing(part))
+        if is_async(connection):
+            raise ConfigurationError("to send on an async connection, use AsyncProducer")
+        ask = partial(self._asking_for_table, part.endpoint)
+        table = self._known_table(part.endpoint) or wait_in_thread(ask)
+        return cast(list[str], perform(connection, partial(self._inserting, table, part)))
 
     def close(self) -> None:
         """Wait for the sends that are under way, and disconnect. A later send connects again."""
@@ -172,9 +238,15 @@ class AsyncProducer(_Producer):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
+        connection: object = None,
     ) -> str:
-        """Return the message's id, once the broker has it. The current trace is carried on."""
-        [id] = await self.send_many([message], to=to, key=key, delay=delay, at=at, headers=headers)
+        """Return the message's id, once the broker has it. The current trace is carried on.
+
+        With your database `connection`, it is queued if and only if that transaction commits.
+        """
+        [id] = await self.send_many(
+            [message], to=to, key=key, delay=delay, at=at, headers=headers, connection=connection
+        )
         return id
 
     async def send_many(
@@ -186,6 +258,7 @@ class AsyncProducer(_Producer):
         delay: Delay = 0,
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
+        connection: object = None,
     ) -> list[str]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
@@ -194,8 +267,15 @@ class AsyncProducer(_Producer):
         parts = self._encode(messages, to, key, delay, at, headers)
         if trio.lowlevel.in_trio_task():
             await trio.lowlevel.checkpoint()
-        ids = [self._post_in_memory(p) or await _wait(self._publishing(p)) for p in parts]
-        return _in_order(parts, ids)
+        return _in_order(parts, [await self._send(part, connection) for part in parts])
+
+    async def _send(self, part: Part, connection: object) -> list[str]:
+        if connection is None:
+            return self._post_in_memory(part) or await _wait(self._publishing(part))
+        ask = partial(self._asking_for_table, part.endpoint)
+        known = self._known_table(part.endpoint)
+        table: QueueTable = await _wait(ask) if known is None else known
+        return await perform_any(connection, partial(self._inserting, table, part))
 
     async def aclose(self) -> None:
         """Wait for the sends that are under way, and disconnect. A later send connects again."""
@@ -209,7 +289,7 @@ class AsyncProducer(_Producer):
         await self.aclose()
 
 
-async def _wait(begin: Begin[Any]) -> Any:
+async def _wait(begin: Begin[T]) -> T:
     if not trio.lowlevel.in_trio_task():
         return await wait_in_asyncio(begin)
     with hold_the_clock():

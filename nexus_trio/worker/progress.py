@@ -39,12 +39,15 @@ class Progress:
         #: The longest that anything may rightly take over one message.
         self.longest_timeout = longest_timeout
         self.slots: list[Slot] = []
+        #: The outboxes' forwarders write what is wrong with their targets here.
+        self.forwarding_troubles: dict[str, str] = {}
         #: Whether it is stopping because its queues are empty.
         self.ran_empty = False
 
     def health(self) -> Health:
         receivers = {self._names[id(each.receiver)]: each for each in self._group.status()}
         troubles = {name: each.trouble for name, each in receivers.items() if each.trouble}
+        troubles |= self.forwarding_troubles
         blocked = {name: each.blocked for name, each in receivers.items() if each.blocked}
         if stall := self._stall():
             return Health(HealthState.STALLED, stall, troubles)

@@ -30,6 +30,7 @@ from .lifespan import Lifespan, enter_lifespan
 from .loops import LoopName, ending_stray_tasks, open_loop
 from .metrics import Measurements
 from .middleware import Middleware
+from .outbox import FORWARD_SECONDS, UNREAD_TYPES, Forwarder, Unread
 from .progress import Progress
 
 QUEUE_IS_EMPTY = "the queue is empty"
@@ -78,6 +79,7 @@ class Plan:
     carry_headers: Sequence[str]
     retry_unreadable: RetryPolicy | None
     loop: LoopName
+    remember: float
 
 
 class Run:
@@ -90,10 +92,8 @@ class Run:
         poll_interval: float,
         shutdown_timeout: float | None,
     ) -> None:
-        if not plan.registrations:
-            raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
         self._plan = plan
-        self._names = _names_to_consume(plan, names)
+        self._names, self._outboxes = _names_to_consume(plan, names)
         self._in_priority_order = names is not None and len(self._names) > 1
         self._limits = limits
         self._until_empty = until_empty
@@ -104,7 +104,8 @@ class Run:
             limits.message_limit, limits.failure_limit, flush_when_dry=until_empty
         )
         self._stop_timeout: float = STOP_SECONDS
-        self._longest_timeout = max(each.timeout for each in plan.registrations)
+        timeouts = [each.timeout for each in plan.registrations]
+        self._longest_timeout = max(timeouts + [2 * FORWARD_SECONDS for _ in self._outboxes])
         # A moment longer, so that a handler's own timeout comes first and uses an attempt.
         self._recycle_timeout = self._longest_timeout + 0.1
         if shutdown_timeout is not None:
@@ -121,7 +122,7 @@ class Run:
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             transports = {name: await enter(plan.connect(name)) for name in plan.endpoints}
-            consumed = {name: transports[name] for name in self._names}
+            consumed = {name: transports[name] for name in (*self._outboxes, *self._names)}
             for transport in consumed.values():
                 await transport.prepare()
             host = await enter(open_loop(plan.loop))
@@ -142,9 +143,9 @@ class Run:
                 system.spawn(measurements.keep_gauges, name="gauges")
             resources = RunResources(
                 state, handle, self._group, self._recycle_timeout, progress, measurements,
-                plan.middleware, {name.lower() for name in plan.carry_headers}, host,
+                plan.middleware, {name.lower() for name in plan.carry_headers}, host, plan.remember,
             )  # fmt: skip
-            self._spawn(system, resources, consumed)
+            self._spawn(system, resources, transports)
             task_status.started(handle)
 
             if self._until_empty:
@@ -156,7 +157,7 @@ class Run:
         return str(system.shutdown_reason)
 
     def _spawn(
-        self, system: ActorSystem, resources: RunResources, consumed: dict[str, Transport]
+        self, system: ActorSystem, resources: RunResources, transports: dict[str, Transport]
     ) -> None:
         """They stop in the reverse of this order: the receivers first, the watchdog last."""
         watchdog = system.spawn(
@@ -167,20 +168,32 @@ class Run:
             ),
             name="watchdog",
         )
-        router = MapMessageRouter(*self._spawn_handlers(system, resources))
+        routes = self._spawn_handlers(system, resources)
         # Reports wake two tasks for each batch of acks, and only these limits need them.
         counts = self._limits.message_limit is not None or self._limits.failure_limit is not None
         listener = watchdog if counts else None
-        for rank, (name, transport) in enumerate(consumed.items()):
+
+        def receive(name: str, routes: list[Route], rank: int | None) -> None:
             receiver = ReceiverActor(
-                transport, router, self._config, processed_listener=listener, group=self._group,
-                rank=rank if self._in_priority_order else None,
+                transports[name], MapMessageRouter(*routes), self._config,
+                processed_listener=listener, group=self._group, rank=rank,
             )  # fmt: skip
             system.spawn(receiver, name=f"{name}-receiver")
 
+        for name, to in self._outboxes.items():
+            transports[name].serializer = Unread(transports[name].serializer)
+            forwarder = system.spawn(
+                Forwarder(to, transports[to], self._group, resources.progress.forwarding_troubles),
+                name=f"{name}-forwarder",
+                mailbox=Mailbox(capacity=self._config.max_in_flight),
+            )
+            receive(name, [Route(cls, forwarder) for cls in UNREAD_TYPES], None)
+        for rank, name in enumerate(self._names):
+            receive(name, routes, rank if self._in_priority_order else None)
+
     def _spawn_handlers(self, system: ActorSystem, resources: RunResources) -> list[Route]:
         # The receivers' windows are the real bound.
-        mailbox = Mailbox(capacity=self._config.max_in_flight * len(self._names))
+        mailbox = Mailbox(capacity=self._config.max_in_flight * max(len(self._names), 1))
         routes, taken = [], {"watchdog", "gauges"}
         for number, each in enumerate(self._plan.registrations, 1):
             name = f"{each.name}-{number}" if each.name in taken else each.name
@@ -215,16 +228,25 @@ class Run:
                 await trio.sleep(self._config.poll_interval)
 
 
-def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> list[str]:
-    consumable = [name for name, endpoint in plan.endpoints.items() if endpoint.consume]
+def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
+    """The endpoints to handle; and the outboxes, each with its target, whatever `names` says."""
+    consumable = {name: each.forward_to for name, each in plan.endpoints.items() if each.consume}
+    outboxes = {name: to for name, to in consumable.items() if to is not None}
     if isinstance(names, str):
         raise ConfigurationError(f"expected a list of endpoint names, such as [{names!r}]")
     for name in names or ():
         if choose_endpoint(plan.endpoints, name) not in consumable:
             raise ConfigurationError(f"the endpoint {name!r} is only sent to: it has consume=False")
-    if not (chosen := consumable if names is None else list(dict.fromkeys(names))):
+    chosen = [
+        n for n in (consumable if names is None else dict.fromkeys(names)) if n not in outboxes
+    ]
+    if not plan.registrations:
+        if not outboxes or (names and chosen):
+            raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
+        return [], outboxes
+    if not chosen and not outboxes:
         raise ConfigurationError("there is no endpoint to consume")
-    return chosen
+    return chosen, outboxes
 
 
 def _require_memory_to_spare(limits: LifecycleThresholds) -> None:

@@ -25,6 +25,10 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def module_of(function: Callable[..., Any]) -> str:
+    return str((function.func if isinstance(function, partial) else function).__module__)
+
+
 @attrs.frozen
 class Signature:
     #: Message classes. A generic one comes with its arguments, as in `Box[Item]`.

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from typing import Any, TypeVar, get_args, overload
 
 import trio
 
-from .._util.checks import require_instance
+from .._util.checks import require_instance, require_positive
 from .._util.errors import ConfigurationError
 from ..actors.events import EventListener
 from ..actors.system import Behavior
@@ -17,16 +18,17 @@ from ..messenger.serializer import JsonSerializer, Serializer
 from ..messenger.transport import Transport
 from ..messenger.type_names import class_of, require_message_class
 from ..transports.opening import open_transport
-from .endpoint import EndpointsGiven, choose_endpoint, name_endpoints
+from .endpoint import EndpointsGiven, choose_endpoint, final_endpoint, name_endpoints
 from .handle import WorkerHandle
 from .handlers import Handler
 from .lifespan import Lifespan
 from .loops import LoopName
 from .middleware import Middleware, checked_middleware
 from .options import HandlerOptions
-from .producer import TIMEOUT_SECONDS, AsyncProducer, Part, Producer
+from .producer import TIMEOUT_SECONDS, AsyncProducer, Producer, StandIn
 from .running import Plan, Registration, Run
 from .signatures import Signature, name_of
+from .transactions.once import REMEMBER_SECONDS
 
 F = TypeVar("F", bound=Callable[..., object])
 B = TypeVar("B", bound=Behavior[Any])
@@ -40,7 +42,8 @@ class Worker:
     given every event of the actors, the receivers and the watchdog. Each `middleware(message, ctx)`
     gives a context manager that goes around every call of a handler, the first outermost.
     `ctx.send` copies the `carry_headers` of the message in hand. With `retry_unreadable`, a message
-    of an unknown type or shape waits for a newer worker before it is parked.
+    of an unknown type or shape waits for a newer worker before it is parked. `ctx.once` keeps
+    its records for `remember` seconds.
     """
 
     def __init__(
@@ -54,7 +57,10 @@ class Worker:
         middleware: Sequence[Middleware] = (),
         carry_headers: Sequence[str] = (),
         retry_unreadable: RetryPolicy | None = None,
+        remember: float | timedelta = REMEMBER_SECONDS,
     ) -> None:
+        self.remember = remember.total_seconds() if isinstance(remember, timedelta) else remember
+        require_positive("remember", self.remember)
         if loop not in get_args(LoopName):
             raise ConfigurationError(f'loop must be "trio" or "asyncio", not {loop!r}')
         require_instance("retry", retry, RetryPolicy)
@@ -70,7 +76,7 @@ class Worker:
         self.events = events
         self.registrations: list[Registration] = []
         #: For the test kit, which has the worker's producers send to memory.
-        self.stand_in: Callable[[Part], list[str]] | None = None
+        self.stand_in: StandIn | None = None
 
     @property
     def types(self) -> list[type]:
@@ -163,7 +169,8 @@ class Worker:
         return AsyncProducer.of(self, self.endpoints, timeout)
 
     def serializer_for(self, name: str | None = None) -> Serializer:
-        return self.endpoints[choose_endpoint(self.endpoints, name)].serializer_of(self.annotations)
+        endpoint = final_endpoint(self.endpoints, choose_endpoint(self.endpoints, name))
+        return endpoint.serializer_of(self.annotations)
 
     async def run(
         self,
@@ -199,6 +206,7 @@ class Worker:
         return Plan(
             self.endpoints, self.connect, self.registrations, self.lifespan, self.retry,
             self.events, self.middleware, self.carry_headers, self.retry_unreadable, self.loop,
+            self.remember,
         )  # fmt: skip
 
     def _register(self, new: Registration) -> None:

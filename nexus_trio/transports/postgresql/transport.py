@@ -11,14 +11,14 @@ from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
 from ...messenger.transport import Abilities, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
+from ..commits import COMMIT_BYTES, COMMIT_MESSAGES
 from ..dsn import Dsn
 from ..sends import SendQueue
 from .batch import Address, Row, rows, storable_delay
 from .failed import FailedTable
 from .session import Session
 from .settings import Settings
-
-_COMMIT_MESSAGES, _COMMIT_BYTES = 10_000, 16 * 2**20
+from .table import PostgresqlTable
 
 
 class PostgresqlTransport(BridgedTransport):
@@ -34,12 +34,15 @@ class PostgresqlTransport(BridgedTransport):
         }
         self.session = bridge.call_now(Session, settings)
         self._consumer = self.session.consumer
-        self._sends = SendQueue[Row](_COMMIT_MESSAGES, _COMMIT_BYTES)
+        self._sends = SendQueue[Row](COMMIT_MESSAGES, COMMIT_BYTES)
 
     @property
     def address(self) -> Address:
         """What `send_call` needs to send to this queue on another connection."""
         return self.session.address
+
+    def table(self) -> PostgresqlTable:
+        return PostgresqlTable(self.address, self.attributes, self.max_message_size)
 
     def sending(self) -> AbstractAsyncContextManager[None]:
         return self._sends.serving(lambda runs: self._call(self.session.publish, runs))

@@ -26,11 +26,11 @@ _SENT = "queue, key, type, message_id, sent_at, headers, body"
 _INSERT = f"""INSERT OR FAIL INTO nexus_messages ({_SENT}, state)
     SELECT *, {sweeps.state_at_the_back("column1", "column2")} FROM (VALUES {{}})"""
 _ROW = "(?, ?, ?, ?, ?, ?, ?)"
-_INSERT_ONE = _INSERT.format(_ROW)
+INSERT_ONE = _INSERT.format(_ROW)
 # One statement for many rows costs less, but SQLite copies them all first.
 _CHUNK_ROWS, _CHUNK_BYTES = 50, 2**16
 _INSERT_CHUNK = _INSERT.format(", ".join([_ROW] * _CHUNK_ROWS))
-_INSERT_DELAYED = f"INSERT OR FAIL INTO nexus_delays ({_SENT}, due) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+INSERT_DELAYED = f"INSERT OR FAIL INTO nexus_delays ({_SENT}, due) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _DEFER = f"UPDATE OR FAIL nexus_messages AS this SET lease = {NO_LEASE}, state = {DEFERRED}"
 _KEEP = "UPDATE OR FAIL nexus_messages AS this SET renewed = renewed"
 
@@ -64,7 +64,9 @@ class Queue:
                 if due is None:
                     at_once += batch
                 else:
-                    db.executemany(_INSERT_DELAYED, ((*row, due) for row in self._rows(batch)))
+                    db.executemany(
+                        INSERT_DELAYED, ((*row, due) for row in rows_of(self.name, batch))
+                    )
             if at_once:
                 sweeps.let_a_few_delays_in(db, self.name)
             for start in range(0, len(at_once), _CHUNK_ROWS):
@@ -178,17 +180,11 @@ class Queue:
 
     def _append(self, db: Connection, chunk: Sequence[Outgoing]) -> None:
         if len(chunk) == _CHUNK_ROWS and sum(len(m.body or b"") for m in chunk) <= _CHUNK_BYTES:
-            db.execute(_INSERT_CHUNK, list(itertools.chain.from_iterable(self._rows(chunk))))
+            db.execute(
+                _INSERT_CHUNK, list(itertools.chain.from_iterable(rows_of(self.name, chunk)))
+            )
         else:
-            db.executemany(_INSERT_ONE, self._rows(chunk))
-
-    def _rows(self, batch: Sequence[Outgoing]) -> Iterator[tuple[Any, ...]]:
-        for message in batch:
-            name = message.headers.get("type")
-            yield (
-                self.name, message.key, name if isinstance(name, str) else "", message.message_id,
-                message.sent_at, to_json(dict(message.headers)), message.body,
-            )  # fmt: skip
+            db.executemany(INSERT_ONE, rows_of(self.name, chunk))
 
     def _reader_of(self, db: Connection) -> Reader:
         if self._reader is None or self._reader.db is not db:
@@ -208,6 +204,16 @@ class Queue:
         """When a lease that is written now begins and ends."""
         now = clock.uptime()
         return now, now + self._lease_seconds
+
+
+def rows_of(queue: str, batch: Sequence[Outgoing]) -> Iterator[tuple[Any, ...]]:
+    """The values for `INSERT_ONE`."""
+    for message in batch:
+        name = message.headers.get("type")
+        yield (
+            queue, message.key, name if isinstance(name, str) else "", message.message_id,
+            message.sent_at, to_json(dict(message.headers)), message.body,
+        )  # fmt: skip
 
 
 def _store(

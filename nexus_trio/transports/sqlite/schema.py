@@ -138,11 +138,17 @@ INDEXES_AND_TRIGGERS = (
     END""",
 )
 
+CREATION = (
+    "CREATE TABLE nexus_schema (version INTEGER NOT NULL)",
+    f"INSERT INTO nexus_schema VALUES ({VERSION})",
+    *QUEUE_TABLES,
+    *FAILED_TABLE,
+    *INDEXES_AND_TRIGGERS,
+)
+
 
 def create(db: Connection) -> None:
-    db.execute("CREATE TABLE nexus_schema (version INTEGER NOT NULL)")
-    db.execute(f"INSERT INTO nexus_schema VALUES ({VERSION})")
-    for statement in (*QUEUE_TABLES, *FAILED_TABLE, *INDEXES_AND_TRIGGERS):
+    for statement in CREATION:
         db.execute(statement)
 
 

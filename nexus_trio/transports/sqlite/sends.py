@@ -1,18 +1,16 @@
 """Sends that overlap share a commit, and so the wait for the disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 import trio
 
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Outgoing
+from ..commits import COMMIT_BYTES, COMMIT_MESSAGES, commit_sized
 from . import clock
 from .database import Database
 from .queue import Queue
-
-# An ack or a renewal waits for one commit of sends at most, so these bound its wait.
-COMMIT_MESSAGES, COMMIT_BYTES = 10_000, 16 * 2**20
 
 
 @attrs.define(eq=False)
@@ -38,7 +36,7 @@ class Sends:
     async def send(self, batch: Sequence[Outgoing], delay: float) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         due = clock.wall() + delay if delay else None
-        for part, size in _parts(batch):
+        for part, size in commit_sized(batch):
             await self._see_through(_Send(part, size, due))
 
     async def _see_through(self, send: _Send) -> None:
@@ -87,15 +85,3 @@ class Sends:
                 break
             group.append(send)
         return group
-
-
-def _parts(batch: Sequence[Outgoing]) -> Iterator[tuple[Sequence[Outgoing], int]]:
-    """Slices that each fit a commit, with the size of their bodies."""
-    start = size = 0
-    for index, message in enumerate(batch):
-        length = len(message.body or b"")
-        if index - start == COMMIT_MESSAGES or (size and size + length > COMMIT_BYTES):
-            yield batch[start:index], size
-            start, size = index, 0
-        size += length
-    yield batch[start:], size

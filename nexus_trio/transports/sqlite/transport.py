@@ -23,6 +23,7 @@ from .disk import DiskFullError
 from .failed import SqliteFailedStore
 from .queue import Queue
 from .sends import Sends
+from .table import SqliteTable
 
 logger = Logger("nexus_trio.sqlite")
 
@@ -40,7 +41,8 @@ class SqliteTransport(Transport):
     ) -> None:
         super().__init__(serializer, max_message_size)
         self.lease = redeliver_timeout
-        self.attributes = {"messaging.system": "sqlite", "messaging.destination.name": queue}
+        self._table = SqliteTable(database.path, queue, max_message_size)
+        self.attributes = self._table.attributes
         self._call = database.call
         self._database = database
         self._queue = Queue(queue, redeliver_timeout)
@@ -54,6 +56,9 @@ class SqliteTransport(Transport):
             await self._sends.send(batch, delay)
         finally:  # another sender may have committed it, even if this one is cancelled
             self._announce()
+
+    def table(self) -> SqliteTable:
+        return self._table
 
     async def get(
         self, limit: int, max_bytes: int, skip: Collection[str] = ()
@@ -136,9 +141,7 @@ class SqliteTransport(Transport):
 
 @asynccontextmanager
 async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
-    options = dsn.options(
-        queue=parse_name, redeliver_timeout=parse_seconds, max_message_size=parse_size
-    )
+    options = _options(dsn)
     needs.check_library()
     database = Database(_path(dsn))
     transport = SqliteTransport(database, serializer, **options)
@@ -151,6 +154,19 @@ async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
                 await transport.release_all()
         finally:
             await database.aclose()
+
+
+def table_at(dsn: Dsn) -> SqliteTable:
+    """What `table` gives, without opening the file."""
+    options = _options(dsn)
+    size = options.get("max_message_size", MAX_MESSAGE_SIZE)
+    return SqliteTable(_path(dsn), options.get("queue", "default"), size)
+
+
+def _options(dsn: Dsn) -> dict[str, Any]:
+    return dsn.options(
+        queue=parse_name, redeliver_timeout=parse_seconds, max_message_size=parse_size
+    )
 
 
 def _path(dsn: Dsn) -> str:

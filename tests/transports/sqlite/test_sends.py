@@ -8,6 +8,7 @@ import trio
 import trio.testing
 
 from nexus_trio import Outgoing
+from nexus_trio.transports import commits
 from nexus_trio.transports.sqlite import sends
 from tests.support.brokers import PLENTY, Note, assert_counts, notes, numbers, take
 
@@ -48,7 +49,8 @@ async def test_a_hundred_tasks_share_commits_and_each_keeps_its_order(broker):
 async def test_an_ack_or_a_renewal_waits_for_one_commit_at_most(
     broker, monkeypatch, call, tasks, count
 ):
-    monkeypatch.setattr(sends, "COMMIT_MESSAGES", 20)
+    for module in (sends, commits):
+        monkeypatch.setattr(module, "COMMIT_MESSAGES", 20)
     async with broker.open() as transport:
         await transport.send(Note(0))
         held = await take(transport, 1)
@@ -65,7 +67,8 @@ async def test_an_ack_or_a_renewal_waits_for_one_commit_at_most(
 
 
 async def test_large_bodies_are_spread_over_commits_in_order(broker, monkeypatch):
-    monkeypatch.setattr(sends, "COMMIT_BYTES", 1000)
+    for module in (sends, commits):
+        monkeypatch.setattr(module, "COMMIT_BYTES", 1000)
     bodies = [b"a" * 400, b"b" * 400, b"c" * 400, b"d" * 5000, b"e"]
     async with broker.open() as transport:
         events = await trace(transport)

@@ -1,0 +1,32 @@
+"""Sending on the program's own connection to the queue's database."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from ...messenger.errors import WrongDatabaseError
+from ...messenger.tables import Send, Steps, Transaction, sqlstate_of
+from ..commits import commit_sized
+from .batch import WRONG_DATABASE, Address, send_call
+
+# Another database may well lack the schema or the function that would refuse the call.
+_ELSEWHERE = (WRONG_DATABASE, "3F000", "42883")
+
+
+@attrs.define
+class PostgresqlTable:
+    address: Address
+    attributes: Mapping[str, str]
+    max_message_size: int
+
+    def insert(self, transaction: Transaction, send: Send) -> Steps[None]:
+        elsewhere = "the queue is in PostgreSQL, but the connection is to another database"
+        if transaction.dialect != "PostgreSQL":
+            raise WrongDatabaseError(elsewhere)
+        try:
+            for part, _ in commit_sized(send.batch):
+                yield send_call(self.address, part, send.delay, "????")
+        except Exception as error:
+            if sqlstate_of(error) in _ELSEWHERE:
+                raise WrongDatabaseError(elsewhere) from error
+            raise

@@ -1,0 +1,1 @@
+"""Work on the program's own database connection, inside its own transaction."""

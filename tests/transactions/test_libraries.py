@@ -1,0 +1,168 @@
+"""`send(connection=)` and `ctx.once` on each library's connection."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+import trio
+
+from nexus_trio import (
+    AsyncProducer,
+    ConfigurationError,
+    HandlerContext,
+    Outgoing,
+    Producer,
+    RetryPolicy,
+    Worker,
+)
+from tests.support.brokers import Note, Postgresql, Sqlite, assert_counts, notes, numbers, take
+from tests.support.connections import ASYNC, BLOCKING, with_asyncpg, with_psycopg, with_sqlite3
+from tests.support.messages import Order
+from tests.support.workers import drain, left, parked
+
+ODD = "100% ? $1 :name \0 ' é"
+
+
+class Library:
+    def __init__(self, request):
+        self._kind, self._open = (BLOCKING | ASYNC)[request.param]
+        self.is_async = request.param in ASYNC
+        self._place = request.getfixturevalue(self._kind.fixture)
+        self.broker = self._kind(self._place)
+
+    def open(self, broker=None, **options):
+        return self._open(broker or self.broker, **options)
+
+    def send(self, method, *args, to=None, roll_back=False, **options):
+        """In a transaction of its own."""
+
+        async def on_asyncio():
+            async with self.open() as db, AsyncProducer(to or self.broker.dsn) as producer:
+                sent.append(await getattr(producer, method)(*args, connection=db, **options))
+                assert not roll_back
+
+        sent = []
+        with suppress(AssertionError):
+            if self.is_async:
+                asyncio.run(on_asyncio())
+            else:
+                with self.open() as db, Producer(to or self.broker.dsn) as producer:
+                    sent.append(getattr(producer, method)(*args, connection=db, **options))
+                    assert not roll_back
+        return sent[0]
+
+
+@pytest.fixture(params=[*BLOCKING, *ASYNC])
+def library(request):
+    return Library(request)
+
+
+def test_a_message_is_queued_if_and_only_if_the_transaction_commits(library):
+    library.send("send", Note(9), roll_back=True)  # the first use, when there are no tables
+    ids = [library.send("send", Note(0, ODD), key=ODD, headers={"odd": ODD})]
+    library.send("send_many", notes(3), key=ODD, roll_back=True)
+    ids += library.send("send_many", notes(3)[1:], key=ODD)
+    library.send("send", Note(8), delay=600)
+
+    async def check():
+        async with library.broker.open() as transport:
+            await assert_counts(transport, ready=3, delayed=1)
+            found = await take(transport, 3)
+        assert (numbers(found), [each.message_id for each in found]) == ([0, 1, 2], ids)
+        assert (found[0].key, found[0].headers["odd"]) == (ODD.encode(), ODD)
+
+    trio.run(check)
+
+
+def bank(library, **how):
+    """Its handler sends a receipt in its transaction, and the first attempt fails after that."""
+    worker = Worker(library.broker.dsn, loop="asyncio", retry=RetryPolicy(max_retries=1, delay=0))
+    receipts = []
+
+    def blocking(note: Note, ctx: HandlerContext):
+        with library.open(**how) as db:
+            ctx.once(db)
+            ctx.send(Order(note.number), connection=db)
+            assert ctx.attempt == 2
+
+    async def awaiting(note: Note, ctx: HandlerContext):
+        async with library.open(**how) as db:
+            await ctx.once(db)
+            await ctx.send(Order(note.number), connection=db)
+            assert ctx.attempt == 2
+
+    @worker.handler
+    async def file(order: Order):
+        receipts.append(order.id)
+
+    async def run(*ids):
+        async with worker.connect() as transport:
+            copies = [Outgoing(b'{"number": %d}' % n, {"type": "Note"}, None, f"m{n}") for n in ids]
+            await transport.publish(copies)
+        await drain(worker, poll_interval=0.01)
+        return sorted(receipts), [each.error for each in await parked(worker)]
+
+    worker.handler(concurrency=3)(awaiting if library.is_async else blocking)
+    return run
+
+
+async def test_copies_of_a_message_have_one_effect(library):
+    assert await bank(library)(1, 1, 1, 2, 3, 2) == ([1, 2, 3], [])
+
+
+async def test_once_outside_a_transaction_is_an_error(library):
+    receipts, [error] = await bank(library, autocommit=True)(1)
+    assert (receipts, "needs a connection that is in a transaction" in error) == ([], True)
+
+
+def test_a_connection_to_another_database_is_refused(library, postgresql, tmp_path):
+    (tmp_path / "other").mkdir()
+    postgresql.sql(f"CREATE DATABASE {(name := Postgresql(postgresql).schema)}")
+    elsewhere = library.broker.dsn.replace("/postgres?", f"/{name}?")
+    if isinstance(library.broker, Sqlite):
+        elsewhere = Postgresql(postgresql).dsn
+    for _ in "without", "with tables of its own":
+        for dsn in Sqlite(tmp_path / "other").dsn, elsewhere:
+            with pytest.raises(ConfigurationError, match="but the connection is to"):
+                library.send("send", Note(1), to=dsn)
+        library.send("send", Note(1))
+
+
+def test_a_send_in_autocommit_is_queued_at_once(tmp_path):
+    worker = Worker((broker := Sqlite(tmp_path)).dsn)
+    with with_sqlite3(broker, autocommit=True) as db:
+        worker.producer().send(Note(1), connection=db)
+        assert trio.run(left, worker) == {"ready": 1}
+
+
+def test_a_producer_outlives_a_database_that_is_made_anew(postgresql):
+    broker = Postgresql(postgresql)
+    with Producer(broker.dsn) as producer, with_psycopg(broker, autocommit=True) as db:
+        producer.send(Note(1), connection=db)
+        db.execute(f"DROP SCHEMA {broker.schema} CASCADE")
+        with pytest.raises(ConfigurationError):
+            producer.send(Note(2), connection=db)
+        producer.send(Note(3), connection=db)
+    assert broker.sql("SELECT count(*) FROM nexus_messages") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    ("dsn", "connection", "complaint"),
+    [
+        ("sqlite:///{}/q.db", object(), "must be a connection of sqlite3"),
+        ("redis://127.0.0.1:1/q", None, r"Endpoint\(database_dsn, forward_to='default'\)"),
+        ("memory://", None, "needs an endpoint on SQLite or PostgreSQL"),
+    ],
+)
+def test_what_cannot_join_a_transaction_is_refused(tmp_path, dsn, connection, complaint):
+    with with_sqlite3(Sqlite(tmp_path)) as db, pytest.raises(ConfigurationError, match=complaint):
+        Producer(dsn.format(tmp_path)).send(Note(1), connection=connection or db)
+
+
+def test_an_async_connection_needs_an_async_producer(postgresql):
+    async def main():
+        async with with_asyncpg(broker := Postgresql(postgresql)) as db:
+            Producer(broker.dsn).send(Note(1), connection=db)
+
+    with pytest.raises(ConfigurationError, match="use AsyncProducer"):
+        asyncio.run(main())

@@ -1,0 +1,228 @@
+"""What `ctx.once` records, for how long, and what the test kit proves with it."""
+
+import logging
+import sqlite3
+from collections import Counter
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from itertools import pairwise
+
+import anyio
+import pytest
+import trio
+
+from nexus_trio import (
+    ConfigurationError,
+    Delivery,
+    Endpoint,
+    Envelope,
+    HandlerContext,
+    Outgoing,
+    RetryPolicy,
+    Worker,
+)
+from nexus_trio.testing import Faults, open_worker, simulate
+from nexus_trio.worker.transactions.once import Records
+from tests.support.brokers import Postgresql
+from tests.support.messages import Order, Refund, orders
+from tests.support.workers import drain, left, parked, send
+
+NEVER_AGAIN = RetryPolicy(max_retries=0)
+
+
+@pytest.fixture
+def db():
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as db:
+        db.execute("CREATE TABLE shipped (id)")
+        yield db
+
+
+def shipped(db):
+    return sorted(id for (id,) in db.execute("SELECT id FROM shipped"))
+
+
+async def send_copies(worker, ids):
+    async with worker.connect() as transport:
+        copies = [Outgoing(b'{"id": %d}' % id, {"type": "Order"}, None, f"m{id}") for id in ids]
+        await transport.publish(copies)
+
+
+@pytest.mark.parametrize("key", [None, lambda order: order.id])
+async def test_a_batch_with_old_and_repeated_messages_handles_each_new_one_once(loop, db, key):
+    worker = Worker("memory://", loop=loop, retry=NEVER_AGAIN)
+
+    @worker.handler(batch_wait=0)
+    async def ship(batch: list[Order], ctx: HandlerContext):
+        with db:
+            db.executemany("INSERT INTO shipped VALUES (?)", [[order.id] for order in batch])
+            await ctx.once(db, key)
+
+    for ids in range(10), [*range(5, 20), 12, 12], range(20):
+        await send_copies(worker, ids)
+        await drain(worker)
+    assert (shipped(db), await left(worker)) == (list(range(20)), {})
+
+
+async def test_a_key_counts_for_one_handler_and_for_as_long_as_it_is_remembered(autojump_clock, db):
+    worker, seen = Worker("memory://", remember=timedelta(hours=1)), []
+
+    async def handle(message, ctx):
+        with db:
+            await ctx.once(db, key=message.id)
+            seen.append((type(message), trio.current_time()))
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        await handle(order, ctx)
+
+    @worker.handler
+    async def refund(refund: Refund, ctx: HandlerContext):
+        await handle(refund, ctx)
+
+    async with open_worker(worker) as app:
+        for message, delay in (Order(1), 0), (Refund(1), 1), (Order(1), 3500), (Order(1), 3700):
+            await app.send(message, delay=delay)
+        await app.wait_idle()
+    assert (seen, len(app.handled)) == ([(Order, 0), (Refund, 1), (Order, 3700)], 4)
+
+
+@pytest.mark.parametrize("dialect", ["sqlite", "postgresql"])
+async def test_old_records_are_pruned_in_small_steps(request, db, dialect):
+    if dialect == "postgresql":
+        broker = Postgresql(request.getfixturevalue("postgresql"))
+        broker.sql(f"CREATE SCHEMA {broker.schema}")
+        request.addfinalizer((db := broker.connect()).close)
+    worker, counts = Worker("memory://"), []
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        await ctx.once(db)
+        db.commit()
+        counts.extend(db.execute("SELECT count(*) FROM nexus_once").fetchone())
+
+    await send(worker, orders(600))
+    await drain(worker)
+    db.execute(f"UPDATE nexus_once SET expires = {0 if dialect == 'sqlite' else 'now()'}")
+    db.commit()
+    await send(worker, orders(400))
+    await drain(worker)
+    steps = [before - after for before, after in pairwise(counts)]
+    assert (counts[599], counts[-1], 100 < max(steps) < 250) == (600, 400, True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "complaint"),
+    [(False, [None, None], "twice"), (True, ["all"], "must be a function of one message")],
+)
+async def test_a_use_that_would_lose_the_message_is_an_error(db, batch, keys, complaint):
+    worker = Worker("memory://", retry=NEVER_AGAIN)
+
+    async def ship(order, ctx):
+        with db:
+            for key in keys:
+                await ctx.once(db, key)
+
+    ship.__annotations__["order"] = list[Order] if batch else Order
+    worker.handler(batch_wait=0)(ship)
+    await send(worker, orders(1))
+    await drain(worker)
+    assert [complaint in each.error for each in await parked(worker)] == [True]
+
+
+async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
+    def id_of(place, message_id, sent_at):
+        delivery = Delivery(place, b"", {}, message_id=message_id, sent_at=sent_at)
+        return Records("ship", 1, takes_batch=False).ids_for([Envelope(None, delivery)], None)
+
+    assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)
+    assert id_of("0-17", "stock-0-17", 5) != id_of("0-17", "stock-0-17", 900)
+    own = "123e4567-e89b-12d3-1456-426614174000"
+    assert id_of(1, own, 5) == id_of(2, own, 900)
+    with pytest.raises(ConfigurationError, match="came without an id"):
+        id_of("consumer-1", None, None)
+
+
+async def test_a_role_that_may_not_create_the_table_is_told_what_to_run(postgresql):
+    broker = Postgresql(postgresql)
+    broker.sql(f"CREATE ROLE {broker.schema}; CREATE SCHEMA {broker.schema}")
+    worker = Worker("memory://", retry=NEVER_AGAIN)
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        with broker.connect() as db:
+            db.execute(f"SET ROLE {broker.schema}")
+            ctx.once(db)
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert "nexus-trio schema APP --once" in (await parked(worker))[0].error
+
+
+# The test kit
+
+
+async def bank(loop, path, *, blocking, once):
+    @contextmanager
+    def database():
+        with closing(sqlite3.connect(path, check_same_thread=False)) as db:
+            yield db
+
+    endpoints = {
+        "default": "kafka://127.0.0.1:1/orders?group=shop",
+        "outbox": Endpoint("postgresql://127.0.0.1:1/shop", forward_to="default"),
+    }
+    worker, receipts = Worker(endpoints, loop=loop, retry=RetryPolicy(max_retries=20)), {}
+
+    def save(order: Order, ctx: HandlerContext):
+        with db:
+            if once:
+                ctx.once(db)
+            db.execute("INSERT INTO shipped VALUES (?)", [order.id])
+            ctx.send(Refund(order.id), to="outbox", connection=db)
+            assert ctx.attempt > 1 or order.id % 3
+
+    async def save_soon(order: Order, ctx: HandlerContext):
+        await anyio.sleep(1)
+        save(order, ctx)
+
+    @worker.handler
+    async def file(refund: Refund, ctx: HandlerContext):
+        receipts[ctx.envelope.message_id] = refund.id
+
+    worker.handler(save if blocking else save_soon)
+    with database() as db:
+        db.executescript("DROP TABLE IF EXISTS shipped; CREATE TABLE shipped (id)")
+        async with open_worker(worker, faults=Faults(crashes=0.1, lost_acks=0.1)) as app:
+            for order in orders(12):
+                with db:
+                    worker.producer().send(order, to="outbox", connection=db)
+                    if order.id >= 10:
+                        db.rollback()
+            await app.wait_idle()
+        assert shipped(db) == sorted(receipts.values()) == list(range(10))
+        assert Counter(map(type, app.sent)) == {Order: 10, Refund: 10}
+        assert set(map(type, app.handled)) == {Order, Refund}
+
+
+@pytest.mark.parametrize(("blocking", "in_file"), [(False, False), (True, False), (False, True)])
+def test_a_simulation_proves_a_handler_right_or_wrong(loop, tmp_path, blocking, in_file, caplog):
+    caplog.set_level(logging.CRITICAL, "nexus_trio")
+    path = tmp_path / "shop.db" if in_file else ":memory:"
+    simulate(
+        lambda: bank(loop, path, blocking=blocking, once=True), seeds=range(3 if in_file else 15)
+    )
+    with pytest.raises(AssertionError):
+        simulate(lambda: bank(loop, path, blocking=blocking, once=False), seeds=range(15))
+
+
+async def test_the_kit_refuses_what_the_real_broker_would(autojump_clock, db):
+    worker = Worker("redis://127.0.0.1:1/orders")
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        await ctx.send(Refund(1), connection=db)
+
+    async with open_worker(worker) as app:
+        await app.send(Order(1))
+        await app.wait_idle()
+    assert "needs an endpoint on SQLite or PostgreSQL" in app.failed[0].error

@@ -53,6 +53,7 @@ nav:
       - Handlers: handlers.md
       - Sending from an application: sending.md
       - asyncio handlers: asyncio.md
+      - Exactly once: exactly-once.md
       - Middleware: middleware.md
       - Messages: messages.md
       - Actors: actors.md

@@ -25,7 +25,9 @@ from .options import HandlerOptions
 from .timeouts import Slot
 
 #: No call begins later than this into a trip, so a slow one holds up no other message for long.
+#: It is for each slot of the handler, since each call takes longer when many share the loop.
 TRIP_SECONDS = 0.01
+_LONGEST_TRIP_SECONDS = 0.1
 _LARGEST_TRIP = 1000
 
 
@@ -45,8 +47,8 @@ class Trip:
 class Relay:
     """`call` stands in for the handler on Trio's side.
 
-    A trip to the loop costs as much as twenty quick calls. So it takes along as many waiting
-    messages as the last trip's speed allows, and a slow handler gets one at a time.
+    A trip to the loop costs as much as twenty quick calls. So it takes along a few more waiting
+    messages than the last trip's speed allows, and a slow handler gets one at a time.
     """
 
     #: What runs on the loop for each message.
@@ -68,7 +70,9 @@ class Relay:
         self._group = group
         self._durations = durations
         self._now = trio.lowlevel.current_clock().current_time
-        self._seconds = min(TRIP_SECONDS, options.timeout / 4)
+        self._seconds = min(
+            TRIP_SECONDS * options.concurrency, _LONGEST_TRIP_SECONDS, options.timeout / 4
+        )
         # A test must not depend on the machine's speed.
         self._takes_ahead = not (takes_batch or options.rate_limit or time_is_virtual())
         self._ahead = 0
@@ -96,8 +100,8 @@ class Relay:
                 self._slot.deadline = float("inf")
                 hand.give_up(None)
             elif self._takes_ahead:
-                fitting = len(trip.starts) * 0.8 * self._seconds / (trip.seconds or 1)
-                self._ahead = int(min(fitting, 2 * self._ahead + 2, _LARGEST_TRIP)) - 1
+                fitting = len(trip.starts) * 1.25 * self._seconds / (trip.seconds or 1)
+                self._ahead = int(min(max(fitting, 1), 2 * self._ahead + 2, _LARGEST_TRIP)) - 1
 
     def _take_ahead(self, hand: Hand) -> list[Tracked]:
         if self._ahead < 1 or hand.items[0].max_batch is not None or hand.actor.observer:
@@ -129,6 +133,8 @@ class Relay:
         if now() >= too_late or not all(item.source.may_begin(item) for item in trip.first):
             return
         began, context = time.perf_counter(), copy_context()
+        # All slots come back at the same moments, so that their acks share a trip to the broker.
+        ends = began + self._seconds - began % self._seconds
         envelopes = iter(trip.envelopes)
         self.envelopes = [next(envelopes) for _ in trip.first]
         trip.starts.append(now())
@@ -138,7 +144,7 @@ class Relay:
                 request = context.run(next, coroutine.__await__(), RETURNED)
                 if request is not RETURNED:
                     await IsolatedOnAsyncio(context, coroutine, request)
-                if task.cancelling() or time.perf_counter() > began + self._seconds:
+                if task.cancelling() or time.perf_counter() > ends:
                     return
                 try:
                     if not (item := trip.ahead[0]).source.may_begin(item):

@@ -103,6 +103,8 @@ async def test_quick_calls_share_trips_and_still_stand_alone(monkeypatch):
         id = trace.get_current_span().attributes["messaging.message.id"]
         seen.append((order.id, tenant.get(), ctx.envelope.message is order, id == ctx.envelope.id))
         tenant.set(order.id)
+        if order.id == 0:  # as when a pool connects
+            await asyncio.sleep(0.05)
 
     await send(worker, orders(2000))
     async with started(worker, measure=True) as handle:

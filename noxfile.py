@@ -123,7 +123,10 @@ def cluster(session: nox.Session) -> None:
 def versions(session: nox.Session, lowest: bool) -> None:
     """Run the tests on the lowest versions that we declare, and on the newest there are."""
     server = "redis-server=6.2" if lowest else "valkey-server"
-    session.conda_install(server, channel="conda-forge")
+    session.conda_install(
+        server, "postgresql=13" if lowest else "postgresql", channel="conda-forge"
+    )
+    session.env["NEXUS_TEST_POSTGRESQL_BIN"] = session.bin
     session.env["NEXUS_TEST_REDIS_SERVER"] = f"{session.bin}/{server.partition('=')[0]}"
     project = PROJECT["project"]
     declared = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())

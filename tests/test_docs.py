@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 import nexus_trio
+from tests.support.brokers import Postgresql
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -62,7 +63,16 @@ def name(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=name)
 def test_the_examples_run_as_shown(page, tmp_path, request):
-    text = EXCERPT.sub("", page.read_text())
+    run_examples(EXCERPT.sub("", page.read_text()), tmp_path, request)
+
+
+def test_the_quickstart_runs_on_postgresql_with_only_its_dsn_changed(postgresql, tmp_path, request):
+    broker, text = Postgresql(postgresql), (ROOT / "docs/quickstart.md").read_text()
+    run_examples(text.replace("sqlite:///orders.db", broker.dsn), tmp_path, request)
+    assert broker.sql("SELECT is_called FROM nexus_ids") == [(True,)]
+
+
+def run_examples(text, tmp_path, request):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for usual, fixture in SERVERS.items():
         if usual in text:

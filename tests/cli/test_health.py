@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nexus_trio.cli.container import available_memory
-from tests.support.brokers import Kafka, Rabbit, Redis
+from tests.support.brokers import Kafka, Postgresql, Rabbit, Redis
 from tests.support.fleet import Fleet
 from tests.support.monitoring import Probe
 from tests.support.processes import wait_until
@@ -140,6 +140,16 @@ def test_a_message_of_a_deleted_sqlite_file_does_not_settle_its_namesake(project
     project.write("go")
     project.wait_for("notes", "7")
     assert project.handled() == [0, 7]
+
+
+def test_consuming_resumes_when_postgresql_loses_its_tables_or_goes_silent(
+    project, probe, postgresql
+):
+    broker = Postgresql(postgresql)
+    fleet = consuming(project, probe, broker.dsn)
+    broker.sql(f"DROP SCHEMA {broker.schema} CASCADE")
+    assert_consumes(fleet, probe)
+    assert_silence_is_reported(postgresql, fleet, probe)
 
 
 def test_consuming_resumes_when_redis_restarts_empty_or_loses_the_stream(

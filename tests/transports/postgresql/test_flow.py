@@ -5,7 +5,7 @@ import random
 import pytest
 import trio
 
-from nexus_trio import Failure, Outgoing
+from nexus_trio import Failure, Outgoing, TransportError
 from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher
 from tests.support.brokers import PLENTY, Note, assert_counts, notes, numbers, take
 
@@ -56,6 +56,16 @@ async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport):
                 await trio.sleep(0.01)
             assert not await transport.renew(held)
             assert not await transport.ack(held)
+
+
+async def test_a_message_that_cannot_be_parked_stays_ours_and_stops_no_ack(broker, transport):
+    await transport.send_many(notes(2))
+    bad, good = await take(transport, 2)
+    broker.sql("ALTER TABLE nexus_failed ADD CONSTRAINT no_room CHECK (false)")
+    with pytest.raises(TransportError, match="no_room"):
+        await transport.reject([Failure(bad, "no")])
+    assert not await transport.ack([good])
+    assert not await transport.renew([bad])
 
 
 async def test_a_row_that_was_changed_by_hand_is_found_in_the_end(broker, transport, monkeypatch):

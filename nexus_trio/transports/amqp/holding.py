@@ -46,7 +46,8 @@ class Holding:
                 self._names[queue] = name
 
     async def swap(self, publisher: Publisher, records: Mapping[Delivery, Progress]) -> None:
-        """After `set_up`, and one call at a time. A delivery may be acked meanwhile."""
+        """One call at a time. A delivery may be acked meanwhile."""
+        await self.set_up(records)
         consumer, number = self._consumer, next(self._swaps)
         names = {q: await self._queue_for(q) for q in {d.receipt.queue for d in records}}
         tickets = {d: f"{d.id}.{number}" for d in records if consumer.holds(d)}
@@ -60,8 +61,9 @@ class Holding:
             refusals = await publisher.publish(drafts)
             copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
             arrived = asyncio.gather(*(self._awaited[tickets[d]] for d in copied))
-            await consumer.line.wait_for(arrived, consumer.line.patience)
+            await consumer.line.wait_for(arrived, consumer.line.answer_seconds)
             if not arrived.done():  # no reason to drop the connection, and all that it holds
+                self._leave(names)
                 raise consumer.line.error(consumer.line.end_reason or "a stand-in did not arrive")
             await consumer.subscriptions.wait_to_ack()
             for delivery in filter(consumer.holds, copied):
@@ -74,6 +76,11 @@ class Holding:
         await consumer.barrier()
         if refusal := next(filter(None, refusals), None):
             raise publisher.line.error(refusal)
+
+    def _leave(self, queues: Iterable[str]) -> None:
+        """The next swap claims others. A cluster in trouble can give one to two workers."""
+        for queue in queues:
+            del self._names[queue], self._subscriptions[queue]
 
     def _arrived(self, ticket: str, tag: int) -> None:
         if (awaited := self._awaited.get(ticket)) is not None and not awaited.done():

@@ -87,6 +87,10 @@ class Line(TransportFactory):
         return not self._closing and self.end_reason.startswith(silences)
 
     @property
+    def answer_seconds(self) -> float:
+        return self._settings.rpc_timeout
+
+    @property
     def patience(self) -> float:
         """The time limit for a call that only asks for a sign of life."""
         return 3 * self._settings.rpc_timeout

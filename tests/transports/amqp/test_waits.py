@@ -11,6 +11,7 @@ from pamqp.commands import Basic
 from nexus_trio import MessageError, Outgoing, TransportError
 from nexus_trio.transports.amqp import messages, mover, quorum
 from nexus_trio.transports.amqp.publisher import Publisher
+from nexus_trio.transports.amqp.subscriptions import Purpose
 from tests.support.brokers import (
     PATIENCE,
     Note,
@@ -337,6 +338,22 @@ async def test_a_record_that_fails_keeps_the_message_and_leaves_no_copy(broker, 
         await assert_counts(transport, in_flight=1)
         assert not await transport.ack([delivery])
         await assert_nothing_comes(transport)
+
+
+@ON_BOTH
+async def test_a_holding_queue_that_another_worker_took_too_is_left(broker):
+    """A cluster in trouble can lose the lock, and count a queue's consumers as none."""
+    async with broker.open(rpc_timeout=1) as worker, broker.open() as other:
+        await worker.send_many(notes(10))
+        first, *rest = await take(worker, 10)
+        await worker.record_attempts({first: 1})
+        assert not await other.get(1, 1)
+        start, name = other.session.consumer.subscriptions.start, f"{broker.queue}.held.worker.0"
+        await other._call(start, Purpose.HOLD, name, broker.queue, 100)
+        with pytest.raises(TransportError, match="did not arrive"):
+            await worker.record_attempts(dict.fromkeys(rest, 1))
+        await worker.record_attempts(dict.fromkeys(rest, 1))
+        assert not await worker.ack([first, *rest])
 
 
 async def test_closing_keeps_a_recorded_retry_ahead_of_its_key(broker):

@@ -168,7 +168,7 @@ async def test_an_option_that_aiokafka_refuses_stops_the_worker(topic):
             await trio.sleep_forever()
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+async def test_a_missing_extra_is_named(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("nexus_trio.transports.kafka.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "aiokafka", None)

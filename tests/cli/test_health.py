@@ -9,7 +9,10 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from nexus_trio import Health, HealthState
 from nexus_trio.cli.container import available_memory
+from nexus_trio.cli.monitoring.board import Board
+from nexus_trio.cli.reports import Phase, Report
 from tests.support.brokers import Kafka, Postgresql, Rabbit, Redis
 from tests.support.fleet import Fleet
 from tests.support.monitoring import Probe
@@ -251,3 +254,10 @@ def test_a_forced_exit_is_json_too(project):
         """
     )
     assert "Ended by force" in json_log(project, "--until-empty", code=3)[-1]["message"]
+
+
+@pytest.mark.parametrize("state", HealthState)
+def test_the_probes_can_report_every_state(state):
+    board = Board(alone=True)
+    board.update(1, Report(Phase.CONSUMING, Health(state)))
+    assert board.health().state is state

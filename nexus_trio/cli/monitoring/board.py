@@ -17,8 +17,8 @@ SILENT_SECONDS = 10
 _Series = tuple[str, tuple[tuple[str, str], ...]]
 # What is true of the fleet is the first of these that is true of any worker.
 _PRECEDENCE = (
-    HealthState.WORKING, HealthState.IDLE, HealthState.BROKER_AWAY, HealthState.STARTING,
-    HealthState.STALLED, HealthState.STOPPING,
+    HealthState.BLOCKED, HealthState.WORKING, HealthState.IDLE, HealthState.BROKER_AWAY,
+    HealthState.STARTING, HealthState.STALLED, HealthState.STOPPING,
 )  # fmt: skip
 
 

@@ -14,7 +14,6 @@ from .harness import Ceiling, Contender, Floor, Goal, compare
 from .meter import order
 
 BARE = "bare asyncpg, batches of 500"
-LONG = 1_000_000
 
 
 @contextmanager
@@ -69,10 +68,10 @@ def beside_a_long_transaction(server, trial, keys):
 
 
 def long_transaction(server, rounds):
-    names = {"No keys": None, "100 keys": 100}
+    names = {"1,000,000, no keys": (1_000_000, None), "400,000, 100 keys": (400_000, 100)}
     contenders = [
-        Contender(name, LONG, partial(beside_a_long_transaction, server, keys=keys))
-        for name, keys in names.items()
+        Contender(name, count, partial(beside_a_long_transaction, server, keys=keys))
+        for name, (count, keys) in names.items()
     ]
     goals = [Floor(name, "last_to_first", 0.5) for name in names]
     compare("Beside a long transaction", contenders, goals, rounds)

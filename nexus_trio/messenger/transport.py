@@ -4,7 +4,7 @@ import abc
 import math
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import datetime
 from typing import Any, Protocol, TypeAlias
@@ -24,6 +24,8 @@ MAX_MESSAGE_SIZE = 16 * 2**20
 MAX_HEADER_SIZE = 64 * 2**10
 
 Key: TypeAlias = str | bytes | int | None
+#: Has the transport's own run of Trio await a function, and blocks until that has ended.
+InTrio: TypeAlias = Callable[[Callable[[], Awaitable[None]]], None]
 
 
 @attrs.frozen(kw_only=True)
@@ -185,6 +187,15 @@ class Transport(Receiver, abc.ABC):
         with self._sending(batch):
             await self._publish(batch := stamped(batch), delay)
         return ids_of(batch)
+
+    def publish_blocking(
+        self, batch: Sequence[Outgoing], delay: float, deadline: float, in_trio: InTrio
+    ) -> list[str] | None:
+        """A quicker `publish` for one thread outside Trio, or `None` if it has not tried one.
+
+        It ends by `deadline`, on the clock of `time.monotonic`.
+        """
+        return None
 
     async def forward(self, batch: Sequence[Outgoing]) -> None:
         """Pass on messages that were sent before, and add nothing to them, not even a trace."""

@@ -41,6 +41,11 @@ class SendQueue(Generic[M]):
         self._idle: list[trio.Event] = []
         self._closed = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Any thread may ask."""
+        return not (self._waiting or self._under_way)
+
     @asynccontextmanager
     async def serving(self, *writes: Write[M]) -> AsyncIterator[None]:
         """Runs a task for each connection. They are shielded, since cleanup may still send."""

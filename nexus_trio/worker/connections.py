@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
@@ -11,11 +12,12 @@ from typing import TypeAlias, TypeVar
 
 import trio
 
-from .._bridge.portal import Portal, Verdict
+from .._bridge.portal import Portal, Verdict, wait_in_thread
 from .._bridge.postbox import Letter, postbox_of_trio
 from .._util.errors import bare, describe
 from .._util.logs import Logger, duration
 from ..messenger.errors import TransportError
+from ..messenger.tables import Send
 from ..messenger.transport import Transport
 
 logger = Logger("nexus_trio.worker")
@@ -33,21 +35,36 @@ class Connections:
         self._thread: _Thread | None = None
 
     def begin(
-        self, name: str, use: Callable[[Transport], Awaitable[T]], verdict: Verdict[T]
+        self,
+        name: str,
+        use: Callable[[Transport], Awaitable[T]],
+        verdict: Verdict[T],
+        deadline: float | None = None,
     ) -> Letter:
         """Await `use` with that endpoint's transport. Returns how to call that off."""
+        deadline = deadline or time.monotonic() + self._timeout
         with _lock:
             if self._thread is None or not self._thread.is_open:
                 self._thread = _Thread(self._connect, self._timeout)
-            return self._thread.portal.begin(partial(self._thread.use, name, use), verdict)
+            return self._thread.begin(name, use, verdict, deadline)
+
+    def publish(self, name: str, send: Send) -> list[str]:
+        """Blocks. A send that overlaps no other may be written in the calling thread."""
+
+        async def publish(transport: Transport) -> list[str]:
+            return await transport.publish(send.batch, delay=send.delay)
+
+        deadline, thread = time.monotonic() + self._timeout, self._thread
+        ids = thread and thread.publish_blocking(name, send, deadline)
+        return ids or wait_in_thread(partial(self.begin, name, publish, deadline=deadline))
 
     def close(self, verdict: Verdict[None]) -> Letter:
         """What has begun goes on to its end. The verdict is given when all is closed."""
         with _lock:
-            if self._thread is None or not self._thread.is_ours:
+            self.abandon()
+            if self._thread is None or not self._thread.can_be_waited_for:
                 verdict.give(None)
             else:
-                self._thread.close()
                 self._thread.ended.add_done_callback(lambda _: verdict.give(None))
         return lambda: None
 
@@ -77,6 +94,9 @@ class _Thread:
         self._closing = trio.Event()
         self._pid = os.getpid()
         self._is_closing = False
+        #: Held during a send in the caller's own thread, which is then `_caller`.
+        self._blocking = threading.Lock()
+        self._caller: int | None = None
         self.ended = Future[None]()
         ready = threading.Event()
         # A daemon, so that a producer that is never closed does not hold up the exit.
@@ -95,10 +115,36 @@ class _Thread:
     def is_open(self) -> bool:
         return self.is_ours and not self._is_closing
 
+    @property
+    def can_be_waited_for(self) -> bool:
+        """Not by a signal handler that has interrupted a send, since it waits for that send."""
+        return self.is_ours and self._caller != threading.get_ident()
+
     def close(self) -> None:
         if self.is_open:
             self._is_closing = True
             self._post(self._closing.set)
+
+    def begin(
+        self, name: str, use: Callable[[Transport], Awaitable[T]], verdict: Verdict[T], by: float
+    ) -> Letter:
+        return self.portal.begin(partial(self._use, name, use, by), verdict)
+
+    def publish_blocking(self, name: str, send: Send, deadline: float) -> list[str] | None:
+        def in_trio(function: Callable[[], Awaitable[None]]) -> None:
+            wait_in_thread(partial(self.begin, name, lambda _: function(), by=deadline))
+
+        if not self._blocking.acquire(blocking=False):
+            return None
+        try:
+            self._caller = threading.get_ident()
+            attempt = self._attempts.get(name) if self.is_open else None
+            if attempt is None or (transport := attempt.transport) is None:
+                return None
+            return transport.publish_blocking(send.batch, send.delay, deadline, in_trio)
+        finally:
+            self._caller = None
+            self._blocking.release()
 
     # In the thread
 
@@ -117,10 +163,12 @@ class _Thread:
                 self.portal = Portal(sends)
                 ready.set()
                 await self._closing.wait()
+                if not self._blocking.acquire(blocking=False):
+                    await trio.to_thread.run_sync(self._blocking.acquire, True, self._timeout)
             self._holders.cancel_scope.cancel()
 
-    async def use(self, name: str, use: Callable[[Transport], Awaitable[T]]) -> T:
-        with trio.move_on_after(self._timeout):
+    async def _use(self, name: str, use: Callable[[Transport], Awaitable[T]], by: float) -> T:
+        with trio.move_on_after(max(by - time.monotonic(), 0)):
             if (attempt := self._attempts.get(name)) is None:
                 attempt = self._attempts[name] = _Attempt()
                 self._holders.start_soon(self._hold, name, attempt)
@@ -159,10 +207,11 @@ _lock = threading.RLock()
 
 def _end_all() -> None:
     _lock.acquire()
-    for each in (threads := [each for each in list(_threads) if each.is_ours]):
+    for each in (threads := list(_threads)):
         each.close()
     for each in threads:
-        each.thread.join()
+        if each.can_be_waited_for:
+            each.thread.join()
 
 
 def _renew_lock() -> None:

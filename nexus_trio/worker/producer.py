@@ -205,7 +205,7 @@ class Producer(_Producer):
 
     def _send(self, part: Part, connection: object) -> list[str]:
         if connection is None:
-            return self._post_in_memory(part) or wait_in_thread(self._publishing(part))
+            return self._post_in_memory(part) or self._connections.publish(part.endpoint, part.send)
         if is_async(connection):
             raise ConfigurationError("to send on an async connection, use AsyncProducer")
         ask = partial(self._asking_for_table, part.endpoint)

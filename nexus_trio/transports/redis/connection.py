@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import redis.asyncio
 from redis.exceptions import ResponseError
@@ -32,6 +32,8 @@ class Connection(redis.asyncio.Connection):
         self.bytes_received = 0
         #: When the last of those came, by the loop's clock.
         self.last_heard = asyncio.get_running_loop().time()
+        #: The socket's family, and the address that the name led to.
+        self.peer: tuple[int, Any] = (socket.AF_UNSPEC, None)
         self._settings = settings
         self._timeout: asyncio.Timeout | None = None
         self._patience = 0.0
@@ -55,7 +57,7 @@ class Connection(redis.asyncio.Connection):
     async def is_usable(self) -> bool:
         """False if the server closed it while it was idle, which need not cost a call."""
         try:
-            return self.is_connected and not self._is_closing() and not await self.can_read()
+            return self.is_connected and not self.is_closing() and not await self.can_read()
         except redis.RedisError:
             return False
 
@@ -68,8 +70,9 @@ class Connection(redis.asyncio.Connection):
         self.abort()  # a polite end of TLS waits for the server, and would outlive the loop
         await super().disconnect(nowait=True)
 
-    def _is_closing(self) -> bool:
-        return self._writer is None or self._writer.is_closing()
+    def is_closing(self) -> bool:
+        """Any thread may ask."""
+        return (writer := self._writer) is None or writer.is_closing()
 
     async def _reply(self) -> Any:
         try:
@@ -99,10 +102,10 @@ class Connection(redis.asyncio.Connection):
                     lambda: protocol, host, port, ssl=tls, server_hostname=name
                 )
         self._reader, self._writer = reader, asyncio.StreamWriter(transport, protocol, reader, loop)
-        if port and (raw := transport.get_extra_info("socket")):
-            raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in cast(dict[int, int], self.socket_keepalive_options).items():
-                raw.setsockopt(socket.IPPROTO_TCP, option, value)
+        if raw := transport.get_extra_info("socket"):
+            self.peer = raw.family, transport.get_extra_info("peername") if port else host
+            if port:
+                keep_alive(raw, self.socket_keepalive_options)
 
 
 class _Reader(asyncio.StreamReader):
@@ -113,6 +116,12 @@ class _Reader(asyncio.StreamReader):
     def feed_data(self, data: Any) -> None:
         self._on_data(len(data))
         super().feed_data(data)
+
+
+def keep_alive(raw: socket.socket, options: Any) -> None:
+    raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in options.items():
+        raw.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def is_unknown(reply: object) -> bool:

@@ -63,13 +63,15 @@ class Link:
         on: Connection | None = None,
     ) -> list[Any]:
         """The replies to a script and to the `commands` after it, in one round trip."""
-        source, digest = _script(script)
-        call: Command = ("EVALSHA", digest, *self._common, *args)
+        call = self.script_call(script, *args)
         replies = await self.exchange(call, *commands, blocks=blocks, on=on)
         if isinstance(replies[0], NoScriptError):
-            call = ("EVAL", source, *self._common, *args)
+            call = ("EVAL", _script(script)[0], *self._common, *args)
             replies = await self.exchange(call, *commands, blocks=blocks, on=on)
         return self.checked(replies)
+
+    def script_call(self, script: str, *args: Argument) -> Command:
+        return "EVALSHA", _script(script)[1], *self._common, *args
 
     async def call(self, *command: Argument, blocks: float = 0) -> Any:
         return self.checked(await self.exchange(command, blocks=blocks))[0]
@@ -80,7 +82,7 @@ class Link:
         """The replies, with a `ResponseError` for each command that the server refused."""
         async with self._turn:
             replies = await self._exchange(commands, blocks, on)
-            if on is None and _says_demoted(replies[0]):  # it wrote nothing, so try its successor
+            if on is None and says_demoted(replies[0]):  # it wrote nothing, so try its successor
                 replies = await self._exchange(commands, blocks, on)
             return replies
 
@@ -105,7 +107,7 @@ class Link:
             raise self.primary.error("the connection was lost")
         connection = on or await self._connect()
         replies = await self.primary.exchange(connection, commands, blocks)
-        if any(map(_says_demoted, replies)):
+        if any(map(says_demoted, replies)):
             await connection.disconnect()
         return replies
 
@@ -120,7 +122,7 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(min(seconds, 1e12) * 1000)  # as much as Lua's numbers hold exactly
 
 
-def _says_demoted(reply: object) -> bool:
+def says_demoted(reply: object) -> bool:
     if not isinstance(reply, ResponseError):
         return False
     return bool(_DEMOTED.search(f"{reply.status_code} {reply}"))

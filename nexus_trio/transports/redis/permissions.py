@@ -58,6 +58,11 @@ class Permissions:
         self._settled = set() if self.may_wait else set(_WAITING)
         self._checked: set[str] = set()
 
+    @property
+    def may_send(self) -> bool:
+        """False too while that has not been checked."""
+        return SENDER in self._checked
+
     async def require(self, role: str, link: Link) -> None:
         """Raise an error that names all that is missing. It costs one round trip, once."""
         if role in self._checked:

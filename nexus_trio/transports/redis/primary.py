@@ -66,16 +66,19 @@ class Primary:
     async def exchange(
         self, connection: Connection, commands: Sequence[Command], blocks: float
     ) -> list[Any]:
-        """When a server falls silent, each of our connections need not find that out for itself."""
         with self._explaining():
             try:
                 return await connection.exchange(commands, blocks)
             except TimeoutError:
-                since = asyncio.get_running_loop().time() - self._settings.read_timeout / 2
-                for each in self._connections:
-                    if each.last_heard < since and _is_same(each, connection):
-                        each.abort()
+                self.note_silence(connection, self._settings.read_timeout)
                 raise
+
+    def note_silence(self, connection: Connection, seconds: float) -> None:
+        """When a server falls silent, each of our connections need not find that out for itself."""
+        since = asyncio.get_running_loop().time() - seconds / 2
+        for each in self._connections:
+            if each.last_heard < since and _is_same(each, connection):
+                each.abort()
 
     async def close(self) -> None:
         if self._following is not None:

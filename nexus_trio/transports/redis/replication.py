@@ -92,9 +92,8 @@ class Replication:
         has_replicas = self._replicas.known or self._primary.watched_replicas
         return self._permissions.may_wait and bool(has_replicas)
 
-    async def wait_for(self, written_on: Link, link: Link) -> None:
-        """Until the replicas have what another link has written. That one stays free meanwhile."""
-        connection = written_on.connection
+    async def wait_for(self, connection: Connection | None, link: Link) -> None:
+        """Until the replicas have what was written on `connection`, which stays free meanwhile."""
         await self.run(link, "mark")
         assert connection is not None
         assert link.connection is not None

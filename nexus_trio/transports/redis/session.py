@@ -15,6 +15,7 @@ from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from ...messenger.transport import TransportStatistics
 from ..sends import Run
+from .connection import Connection
 from .consumer import Consumer
 from .link import Link, milliseconds
 from .permissions import SENDER, STATS, Permissions
@@ -74,10 +75,13 @@ class Session:
 
     async def publish(self, link: Link, runs: Sequence[Run[bytes]]) -> None:
         await self.permissions.require(SENDER, link)
-        shape = msgspec.json.encode([(delay, len(messages)) for delay, messages in runs])
-        messages = [message for _, messages in runs for message in messages]
-        while not await self.replication.run(link, "send", shape, *messages):
+        while not await self.replication.run(link, "send", *send_arguments(runs)):
             pass  # delayed messages that are due go first
+
+    async def confirm(self, written_on: Connection) -> None:
+        """Return once the replicas of that connection's server have all that it has."""
+        async with self._deferring:
+            await self.replication.wait_for(written_on, self._deferring_link)
 
     async def defer(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """They stay ours until the replicas have their waits, so a failover cannot undo those.
@@ -90,7 +94,7 @@ class Session:
         async with self._deferring:
             await self.consumer.record_attempts(waiting)
             began = time.monotonic()
-            await self.replication.wait_for(self.link, self._deferring_link)
+            await self.replication.wait_for(self.link.connection, self._deferring_link)
         return await self.consumer.defer(deliveries, waited=time.monotonic() - began)
 
     async def statistics(self) -> TransportStatistics:
@@ -109,3 +113,8 @@ class Session:
             count, after = await self.link.run("count", key, after)
             total += count
         return total
+
+
+def send_arguments(runs: Sequence[Run[bytes]]) -> list[bytes]:
+    shape = msgspec.json.encode([(delay, len(messages)) for delay, messages in runs])
+    return [shape, *(message for _, messages in runs for message in messages)]

@@ -1,7 +1,8 @@
 """A Redis stream and consumer group as a `Transport`."""
 
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
 
 import trio
@@ -10,7 +11,7 @@ from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, id_set
+from ...messenger.transport import Abilities, InTrio, Transport, id_set, ids_of, stamped
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from ..sends import Run, SendQueue
@@ -22,6 +23,7 @@ from .link import Link, milliseconds
 from .permissions import FAILED
 from .session import Session
 from .settings import Settings
+from .shortcut import MAX_BYTES, Outcome, Shortcut
 
 
 class RedisTransport(BridgedTransport):
@@ -39,6 +41,7 @@ class RedisTransport(BridgedTransport):
         self.session = bridge.call_now(Session, settings, self._on_recall)
         self._consumer = self.session.consumer
         self._sends = SendQueue[bytes](BATCH, UPLOAD_BYTES)
+        self.shortcut = Shortcut(settings, self.session)
 
     def sending(self) -> AbstractAsyncContextManager[None]:
         async def write(link: Link, runs: list[Run[bytes]]) -> None:
@@ -48,6 +51,31 @@ class RedisTransport(BridgedTransport):
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._sends.send(wire.encode_all(batch, delayed=delay > 0), milliseconds(delay))
+
+    def publish_blocking(
+        self, batch: Sequence[Outgoing], delay: float, deadline: float, in_trio: InTrio
+    ) -> list[str] | None:
+        # It must not overtake a send that was given up on, and is still on its way.
+        if not (self._sends.is_idle and len(batch) <= BATCH):
+            return None
+        if sum(len(each.body or b"") for each in batch) > MAX_BYTES:
+            return None
+        if (guide := self.shortcut.open(deadline)) is None:
+            return None
+        with self._sending(batch):
+            messages = wire.encode_all(batch := stamped(batch), delayed=delay > 0)
+            began = time.monotonic()
+            try:
+                outcome = self.shortcut.send(messages, milliseconds(delay), deadline)
+            except TimeoutError:
+                primary = self.session.link.primary
+                self._bridge.post(partial(primary.note_silence, guide, time.monotonic() - began))
+                raise primary.error("no answer in time; the message may still arrive") from None
+            if outcome is Outcome.UNSENT:
+                in_trio(partial(self._publish, batch, delay))
+            elif outcome is Outcome.UNCONFIRMED:
+                in_trio(partial(self._call, self.session.confirm, guide))
+        return ids_of(batch)
 
     async def prepare(self) -> None:
         await self.get(0, 0)
@@ -82,5 +110,6 @@ async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
     settings = Settings.from_dsn(dsn)
     async with open_bridged(lambda bridge: RedisTransport(bridge, settings, serializer)) as opened:
         assert isinstance(opened, RedisTransport)
-        async with opened.sending():
-            yield opened
+        with closing(opened.shortcut):
+            async with opened.sending():
+                yield opened

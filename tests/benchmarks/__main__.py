@@ -6,7 +6,7 @@ from .publish import publish
 
 SUITES = [
     "local", "sqlite", "postgresql", "redis", "kafka", "rabbitmq", "kafka_client", "sending",
-    "latency", "growth", "recycling",
+    "latency", "growth", "recycling", "applications",
 ]  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="nox -s bench --")

@@ -103,6 +103,13 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session
+def bank(session: nox.Session) -> None:
+    """Audit examples/bank after kills and restarts, on each broker or those named after `--`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.bank", *session.posargs, env=COMPILED)
+
+
+@nox.session
 def scale(session: nox.Session) -> None:
     """Measure a million waiting retries, and recovery from a crash, on each broker."""
     install(session, "test")

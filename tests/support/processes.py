@@ -79,7 +79,10 @@ class Project:
         """Start the command. Unless `streams` say otherwise, it writes to `stdout` and `stderr`."""
         with open(self.folder / "stdout", "wb") as out, open(self.folder / "stderr", "wb") as err:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **streams}
-            process = subprocess.Popen([*COMMAND, *args], cwd=self.folder, env=self.env, **streams)
+            return self.spawn([*COMMAND, *args], **streams)
+
+    def spawn(self, command, **options):
+        process = subprocess.Popen(command, cwd=self.folder, env=self.env, **options)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process

@@ -7,7 +7,7 @@ from ..transports.dsn import POSTGRESQL
 from ..transports.opening import parse_dsn
 from ..transports.postgresql.schema import parse_schema, script
 from ..worker.endpoint import choose_endpoint
-from ..worker.transactions.once import POSTGRESQL_TABLE
+from ..worker.transactions.records import POSTGRESQL_TABLE
 from .app import load_worker_quietly
 from .options import TEXT, app_argument
 from .output import emit

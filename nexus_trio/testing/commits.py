@@ -11,9 +11,9 @@ import trio
 
 from .._bridge.turns import turns
 from .._util.errors import ConfigurationError
-from ..messenger.tables import Steps, Transaction
-from ..transports.sqlite.table import file_of_connection
+from ..messenger.tables import Steps, Transaction, creating_if_missing, file_of_connection
 
+_CREATE = "CREATE TABLE IF NOT EXISTS nexus_test_sends (id TEXT PRIMARY KEY)"
 _INSERT = "INSERT INTO nexus_test_sends VALUES (?)"
 _FIND = "SELECT 1 FROM nexus_test_sends WHERE id = ?"
 
@@ -46,19 +46,18 @@ class Commits(trio.abc.Instrument):
             raise ConfigurationError(
                 "in the test kit, connection= must be to SQLite, since every queue is in memory"
             )
+        if getattr(transaction.raw, "autocommit", None) is False:
+            raise ConfigurationError(
+                "the test kit cannot see a commit on a connection with autocommit=False, which "
+                "begins the next transaction at once: leave that option out in the test"
+            )
         file = yield from file_of_connection()
         if not file and not self._can_read(transaction.raw):
             raise ConfigurationError(
                 "the test kit must look into this database from its own thread: put it in a file, "
                 "or use sqlite3.connect(':memory:', check_same_thread=False)"
             )
-        try:
-            yield _INSERT, (id,)
-        except Exception as error:
-            if "no such table" not in str(error):
-                raise
-            yield "CREATE TABLE IF NOT EXISTS nexus_test_sends (id TEXT PRIMARY KEY)", ()
-            yield _INSERT, (id,)
+        yield from creating_if_missing(_CREATE, _INSERT, (id,))
         self._pending.append(_Pending(transaction.raw, file, id, deliver))
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:

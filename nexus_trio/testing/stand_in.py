@@ -41,6 +41,7 @@ class _Table:
     deliver: Callable[[Send], None]
     attributes: Mapping[str, str]
     max_message_size: int
+    file: str | None = None
 
     def insert(self, transaction: Transaction, send: Send) -> Steps[None]:
         id = str(send.batch[0].message_id)

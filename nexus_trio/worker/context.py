@@ -19,6 +19,7 @@ from ..messenger.transport import Key
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
 from .transactions.once import OnceKey, Records
+from .transactions.sends import WriteLock
 
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Services:
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_recorded", "_services", "_unconfirmed", "envelopes", "state")
+    __slots__ = ("_lock", "_recorded", "_services", "_unconfirmed", "envelopes", "state")
 
     def __init__(self, envelopes: Sequence[Envelope], state: S, services: Services) -> None:
         #: One for each message of a batch.
@@ -50,6 +51,7 @@ class HandlerContext(Generic[S]):
         self.state = state
         self._services = services
         self._recorded: set[str] | None = None
+        self._lock: WriteLock | None = None
         self._unconfirmed = 0
 
     @property
@@ -82,6 +84,8 @@ class HandlerContext(Generic[S]):
         if connection is not None:
             insert = services.sender.inserting(message, to, key, delay, at, headers)
             return self._perform(connection, insert, _Sent)
+        if self._lock is not None:
+            self._lock.require_free(services.sender.table_for(message, to))
         send: Callable[[], Awaitable[str]] = partial(
             services.sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
         )
@@ -122,7 +126,8 @@ class HandlerContext(Generic[S]):
         self, connection: object, operation: Operation[T], done: Callable[[T], Awaitable[T]]
     ) -> Awaitable[T]:
         """On a blocking connection it is done at once, awaited or not."""
-        work: Callable[[], Any] = partial(perform, connection, operation)
+        self._lock = self._lock or WriteLock()
+        work: Callable[[], Any] = partial(perform, connection, partial(self._lock.take, operation))
         if not is_async(connection):
             return done(work())
         if not self._services.is_async and not _a_loop_runs():

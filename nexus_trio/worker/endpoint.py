@@ -79,6 +79,8 @@ def name_endpoints(given: EndpointsGiven) -> dict[str, Endpoint]:
             raise ConfigurationError(
                 f"the forward_to of {name!r} must name an endpoint that is no outbox, not {to!r}"
             )
+        if to is not None:
+            _require_own_queue(name, endpoints)
         for cls in endpoint.types:
             if (other := homes.setdefault(cls, name)) != name:
                 raise ConfigurationError(
@@ -86,6 +88,25 @@ def name_endpoints(given: EndpointsGiven) -> dict[str, Endpoint]:
                     "a message goes to one endpoint"
                 )
     return endpoints
+
+
+def _require_own_queue(outbox: str, endpoints: Mapping[str, Endpoint]) -> None:
+    """On a shared queue, it would forward to itself for ever, or take another one's messages."""
+
+    def place(endpoint: Endpoint) -> object:
+        dsn = parse_dsn(endpoint.dsn, endpoint.options)
+        given = {"queue": DEFAULT, **dsn.query}
+        where = list(map(given.get, ("queue", "schema", "host", "port", "dbname", "broker")))
+        return dsn.scheme in POSTGRESQL or dsn.scheme, dsn.authority, dsn.path, where
+
+    own = endpoints[outbox]
+    for name, other in endpoints.items():
+        takes_others = other.consume and other.forward_to != own.forward_to
+        if (name == own.forward_to or takes_others) and place(other) == place(own):
+            raise ConfigurationError(
+                f"the outbox {outbox!r} needs a queue of its own, and shares that of {name!r}; "
+                "add queue=outbox to its DSN"
+            )
 
 
 def _with_own_queue(given: str | Endpoint) -> Endpoint:

@@ -1,7 +1,7 @@
 """The actor that runs a handler: one loop over its mailbox for each unit of concurrency."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
 from types import TracebackType
@@ -69,8 +69,21 @@ class Handler:
                 f"such as list[{class_of(self.signature.types[0]).__name__}]"
             )
 
-    async def __call__(self, ctx: ActorContext[Any], resources: RunResources) -> None:
-        run = _Run(self, ctx, resources)
+    def lasting_name(self, behaviors: Iterable[object]) -> str:
+        """What `ctx.once` knows it by. The order of the worker's `behaviors` must not count."""
+        name = self._full_name()
+        if sum(isinstance(each, Handler) and each._full_name() == name for each in behaviors) == 1:
+            return name
+        types = sorted(class_of(each).__qualname__ for each in self.signature.types)
+        return f"{name}({', '.join(types)})"
+
+    def _full_name(self) -> str:
+        return f"{module_of(self.function)}.{name_of(self.function)}"
+
+    async def __call__(
+        self, ctx: ActorContext[Any], resources: RunResources, lasting_name: str
+    ) -> None:
+        run = _Run(self, ctx, resources, lasting_name)
         ctx.nursery.start_soon(run.timekeeper.run, ctx.nursery, name=f"{ctx.self.path} timeouts")
         with nullcontext() if self.signature.is_async else share_the_gil():
             async with trio.open_nursery() as slots:
@@ -79,7 +92,9 @@ class Handler:
 
 
 class _Run:
-    def __init__(self, handler: Handler, ctx: ActorContext[Any], resources: RunResources) -> None:
+    def __init__(
+        self, handler: Handler, ctx: ActorContext[Any], resources: RunResources, lasting_name: str
+    ) -> None:
         self._handler = handler
         self._options = handler.options
         self._ctx = ctx
@@ -87,10 +102,7 @@ class _Run:
         self._next_turn = -math.inf
         name, signature = ctx.self.path.rpartition("/")[2], handler.signature
         self._durations = resources.measurements.durations_for(name)
-        records = Records(
-            f"{module_of(handler.function)}.{name}", resources.remember,
-            takes_batch=signature.takes_batch,
-        )  # fmt: skip
+        records = Records(lasting_name, resources.remember, takes_batch=signature.takes_batch)
         self._services = Services(
             resources.sender, resources.carry_headers, records, trio.lowlevel.current_trio_token(),
             resources.host, signature.is_async,

@@ -200,7 +200,8 @@ class Run:
             taken.add(name)
             args, key, retry = [resources.state] if each.takes_state else [], None, None
             if isinstance(handler := each.behavior, Handler):
-                args, key, retry = [resources], handler.options.key, handler.options.retry
+                lasting = handler.lasting_name(one.behavior for one in self._plan.registrations)
+                args, key, retry = [resources, lasting], handler.options.key, handler.options.retry
             ref = system.spawn(each.behavior, *args, name=name, mailbox=mailbox)
             routes += [Route(cls, ref, key=key, retry=retry) for cls in each.types]
         return routes

@@ -7,7 +7,7 @@ import trio
 
 from .._util.errors import ConfigurationError
 from ..messenger.delays import Delay, seconds_until
-from ..messenger.tables import Send, Steps, Transaction
+from ..messenger.tables import QueueTable, Send, Steps, Transaction
 from ..messenger.transport import Key, Transport, encode_all
 from .endpoint import Endpoint, endpoint_for
 from .transactions.drivers import Operation, perform_any
@@ -48,6 +48,9 @@ class Sender:
             )
         transport = self.transports[endpoint_for(self._endpoints, type(message), to)]
         return await transport.send(message, key=key, delay=delay, at=at, headers=headers)
+
+    def table_for(self, message: object, to: str | None) -> QueueTable | None:
+        return self.transports[endpoint_for(self._endpoints, type(message), to)].table()
 
     def inserting(
         self,

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import attrs
@@ -26,7 +27,12 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def module_of(function: Callable[..., Any]) -> str:
-    return str((function.func if isinstance(function, partial) else function).__module__)
+    """The name by which it is imported, also when it runs as a script."""
+    name = str((function.func if isinstance(function, partial) else function).__module__)
+    if name != "__main__":
+        return name
+    script = sys.modules[name]
+    return script.__spec__.name if script.__spec__ else Path(getattr(script, "__file__", name)).stem
 
 
 @attrs.frozen

@@ -1,8 +1,11 @@
 """`send(connection=)` and `ctx.once` on each library's connection."""
 
 import asyncio
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, contextmanager, nullcontext, suppress
+from types import SimpleNamespace
 
+import psycopg
 import pytest
 import trio
 
@@ -18,7 +21,7 @@ from nexus_trio import (
 from tests.support.brokers import Note, Postgresql, Sqlite, assert_counts, notes, numbers, take
 from tests.support.connections import ASYNC, BLOCKING, with_asyncpg, with_psycopg, with_sqlite3
 from tests.support.messages import Order
-from tests.support.workers import drain, left, parked
+from tests.support.workers import drain, left, parked, send
 
 ODD = "100% ? $1 :name \0 ' é"
 
@@ -166,3 +169,89 @@ def test_an_async_connection_needs_an_async_producer(postgresql):
 
     with pytest.raises(ConfigurationError, match="use AsyncProducer"):
         asyncio.run(main())
+
+
+async def use_twice(dsn, db, transaction):
+    """Gives what a handler sent for two copies of an order, and the errors."""
+    worker, sent = Worker(dsn, retry=RetryPolicy(max_retries=0)), []
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        with transaction():
+            ctx.once(db, key=order.id)
+            ctx.send(Note(order.id), connection=db)
+
+    @worker.handler
+    async def file(note: Note):
+        sent.append(note.number)
+
+    await send(worker, [Order(1), Order(1)])
+    await drain(worker, poll_interval=0.01)
+    return sent, [each.error for each in await parked(worker)]
+
+
+async def test_the_programs_row_factory_is_left_out_of_it(tmp_path):
+    broker = Sqlite(tmp_path)
+    with closing(sqlite3.connect(broker.path, check_same_thread=False)) as db:
+        db.row_factory = lambda cursor, row: SimpleNamespace(values=row)
+        assert await use_twice(broker.dsn, db, lambda: db) == ([1], [])
+
+
+class Traced:
+    """As the instrumentations of OpenTelemetry and Datadog wrap a connection."""
+
+    def __init__(self, wrapped):
+        self._wrapped = wrapped
+
+    @property
+    def __class__(self):
+        return type(self._wrapped)
+
+    def __getattr__(self, name):
+        return getattr(self._wrapped, name)
+
+
+async def test_a_connection_may_be_wrapped(tmp_path):
+    broker = Sqlite(tmp_path)
+    with closing(sqlite3.connect(broker.path, check_same_thread=False)) as db:
+        assert await use_twice(broker.dsn, Traced(db), lambda: db) == ([1], [])
+
+
+async def test_nothing_is_prepared_on_the_programs_connection(postgresql):
+    """A program may choose this cursor because its PgBouncer cannot keep prepared statements."""
+    broker = Postgresql(postgresql)
+    with broker.connect(autocommit=True, cursor_factory=psycopg.ClientCursor) as db:
+        db.prepare_threshold = 0
+        assert await use_twice(broker.dsn, db, db.transaction) == ([1], [])
+        Producer(broker.dsn).send(Note(2), connection=db)  # a rollback forgets what was prepared
+        assert db.execute("SELECT statement FROM pg_prepared_statements").fetchall() == []
+
+
+@pytest.mark.parametrize("in_transaction", [True, False])
+async def test_a_pipeline_counts_only_with_a_transaction(postgresql, in_transaction):
+    broker = Postgresql(postgresql)
+
+    @contextmanager
+    def pipeline():
+        with db.pipeline(), db.transaction() if in_transaction else nullcontext():
+            db.execute("SELECT 1")
+            yield
+
+    with broker.connect(autocommit=True) as db:
+        sent, errors = await use_twice(broker.dsn, db, pipeline)
+    refused = ["needs a connection that is in a transaction" in each for each in errors]
+    assert (sent, refused) == (([1], []) if in_transaction else ([], [True, True]))
+
+
+async def test_a_send_that_leaves_out_the_connection_does_not_wait_for_its_own_lock(tmp_path):
+    worker = Worker((broker := Sqlite(tmp_path)).dsn, retry=RetryPolicy(max_retries=0))
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        with with_sqlite3(broker) as db:
+            ctx.once(db)
+            ctx.send(Note(1))
+
+    await send(worker, [Order(1)])
+    await drain(worker, poll_interval=0.01)
+    assert "connection=" in (await parked(worker))[0].error

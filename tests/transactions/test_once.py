@@ -2,8 +2,9 @@
 
 import logging
 import sqlite3
+import sys
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ import pytest
 import trio
 
 from nexus_trio import (
+    AlreadyHandledError,
     ConfigurationError,
     Delivery,
     Endpoint,
@@ -25,6 +27,7 @@ from nexus_trio.testing import Faults, open_worker, simulate
 from nexus_trio.worker.transactions.once import Records
 from tests.support.brokers import Postgresql
 from tests.support.messages import Order, Refund, orders
+from tests.support.processes import Project
 from tests.support.workers import drain, left, parked, send
 
 NEVER_AGAIN = RetryPolicy(max_retries=0)
@@ -34,6 +37,16 @@ NEVER_AGAIN = RetryPolicy(max_retries=0)
 def db():
     with closing(sqlite3.connect(":memory:", check_same_thread=False)) as db:
         db.execute("CREATE TABLE shipped (id)")
+        yield db
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def any_db(request, db):
+    if request.param == "postgresql":
+        broker = Postgresql(request.getfixturevalue("postgresql"))
+        broker.sql(f"CREATE SCHEMA {broker.schema}; CREATE TABLE shipped (id int)")
+        db = broker.connect()
+    with closing(db):
         yield db
 
 
@@ -63,6 +76,77 @@ async def test_a_batch_with_old_and_repeated_messages_handles_each_new_one_once(
     assert (shipped(db), await left(worker)) == (list(range(20)), {})
 
 
+@pytest.mark.parametrize("caught", [(), AlreadyHandledError], ids=["passes", "caught"])
+async def test_a_partly_old_batch_loses_nothing_even_without_a_rollback(any_db, caught):
+    db, worker = any_db, Worker("memory://", retry=NEVER_AGAIN)
+
+    @worker.handler(batch_wait=0)
+    async def ship(batch: list[Order], ctx: HandlerContext):
+        with suppress(caught):
+            await ctx.once(db)
+            for order in batch:
+                db.execute(f"INSERT INTO shipped VALUES ({order.id})")
+        db.commit()
+
+    for ids in range(3), range(8), [8, 8, 9]:
+        await send_copies(worker, ids)
+        await drain(worker)
+    assert (shipped(db), await left(worker)) == (list(range(10)), {})
+
+
+async def test_handlers_of_one_name_keep_their_own_records_in_whichever_order(db):
+    seen = []
+
+    async def run(*classes):
+        worker = Worker("memory://")
+        for cls in classes:
+
+            async def handle(message, ctx: HandlerContext):
+                with db:
+                    await ctx.once(db, key=message.id)
+                    seen.append(type(message).__name__)
+
+            handle.__annotations__["message"] = cls
+            worker.handler(handle)
+        await send(worker, [Order(1), Refund(1), Refund(2)])
+        await drain(worker)
+
+    await run(Order, Refund)
+    await run(Refund, Order)
+    assert sorted(seen) == ["Order", "Refund", "Refund"]
+
+
+def test_a_handler_has_the_same_records_in_a_script_as_under_the_command(tmp_path):
+    with Project(tmp_path) as project:
+        project.write("shop.py", SCRIPT)
+        for command in ["shop.py"], ["-m", "shop"], ["-c", "import shop; shop.main()"]:
+            assert project.spawn([sys.executable, *command]).wait(60) == 0
+        assert project.read("shipped") == "1"
+
+
+SCRIPT = """
+    import sqlite3, attrs, trio
+    from nexus_trio import HandlerContext, Worker
+
+    Order = attrs.make_class("Order", ["id"])
+    worker = Worker("sqlite:///queue.db")
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        with sqlite3.connect("shop.db") as db:
+            ctx.once(db, key=order.id)
+            with open("shipped", "a") as file:
+                file.write("1")
+
+    def main():
+        worker.producer().send(Order(1))
+        trio.run(lambda: worker.run(until_empty=True))
+
+    if __name__ == "__main__":
+        main()
+"""
+
+
 async def test_a_key_counts_for_one_handler_and_for_as_long_as_it_is_remembered(autojump_clock, db):
     worker, seen = Worker("memory://", remember=timedelta(hours=1)), []
 
@@ -86,13 +170,8 @@ async def test_a_key_counts_for_one_handler_and_for_as_long_as_it_is_remembered(
     assert (seen, len(app.handled)) == ([(Order, 0), (Refund, 1), (Order, 3700)], 4)
 
 
-@pytest.mark.parametrize("dialect", ["sqlite", "postgresql"])
-async def test_old_records_are_pruned_in_small_steps(request, db, dialect):
-    if dialect == "postgresql":
-        broker = Postgresql(request.getfixturevalue("postgresql"))
-        broker.sql(f"CREATE SCHEMA {broker.schema}")
-        request.addfinalizer((db := broker.connect()).close)
-    worker, counts = Worker("memory://"), []
+async def test_old_records_are_pruned_in_small_steps(any_db):
+    db, worker, counts = any_db, Worker("memory://"), []
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
@@ -102,7 +181,9 @@ async def test_old_records_are_pruned_in_small_steps(request, db, dialect):
 
     await send(worker, orders(600))
     await drain(worker)
-    db.execute(f"UPDATE nexus_once SET expires = {0 if dialect == 'sqlite' else 'now()'}")
+    db.execute(
+        f"UPDATE nexus_once SET expires = {0 if type(db) is sqlite3.Connection else 'now()'}"
+    )
     db.commit()
     await send(worker, orders(400))
     await drain(worker)
@@ -130,12 +211,14 @@ async def test_a_use_that_would_lose_the_message_is_an_error(db, batch, keys, co
 
 
 async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
-    def id_of(place, message_id, sent_at):
-        delivery = Delivery(place, b"", {}, message_id=message_id, sent_at=sent_at)
+    def id_of(place, message_id, sent_at, body=b""):
+        delivery = Delivery(place, body, {}, message_id=message_id, sent_at=sent_at)
         return Records("ship", 1, takes_batch=False).ids_for([Envelope(None, delivery)], None)
 
     assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)
     assert id_of("0-17", "stock-0-17", 5) != id_of("0-17", "stock-0-17", 900)
+    assert id_of(17, None, 5, b"of one file") != id_of(17, None, 5, b"of another")
+    assert id_of(1, "1" * 32, 5) == id_of(2, "1" * 32, 900)
     own = "123e4567-e89b-12d3-1456-426614174000"
     assert id_of(1, own, 5) == id_of(2, own, 900)
     with pytest.raises(ConfigurationError, match="came without an id"):
@@ -226,3 +309,17 @@ async def test_the_kit_refuses_what_the_real_broker_would(autojump_clock, db):
         await app.send(Order(1))
         await app.wait_idle()
     assert "needs an endpoint on SQLite or PostgreSQL" in app.failed[0].error
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sqlite3 has no `autocommit`")
+async def test_the_kit_refuses_a_connection_whose_commits_it_would_never_see(autojump_clock):
+    worker = Worker("sqlite:///shop.db")
+
+    @worker.handler
+    async def file(refund: Refund):
+        pass
+
+    with closing(sqlite3.connect(":memory:", autocommit=False)) as db:
+        async with open_worker(worker):
+            with pytest.raises(ConfigurationError, match="autocommit=False"):
+                worker.producer().send(Refund(1), connection=db)

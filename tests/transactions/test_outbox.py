@@ -135,6 +135,9 @@ async def test_only_a_message_that_the_broker_refuses_is_parked(autojump_clock, 
         (lambda: Endpoint("memory://", forward_to="b", default=Order), "writes as its"),
         (lambda: Worker(Endpoint("memory://", forward_to="kafka")), "not 'kafka'"),
         (lambda: Worker(Endpoint("memory://", forward_to="default")), "that is no outbox"),
+        (lambda: forwarding("sqlite:///a.db", "sqlite:///a.db"), "a queue of its own"),
+        (lambda: forwarding("sqlite:///a.db?queue=default", "sqlite:///a.db"), "of its own"),
+        (lambda: forwarding("postgres://h/a", "postgresql://h/a?sslmode=require"), "of its own"),
     ],
 )
 def test_a_wrong_outbox_is_refused(make, complaint):

@@ -18,6 +18,7 @@ class PostgresqlTable:
     address: Address
     attributes: Mapping[str, str]
     max_message_size: int
+    file: str | None = None
 
     def insert(self, transaction: Transaction, send: Send) -> Steps[None]:
         elsewhere = "the queue is in PostgreSQL, but the connection is to another database"

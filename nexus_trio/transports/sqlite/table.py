@@ -3,13 +3,11 @@
 It opens no connection of ours, which would wait for the lock that the program's one holds.
 """
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 
 from ..._util.errors import ConfigurationError, printable
 from ...messenger.errors import WrongDatabaseError
-from ...messenger.tables import Send, Steps, Transaction
+from ...messenger.tables import Send, Steps, Transaction, file_of_connection, is_same_file
 from . import clock, schema
 from .queue import INSERT_DELAYED, INSERT_ONE, rows_of
 
@@ -17,6 +15,7 @@ from .queue import INSERT_DELAYED, INSERT_ONE, rows_of
 class SqliteTable:
     def __init__(self, path: str, queue: str, max_message_size: int) -> None:
         self._path = path
+        self.file: str | None = path
         self._queue = queue
         self.max_message_size = max_message_size
         self.attributes: Mapping[str, str] = {
@@ -26,7 +25,9 @@ class SqliteTable:
 
     def insert(self, transaction: Transaction, send: Send) -> Steps[None]:
         other: str = transaction.dialect
-        if other != "SQLite" or not self._is_own(other := (yield from file_of_connection())):
+        if other == "SQLite":
+            other = yield from file_of_connection()
+        if not is_same_file(other, self._path):
             raise WrongDatabaseError(
                 f"the queue is in {self._path}, but the connection is to "
                 f"{printable(other) or 'a database in memory'}"
@@ -46,11 +47,6 @@ class SqliteTable:
         yield from self._require_version()
         for row in others:
             yield statement, row
-
-    def _is_own(self, path: str) -> bool:
-        with suppress(OSError):
-            return os.path.samefile(path, self._path)
-        return False
 
     def _set_up(self) -> Steps[None]:
         yield "SAVEPOINT nexus_set_up", ()
@@ -74,9 +70,3 @@ class SqliteTable:
                 f"{self._path} has schema version {version!r}, but this nexus-trio writes version "
                 f"{schema.VERSION}; {cure}"
             )
-
-
-def file_of_connection() -> Steps[str]:
-    """It is empty for a database in memory."""
-    databases = yield "PRAGMA database_list", ()
-    return os.fsdecode(databases[0][2])

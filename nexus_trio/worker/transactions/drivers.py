@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -38,7 +38,8 @@ async def perform_any(connection: object, operation: Operation[T]) -> T:
 
 
 def _driver_of(connection: Any) -> Callable[..., Any]:
-    libraries = {cls.__module__.partition(".")[0] for cls in type(connection).__mro__}
+    # Not `type(connection)`: the proxies of tracing libraries give the real class only this way.
+    libraries = {cls.__module__.partition(".")[0] for cls in connection.__class__.__mro__}
     for library, sign, driver in _DRIVERS:
         if library in libraries and hasattr(connection, sign):
             return driver
@@ -53,47 +54,60 @@ def _driver_of(connection: Any) -> Callable[..., Any]:
 
 
 def _sqlite3(db: Any, operation: Operation[T]) -> T:
-    transaction = Transaction("SQLite", _sqlite_is_open(db), db)
-    return _run(operation(transaction), "qmark", partial(_on_cursor, db.cursor))
+    def open_cursor() -> Any:
+        cursor = db.cursor()
+        cursor.row_factory = None
+        return cursor
+
+    return _run(operation(_of_sqlite(db)), "qmark", partial(_on_cursor, open_cursor))
 
 
 async def _aiosqlite(db: Any, operation: Operation[T]) -> T:
-    transaction = Transaction("SQLite", _sqlite_is_open(db), db)
-    return await _run_async(operation(transaction), "qmark", db.execute_fetchall)
+    async def execute(sql: str, values: Sequence[Any]) -> Any:
+        async with db.execute(sql, values) as cursor:
+            cursor.row_factory = None
+            return await cursor.fetchall() if _gives_rows(sql) else []
+
+    return await _run_async(operation(_of_sqlite(db)), "qmark", execute)
 
 
-def _sqlite_is_open(db: Any) -> bool:
-    """By default, sqlite3 begins a transaction at the first write."""
-    begins = db.isolation_level is not None and getattr(db, "autocommit", None) is not True
-    return db.in_transaction or begins
+def _of_sqlite(db: Any) -> Transaction:
+    return Transaction("SQLite", lambda: db.in_transaction, db)
+
+
+# The program's cursor class may want other placeholders, so these use psycopg's plain one. They
+# prepare nothing, since the program may have chosen its class for a PgBouncer that cannot.
 
 
 def _psycopg(db: Any, operation: Operation[T]) -> T:
     cursor = partial(sys.modules["psycopg"].Cursor, db, row_factory=lambda _: tuple)
-    return _run(operation(_of_psycopg(db)), "format", partial(_on_cursor, cursor))
+    return _run(operation(_of_psycopg(db)), "format", partial(_on_cursor, cursor, prepare=False))
 
 
 async def _async_psycopg(db: Any, operation: Operation[T]) -> T:
     async def execute(sql: str, values: Sequence[Any]) -> Any:
         async with sys.modules["psycopg"].AsyncCursor(db, row_factory=lambda _: tuple) as cursor:
-            await cursor.execute(sql, values or None)
+            await cursor.execute(sql, values or None, prepare=False)
             return await cursor.fetchall() if _gives_rows(sql) else []
 
     return await _run_async(operation(_of_psycopg(db)), "format", execute)
 
 
 def _of_psycopg(db: Any) -> Transaction:
-    return Transaction("PostgreSQL", not db.autocommit or bool(db.info.transaction_status), db)
+    def is_open() -> bool:
+        return not db.autocommit or db.info.transaction_status.name == "INTRANS"
+
+    return Transaction("PostgreSQL", is_open, db)
 
 
 async def _asyncpg(db: Any, operation: Operation[T]) -> T:
-    steps = operation(Transaction("PostgreSQL", db.is_in_transaction(), db))
+    steps = operation(Transaction("PostgreSQL", db.is_in_transaction, db))
     return await _run_async(steps, "numeric_dollar", lambda sql, values: db.fetch(sql, *values))
 
 
 def _django(db: Any, operation: Operation[T]) -> T:
-    is_open = not db.get_autocommit()  # which connects, if need be
-    transaction = Transaction(_dialect(db.vendor), is_open, db.connection)
+    db.ensure_connection()
+    transaction = Transaction(_dialect(db.vendor), lambda: not db.get_autocommit(), db.connection)
     return _run(operation(transaction), "format", partial(_on_cursor, db.cursor))
 
 
@@ -104,13 +118,12 @@ def _sqlalchemy(db: Any, operation: Operation[T]) -> T:
 
     if not db.in_transaction():
         db.begin()  # as its first statement would
-    dialect, raw = _dialect(db.dialect.name), db.connection.driver_connection
-    is_open = (
-        _sqlite_is_open(raw)
-        if dialect == "SQLite"
-        else not db.connection.dbapi_connection.autocommit
-    )
-    return _run(operation(Transaction(dialect, is_open, raw)), db.dialect.paramstyle, execute)
+    raw, adapter = db.connection.driver_connection, db.connection.dbapi_connection
+    if _dialect(db.dialect.name) == "SQLite":
+        transaction = _of_sqlite(raw)
+    else:
+        transaction = Transaction("PostgreSQL", lambda: not adapter.autocommit, raw)
+    return _run(operation(transaction), db.dialect.paramstyle, execute)
 
 
 def _session(session: Any, operation: Operation[T]) -> T:
@@ -149,10 +162,10 @@ def _dialect(name: str) -> Dialect:
     return _DIALECTS[name]
 
 
-def _on_cursor(open_cursor: Callable[[], Any], sql: str, values: Sequence[Any]) -> Any:
+def _on_cursor(open_cursor: Callable[[], Any], sql: str, values: Sequence[Any], **how: Any) -> Any:
     cursor = open_cursor()
     try:
-        cursor.execute(sql, values) if values else cursor.execute(sql)
+        cursor.execute(sql, values, **how) if values else cursor.execute(sql, **how)
         return cursor.fetchall() if _gives_rows(sql) else []
     finally:
         cursor.close()
@@ -171,7 +184,7 @@ def _run(steps: Steps[T], style: str, execute: _Execute) -> T:
             except BaseException as error:
                 sql, values = steps.throw(error)
             else:
-                sql, values = steps.send(_tuples(rows))
+                sql, values = steps.send(list(map(tuple, rows)))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 
@@ -187,7 +200,7 @@ async def _run_async(
             except BaseException as error:
                 sql, values = steps.throw(error)
             else:
-                sql, values = steps.send(_tuples(rows))
+                sql, values = steps.send(list(map(tuple, rows)))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 
@@ -195,8 +208,3 @@ async def _run_async(
 def _in_style(sql: str, style: str) -> str:
     numbers = itertools.count(1)
     return re.sub(r"\?", lambda _: _PLACEHOLDERS[style].format(next(numbers)), sql)
-
-
-def _tuples(rows: Any) -> list[tuple[Any, ...]]:
-    """The program may have set a row factory."""
-    return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]

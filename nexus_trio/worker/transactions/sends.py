@@ -1,12 +1,24 @@
 """`send(connection=)`: a message that is queued only if the program's transaction commits."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import TypeVar
 
 from ..._util.errors import ConfigurationError
-from ...messenger.tables import QueueTable, Send, Steps, Transaction
+from ...messenger.tables import (
+    QueueTable,
+    Send,
+    Steps,
+    Transaction,
+    file_of_connection,
+    is_same_file,
+)
 from ...messenger.tracing import sending_span
 from ...messenger.transport import ids_of, require_size, stamped
 from ..endpoint import Endpoint
+from .drivers import Operation
+
+T = TypeVar("T")
 
 
 def insert(table: QueueTable, send: Send, transaction: Transaction) -> Steps[list[str]]:
@@ -32,3 +44,28 @@ def require_table(
     raise ConfigurationError(
         f"connection= needs an endpoint on SQLite or PostgreSQL, and {name!r} is not; {cure}"
     )
+
+
+class WriteLock:
+    """The lock on a SQLite file that a handler's transaction holds once it has written."""
+
+    _file = ""
+    _transaction: Transaction | None = None
+
+    def take(self, operation: Operation[T], transaction: Transaction) -> Steps[T]:
+        if transaction.dialect == "SQLite":
+            self._file, self._transaction = (yield from file_of_connection()), transaction
+        return (yield from operation(transaction))
+
+    def require_free(self, table: QueueTable | None) -> None:
+        """A send on our own connection would wait for the handler, which waits for that send."""
+        if self._is_held() and table and table.file and is_same_file(table.file, self._file):
+            raise ConfigurationError(
+                f"this send would wait for ever for the handler's own lock on {table.file}: "
+                "give it connection=, or send after the commit"
+            )
+
+    def _is_held(self) -> bool:
+        with suppress(Exception):  # each library has its own error for a closed connection
+            return self._transaction is not None and self._transaction.raw.in_transaction
+        return False

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import attrs
@@ -110,8 +110,13 @@ class Bank:
             self.pay_up_to((round + 1) * step)
         self.pay_up_to(transfers)
         self.until(self.is_empty, "empty queues")
-        with self.db:
-            return Audit(*self.db.execute(AUDIT).fetchone())
+        return self.audit()
+
+    def audit(self):
+        return Audit(*self.db.execute(AUDIT).fetchone())
+
+    def close(self):
+        self.db.close()
 
     def restart(self, server):
         self.db.close()
@@ -213,10 +218,12 @@ def bank(name, transfers, kills, once, seed):
         run = Bank(project, db, new_queue().dsn_with_lease(LEASE), once=once, seed=seed)
         # On Kafka, each death costs the group a session timeout.
         kills = kills or (20 if name == "kafka" else 100)
-        audit = run.run(transfers, kills, [db, server] if server else [db])
+        with closing(run):
+            audit = run.run(transfers, kills, [db, server] if server else [db])
         print(
             f"{name}, {'with' if once else 'without'} once: {run.refused():,} rolled back, "
-            f"kills {dict(run.kills)}, {time.monotonic() - began:.0f} s\n  {audit}",
+            f"{run.kills['worker']} workers and {run.kills['teller']} tellers killed, "
+            f"{time.monotonic() - began:.0f} s\n  {audit}",
             flush=True,
         )
     return audit == Audit(audit.committed) if once else audit.applied_again > 0

@@ -12,9 +12,11 @@ import re
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import redis
+import trio
 from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 from .connection import Command, Connection, keep_alive, read_info
@@ -37,7 +39,7 @@ class Outcome(enum.Enum):
 
 
 class Shortcut:
-    """One thread at a time may use it.
+    """One thread at a time may use it, apart from `wait_for_abandoned`, which is for Trio.
 
     It follows a guide: a connection of the usual way, which has found the primary and checked the
     permissions. It leads to the same run of the same server, and only while the guide does.
@@ -49,15 +51,18 @@ class Shortcut:
         self._link = session.sending_links[0]  # for what all links have in common
         self._connection: _BlockingConnection | None = None
         self._rests_until = 0.0
+        #: The connection of a send that was given up on, and until when its answer may come.
+        self._abandoned: tuple[_BlockingConnection, float] | None = None
+        self._waiting = trio.Lock()
 
     def open(self, deadline: float) -> Connection | None:
         """The guide, if a send can go this way now. This writes nothing, and raises nothing."""
-        if self._settings.service or self._session.replication.is_needed:
+        if self._settings.service or self._session.replication.is_needed or self._abandoned:
             return None
         if self._connection is None:
             self._connect(deadline)
         elif not self._connection.is_usable():
-            self.close()  # the guide may be stale too, and the usual way finds that out
+            self._disconnect()  # the guide may be stale too, and the usual way finds that out
         return self._connection.guide if self._connection else None
 
     def send(self, messages: Sequence[bytes], delay: int, deadline: float) -> Outcome:
@@ -67,11 +72,12 @@ class Shortcut:
         commands = [link.script_call("send", *send_arguments([(delay, messages)]))]
         if self._session.permissions.may_wait:
             commands.append(("INFO", "replication"))
-        deadline = min(deadline, time.monotonic() + self._settings.read_timeout)
+        answered_by = time.monotonic() + self._settings.read_timeout
         try:
-            answer, *info = connection.exchange(commands, deadline)
+            answer, *info = connection.exchange(commands, min(deadline, answered_by))
         except BaseException as error:
-            self.close()  # or a late reply would be taken for the next
+            # It is not used again, or a late reply would be taken for the next.
+            self._connection, self._abandoned = None, (connection, answered_by)
             if isinstance(error, redis.TimeoutError | TimeoutError):
                 raise TimeoutError from None
             if isinstance(error, RedisError | OSError):
@@ -84,7 +90,27 @@ class Shortcut:
             return Outcome.UNCONFIRMED
         return Outcome.SENT
 
+    async def wait_for_abandoned(self) -> None:
+        """A send that timed out or was interrupted may be on its way. None may overtake it."""
+        if self._abandoned is None:
+            return
+        async with self._waiting:
+            if self._abandoned is not None:
+                connection, answered_by = self._abandoned
+                with trio.move_on_after(_until(answered_by)):
+                    await connection.wait_until_read()
+                self._drop_abandoned()
+
     def close(self) -> None:
+        self._disconnect()
+        self._drop_abandoned()
+
+    def _drop_abandoned(self) -> None:
+        abandoned, self._abandoned = self._abandoned, None
+        if abandoned is not None:
+            abandoned[0].disconnect()
+
+    def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.disconnect()
@@ -135,10 +161,17 @@ class _BlockingConnection(redis.Connection):
         for _ in commands:
             raw.settimeout(_until(deadline))
             try:
-                replies.append(self.read_response())
+                replies.append(self.read_response(disconnect_on_error=False))
             except ResponseError as refusal:
                 replies.append(refusal)
         return replies
+
+    async def wait_until_read(self) -> None:
+        """The server answers a whole command, and hangs up after a part of one, or after none."""
+        raw = cast(socket.socket, self._sock)
+        with suppress(OSError):  # it has hung up already
+            raw.shutdown(socket.SHUT_WR)
+            await trio.lowlevel.wait_readable(raw)
 
     def _connect(self) -> socket.socket:
         """To the guide's own peer, since nothing limits the time that looking up a name takes."""

@@ -50,6 +50,7 @@ class RedisTransport(BridgedTransport):
         return self._sends.serving(*(partial(write, link) for link in self.session.sending_links))
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
+        await self.shortcut.wait_for_abandoned()
         await self._sends.send(wire.encode_all(batch, delayed=delay > 0), milliseconds(delay))
 
     def publish_blocking(

@@ -140,7 +140,7 @@ def test_a_refusal_is_an_error(broker, outcomes):
 def test_a_silent_primary_costs_one_send(own_broker, other, outcomes):
     with Proxy(own_broker.server.port) as proxy:
         dsn = own_broker.dsn.replace(own_broker.server.address, proxy.address)
-        with connected(dsn, outcomes, timeout=1) as producer:
+        with connected(f"{dsn}?read_timeout=1", outcomes) as producer:
             own_broker.server.freeze()
             proxy.target, began = other.port, time.monotonic()
             with pytest.raises(TransportError, match="may still arrive"):
@@ -148,6 +148,18 @@ def test_a_silent_primary_costs_one_send(own_broker, other, outcomes):
             assert 1 <= time.monotonic() - began < 3
             producer.send(Note(2))
     assert (outcomes, stored(own_broker, other)) == ([None], [2])
+
+
+def test_a_send_that_was_given_up_on_is_not_overtaken(broker, proxy, outcomes):
+    with connected(proxy.dsn, outcomes, timeout=1) as producer:
+        proxy.delay = 1.3
+        with pytest.raises(TransportError, match="may still arrive"):
+            producer.send(Note(1))
+        proxy.delay = 0
+        producer.send(Note(2))
+        producer.send(Note(3))
+        wait_until(lambda: len(stored(broker)) == 3)
+    assert (outcomes, stored(broker)) == ([None, SENT], [1, 2, 3])
 
 
 def test_a_demoted_primary_costs_no_send(own_broker, other, outcomes):

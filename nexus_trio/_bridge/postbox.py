@@ -21,8 +21,12 @@ class Postbox:
         """Letters are called in the order of posting, and must not raise."""
         self._letters.append(letter)
         if not self._announced:
-            self._announced = True
-            self._wake(self.deliver)
+            try:
+                self._announced = True
+                self._wake(self.deliver)
+            except BaseException:  # from a signal handler; no later letter would wake it either
+                self._wake(self.deliver)
+                raise
 
     def hold(self) -> None:
         """Wake nobody until the next `deliver`."""

@@ -1,6 +1,9 @@
 """The one asyncio thread of a Trio run. It lives for as long as some `Bridge` is open."""
 
 import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import Context, ContextVar
 from typing import Any
@@ -60,7 +63,27 @@ _current = trio.lowlevel.RunVar[AsyncioThread | None]("asyncio_thread", default=
 async def _prepare_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.get_running_loop()
     loop.set_task_factory(_create_task)
+    loop.set_default_executor(_ThreadForEachCall())
     return loop
+
+
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """For looking up names. Python's own takes no work once the main thread has ended.
+
+    Other threads and `atexit` functions may still send then.
+    """
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **named))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        future = Future[Any]()
+        threading.Thread(target=run, name="nexus-trio lookup", daemon=True).start()
+        return future
 
 
 def _create_task(

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -42,6 +43,7 @@ class Connections:
         deadline: float | None = None,
     ) -> Letter:
         """Await `use` with that endpoint's transport. Returns how to call that off."""
+        _require_threads()
         deadline = deadline or time.monotonic() + self._timeout
         with _lock:
             if self._thread is None or not self._thread.is_open:
@@ -54,12 +56,16 @@ class Connections:
         async def publish(transport: Transport) -> list[str]:
             return await transport.publish(send.batch, delay=send.delay)
 
+        _require_threads()
         deadline, thread = time.monotonic() + self._timeout, self._thread
         ids = thread and thread.publish_blocking(name, send, deadline)
         return ids or wait_in_thread(partial(self.begin, name, publish, deadline=deadline))
 
     def close(self, verdict: Verdict[None]) -> Letter:
         """What has begun goes on to its end. The verdict is given when all is closed."""
+        if sys.is_finalizing():  # as in a `__del__` at exit, when our thread runs no more
+            verdict.give(None)
+            return lambda: None
         with _lock:
             self.abandon()
             if self._thread is None or not self._thread.can_be_waited_for:
@@ -72,6 +78,11 @@ class Connections:
         """For a finalizer, which may run in any thread and so must take no lock."""
         if self._thread is not None:
             self._thread.close()
+
+
+def _require_threads() -> None:
+    if sys.is_finalizing():
+        raise TransportError("Python is exiting and has stopped its threads; send from `atexit`")
 
 
 class _Attempt:
@@ -98,14 +109,14 @@ class _Thread:
         self._blocking = threading.Lock()
         self._caller: int | None = None
         self.ended = Future[None]()
-        ready = threading.Event()
+        ready = Future[None]()
         # A daemon, so that a producer that is never closed does not hold up the exit.
         self.thread = threading.Thread(
             target=self._run, args=(ready,), name="nexus-trio producer", daemon=True
         )
         self.thread.start()
-        ready.wait()
-        _threads.add(self)
+        if (error := ready.exception()) is not None:
+            raise TransportError(f"the producer could not start: {describe(error)}") from error
 
     @property
     def is_ours(self) -> bool:
@@ -121,7 +132,7 @@ class _Thread:
         return self.is_ours and self._caller != threading.get_ident()
 
     def close(self) -> None:
-        if self.is_open:
+        if self.is_ours:  # once more, since a signal may have interrupted the first time
             self._is_closing = True
             self._post(self._closing.set)
 
@@ -134,37 +145,46 @@ class _Thread:
         def in_trio(function: Callable[[], Awaitable[None]]) -> None:
             wait_in_thread(partial(self.begin, name, lambda _: function(), by=deadline))
 
-        if not self._blocking.acquire(blocking=False):
+        if self._blocking.locked():
             return None
-        try:
-            self._caller = threading.get_ident()
-            attempt = self._attempts.get(name) if self.is_open else None
-            if attempt is None or (transport := attempt.transport) is None:
-                return None
-            return transport.publish_blocking(send.batch, send.delay, deadline, in_trio)
-        finally:
-            self._caller = None
+        with self._blocking:  # a signal could come between an `acquire` and its `try`
+            try:
+                self._caller = threading.get_ident()
+                attempt = self._attempts.get(name) if self.is_open else None
+                if attempt is None or (transport := attempt.transport) is None:
+                    return None
+                return transport.publish_blocking(send.batch, send.delay, deadline, in_trio)
+            finally:
+                self._caller = None
+
+    def _wait_for_caller(self) -> None:
+        if self._blocking.acquire(timeout=self._timeout):
             self._blocking.release()
 
     # In the thread
 
-    def _run(self, ready: threading.Event) -> None:
+    def _run(self, ready: Future[None]) -> None:
         try:
             trio.run(self._serve, ready)
+        except BaseException as error:
+            if ready.done():
+                raise
+            ready.set_exception(error)  # perhaps the process can open no more files
         finally:
             self._is_closing = True
             _threads.discard(self)
             self.ended.set_result(None)
 
-    async def _serve(self, ready: threading.Event) -> None:
+    async def _serve(self, ready: Future[None]) -> None:
         self._post = postbox_of_trio().post
         async with trio.open_nursery() as self._holders:
             async with trio.open_nursery() as sends:
                 self.portal = Portal(sends)
-                ready.set()
+                _threads.add(self)
+                ready.set_result(None)
                 await self._closing.wait()
-                if not self._blocking.acquire(blocking=False):
-                    await trio.to_thread.run_sync(self._blocking.acquire, True, self._timeout)
+                if self._blocking.locked():
+                    await trio.to_thread.run_sync(self._wait_for_caller)
             self._holders.cancel_scope.cancel()
 
     async def _use(self, name: str, use: Callable[[Transport], Awaitable[T]], by: float) -> T:

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -22,6 +24,7 @@ from nexus_trio import (
     TransportError,
     Worker,
 )
+from nexus_trio._bridge.postbox import Postbox
 from tests.support.brokers import Kafka, Note, Postgresql, Rabbit, Redis, Sqlite, numbers, take
 from tests.support.messages import Order, Refund
 from tests.support.processes import wait_until
@@ -115,6 +118,67 @@ def test_a_producer_that_is_dropped_or_closed_leaves_no_thread(tmp_path):
     assert threads()
     del producer
     wait_until(lambda: not threads())
+
+
+def test_a_producer_that_cannot_start_says_why_and_tries_again(tmp_path, monkeypatch):
+    def no_files(*_):
+        raise OSError(24, "Too many open files")
+
+    with Producer(f"sqlite:///{tmp_path}/queue.db") as producer:
+        with monkeypatch.context() as patch:
+            patch.setattr(trio, "run", no_files)
+            with pytest.raises(TransportError, match="Too many open files"):
+                producer.send(Refund(1))
+        assert len(producer.send(Refund(2))) == 32
+
+
+def test_ctrl_c_in_the_middle_of_a_post_stalls_no_later_one():
+    interrupts, delivered = [KeyboardInterrupt], []
+
+    def wake(deliver):
+        if interrupts:
+            raise interrupts.pop()
+        deliver()
+
+    postbox = Postbox(wake)
+    with pytest.raises(KeyboardInterrupt):
+        postbox.post(lambda: delivered.append(1))
+    postbox.post(lambda: delivered.append(2))
+    assert delivered == [1, 2]
+
+
+EXITING = """
+import atexit, sys, threading
+from nexus_trio import Producer, TransportError
+from tests.support.brokers import Note
+
+class Client(Producer):
+    def __del__(self):
+        try:
+            self.send(Note(3))
+        except TransportError as error:
+            print(error)
+        self.close()
+
+def send_after_the_main_thread():
+    threading.main_thread().join()
+    client.send(Note(1))
+
+client = Client(sys.argv[1])
+threading.Thread(target=send_after_the_main_thread).start()
+atexit.register(client.send, Note(2))
+"""
+
+
+async def test_it_sends_for_as_long_as_python_has_threads_and_never_holds_up_the_exit(redis_server):
+    broker = Redis(redis_server)
+    by_name = broker.dsn.replace("127.0.0.1", "localhost")
+    command = [sys.executable, "-c", EXITING, by_name]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Python is exiting" in done.stdout
+    async with broker.open() as transport:
+        assert numbers(await take(transport, 2)) == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from .._util.nurseries import open_plain_nursery
 from .event_loop import EventLoop, Selector, current_call
 from .gil import hand_over_the_gil, share_the_gil
 from .lockstep import Lockstep, LoopThread
-from .portal import Portal, Verdict, open_portal, wait_in_asyncio
+from .portal import Portal, Verdict, open_portal
 from .postbox import Postbox, postbox_of_trio
 from .variables import set_variables, variables_of
 
@@ -83,7 +83,8 @@ class HostedLoop:
         context.run(sniffio.current_async_library_cvar.set, None)
         context.run(current_call.set, None)
         hand_over_the_gil()
-        self.post(lambda: self.loop.create_task(function(), name=name, context=context))
+        # Not through the program's task factory: if that raised, nobody would hear of it.
+        self.post(lambda: asyncio.Task(function(), loop=self.loop, name=name, context=context))
 
     def _wake(self, deliver: Callable[[], object]) -> None:
         self.loop.call_soon_threadsafe(deliver, context=Context())
@@ -101,7 +102,7 @@ class HostedLoop:
         return threading.current_thread() is self.thread
 
     async def call_trio(self, function: Callable[[], Awaitable[T]]) -> T:
-        return await wait_in_asyncio(partial(self._portal.begin, function), self.post)
+        return await self._portal.call(function, self.post)
 
     def _run(self) -> None:
         while not self._is_over:

@@ -19,7 +19,7 @@ import trio
 from .._util.wakeup import Wakeup
 from .clock import PATIENCE_SECONDS, hold_the_clock, time_is_virtual
 from .event_loop import EventLoop, Selector, await_frames
-from .portal import wait_in_asyncio
+from .portal import Portal
 from .postbox import Postbox
 from .turns import thread_turn
 
@@ -28,7 +28,7 @@ _ROUNDS_IN_A_TURN = 1000
 # These wait for a timer, for Trio, or for a task that holds what they want.
 _QUIET = {
     each.__code__
-    for each in (asyncio.sleep, asyncio.Lock.acquire, asyncio.Semaphore.acquire, wait_in_asyncio)
+    for each in (asyncio.sleep, asyncio.Lock.acquire, asyncio.Semaphore.acquire, Portal.call)
 }
 _JOINING = {each.__code__ for each in (asyncio.wait, asyncio.TaskGroup.__aexit__)}
 

@@ -59,6 +59,10 @@ class Portal:
         self._post(partial(copy_context().run, start))
         return partial(self._post, scope.cancel)
 
+    async def call(self, function: Callable[[], Awaitable[T]], post: Callable[[Letter], Any]) -> T:
+        """From asyncio, on the loop that `post` leads to."""
+        return await wait_in_asyncio(partial(self.begin, function), post)
+
 
 async def _run(
     function: Callable[[], Awaitable[T]], scope: trio.CancelScope, verdict: Verdict[T]

@@ -18,6 +18,8 @@ from .reporting import Observer
 
 #: The hand of the loop that this task runs, or was started from.
 current_hand: ContextVar[Hand | None] = ContextVar("current_hand", default=None)
+#: In the trace of a message from `take_ahead`, that message. It is not the first in hand.
+taken_ahead: ContextVar[Tracked | None] = ContextVar("taken_ahead", default=None)
 
 
 @attrs.frozen

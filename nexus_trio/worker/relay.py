@@ -15,7 +15,7 @@ from opentelemetry.context import attach
 
 from .._bridge.clock import time_is_virtual
 from .._bridge.hosted import HostedLoop
-from ..actors.hands import Hand, current_hand
+from ..actors.hands import Hand, current_hand, taken_ahead
 from ..actors.inbox import Tracked
 from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
@@ -156,5 +156,6 @@ class Relay:
                 message, self.envelopes, context = item.message, [next(envelopes)], copy_context()
                 if item.context is not None:
                     context.run(attach, item.context)
+                    context.run(taken_ahead.set, item)
         finally:
             trip.seconds = time.perf_counter() - began

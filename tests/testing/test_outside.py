@@ -12,7 +12,14 @@ import anyio
 import pytest
 import trio
 
-from nexus_trio import DeadlockError, HandlerContext, LifecycleThresholds, RetryPolicy, Worker
+from nexus_trio import (
+    AsyncProducer,
+    DeadlockError,
+    HandlerContext,
+    LifecycleThresholds,
+    RetryPolicy,
+    Worker,
+)
 from nexus_trio._bridge import lockstep
 from nexus_trio.testing import Faults, open_worker, patience, run, simulate
 from tests.support.messages import Order, Refund
@@ -132,6 +139,23 @@ def ask_a_server(loop, port, in_lifespan):
 def test_the_clock_waits_for_real_sockets_and_threads(loop):
     with slow_server() as port:
         assert ask_a_server(loop, port, in_lifespan=True) == ([], 3600)
+
+
+def test_the_clock_waits_for_a_handlers_own_producer(loop, tmp_path):
+    worker = Worker(NOWHERE, loop=loop, retry=RetryPolicy(max_retries=0))
+
+    @worker.handler
+    async def ship(order: Order):
+        async with AsyncProducer(f"sqlite:///{tmp_path}/queue.db") as producer:
+            await producer.send(Refund(1))
+
+    async def main():
+        async with open_worker(worker) as app:
+            await app.send(Order(1))
+            await app.wait_idle()
+            return app.handled, trio.current_time()
+
+    assert run(main) == ([Order(1)], 0)
 
 
 def test_it_waits_for_a_silent_socket_only_so_long(loop, monkeypatch):

@@ -16,6 +16,8 @@ import pytest
 import sniffio
 import trio
 from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from nexus_trio import (
     ConfigurationError,
@@ -86,6 +88,28 @@ def test_libraries_find_asyncio_even_under_anyio_run():
     assert seen == ["asyncio"]
 
 
+async def test_the_program_may_set_a_task_factory():
+    def without_options(loop, coroutine):
+        return asyncio.Task(coroutine, loop=loop)
+
+    factory = getattr(asyncio, "eager_task_factory", without_options)  # from Python 3.12 on
+
+    @asynccontextmanager
+    async def lifespan():
+        asyncio.get_running_loop().set_task_factory(factory)
+        yield
+
+    worker, done = on_asyncio(lifespan=lifespan), []
+
+    @worker.handler
+    async def ship(order: Order):
+        done.extend(await asyncio.gather(asyncio.sleep(0, order.id)))
+
+    await send(worker, orders(3))
+    await drain(worker)
+    assert done == [0, 1, 2]
+
+
 # Quick calls share a trip to the loop. That needs the real clock.
 
 
@@ -112,6 +136,22 @@ async def test_quick_calls_share_trips_and_still_stand_alone(monkeypatch):
     assert seen == [(id, None, True, True) for id in range(2000)]
     assert len(trips) < 500
     assert [sum(each.buckets) for each in handle.metrics() if each.buckets] == [2000]
+
+
+async def test_unsampled_messages_that_share_a_trip_share_no_trace(monkeypatch):
+    provider = TracerProvider(ParentBasedTraceIdRatio(0), shutdown_on_exit=False)
+    worker, traces = on_asyncio(), []
+
+    @worker.handler
+    async def ship(order: Order):
+        for _ in range(2):
+            traces.append((order.id, trace.get_current_span().get_span_context().trace_id))
+            await asyncio.sleep(0)
+
+    await send(worker, orders(500))
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    await drain(worker)
+    assert len(set(traces)) == len({id for _, id in traces}) == 500
 
 
 async def test_a_slow_call_holds_up_neither_what_came_along_nor_the_acks_before_it():

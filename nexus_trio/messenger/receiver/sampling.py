@@ -13,8 +13,9 @@ from typing import Any, Self
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from ...actors.hands import taken_ahead
 from ..tracing import NEXUS_HEADER, propagated_headers, read_trace_context
-from .job import jobs_in_hand
+from .job import Job, jobs_in_hand
 
 _STANDARD = re.compile(
     r"ParentBased\{root:TraceIdRatioBased\{([\d.e-]+)\},"
@@ -82,7 +83,8 @@ class _UnsampledRoot(_Unsampled):
     """One serves all messages that came with no trace. Each keeps its own ids, once it has any."""
 
     def get_span_context(self) -> trace.SpanContext:
-        for job in jobs_in_hand()[:1]:
+        ahead = taken_ahead.get()
+        for job in [ahead] if isinstance(ahead, Job) else jobs_in_hand()[:1]:
             job.unsampled_ids = job.unsampled_ids or _make_ids({})
             return job.unsampled_ids
         return _make_ids({})

@@ -84,11 +84,11 @@ class HandlerContext(Generic[S]):
         if connection is not None:
             insert = services.sender.inserting(message, to, key, delay, at, headers)
             return self._perform(connection, insert, _Sent)
-        if self._lock is not None:
-            self._lock.require_free(services.sender.table_for(message, to))
         send: Callable[[], Awaitable[str]] = partial(
             services.sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
         )
+        if self._lock is not None:
+            send = partial(self._lock.send_when_free, services.sender.table_for(message, to), send)
         if services.host is not None and services.host.is_current():
             send = partial(services.host.call_trio, send)
         elif not trio.lowlevel.in_trio_task():

@@ -18,6 +18,7 @@ from nexus_trio import (
     RetryPolicy,
     Worker,
 )
+from nexus_trio.worker.transactions import sends
 from tests.support.brokers import Note, Postgresql, Sqlite, assert_counts, notes, numbers, take
 from tests.support.connections import ASYNC, BLOCKING, with_asyncpg, with_psycopg, with_sqlite3
 from tests.support.messages import Order
@@ -153,6 +154,7 @@ def test_a_producer_outlives_a_database_that_is_made_anew(postgresql):
     ("dsn", "connection", "complaint"),
     [
         ("sqlite:///{}/q.db", object(), "must be a connection of sqlite3"),
+        ("sqlite:///{}/q.db", SimpleNamespace(), "and not types.SimpleNamespace"),
         ("redis://127.0.0.1:1/q", None, r"Endpoint\(database_dsn, forward_to='default'\)"),
         ("memory://", None, "needs an endpoint on SQLite or PostgreSQL"),
     ],
@@ -243,7 +245,8 @@ async def test_a_pipeline_counts_only_with_a_transaction(postgresql, in_transact
     assert (sent, refused) == (([1], []) if in_transaction else ([], [True, True]))
 
 
-async def test_a_send_that_leaves_out_the_connection_does_not_wait_for_its_own_lock(tmp_path):
+async def test_a_plain_send_does_not_wait_for_the_handlers_own_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(sends, "LOCK_SECONDS", 0.1)
     worker = Worker((broker := Sqlite(tmp_path)).dsn, retry=RetryPolicy(max_retries=0))
 
     @worker.handler
@@ -255,3 +258,29 @@ async def test_a_send_that_leaves_out_the_connection_does_not_wait_for_its_own_l
     await send(worker, [Order(1)])
     await drain(worker, poll_interval=0.01)
     assert "connection=" in (await parked(worker))[0].error
+
+
+async def test_a_send_after_the_commit_waits_for_the_connections_next_user(tmp_path):
+    worker, sent = Worker((broker := Sqlite(tmp_path)).dsn, retry=RetryPolicy(max_retries=0)), []
+
+    async def commit_soon(db):
+        await trio.sleep(0.05)
+        db.commit()
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        with with_sqlite3(broker) as db:
+            await ctx.once(db)
+            db.commit()
+            db.execute("BEGIN IMMEDIATE")  # as another call would, that got it from a pool
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(commit_soon, db)
+                await ctx.send(Note(1))
+
+    @worker.handler
+    async def file(note: Note):
+        sent.append(note)
+
+    await send(worker, [Order(1)])
+    await drain(worker, poll_interval=0.01)
+    assert sent == [Note(1)]

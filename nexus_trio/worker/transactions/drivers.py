@@ -43,9 +43,10 @@ def _driver_of(connection: Any) -> Callable[..., Any]:
     for library, sign, driver in _DRIVERS:
         if library in libraries and hasattr(connection, sign):
             return driver
+    given = f"{type(connection).__module__}.{type(connection).__name__}".removeprefix("builtins.")
     raise ConfigurationError(
-        "connection must be a connection of sqlite3, aiosqlite, psycopg, asyncpg or Django, or a "
-        f"Connection or Session of SQLAlchemy, and not {type(connection).__name__}. "
+        "connection must be a connection of sqlite3, aiosqlite, psycopg 3, asyncpg or Django, or a "
+        f"Connection or Session of SQLAlchemy, and not {given}. "
         "From a pool or an engine, pass the connection that your transaction is on"
     )
 

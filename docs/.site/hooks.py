@@ -21,7 +21,7 @@ MODULES = ["nexus_trio", "nexus_trio.testing", "nexus_trio.kafka"]
 MEMBERS = {
     "ActorRef": "path tell offer ask stop wait_stopped statistics accepting",
     "ActorSystem": "spawn shutdown wait_stopped shutdown_reason deadline dead_letters tree",
-    "HandlerContext": "envelope envelopes attempt state send",
+    "HandlerContext": "envelope envelopes attempt state send once",
     "MemoryBroker": "",
     "ReceiverActor": "",
     "ReceiverGroup": "statistics",

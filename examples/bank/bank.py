@@ -1,4 +1,6 @@
-"""A bank that applies each transfer exactly once. From this folder, with DATABASE and BROKER set:
+"""A bank that applies each transfer exactly once. It needs `pip install psycopg-pool`.
+
+From this folder, with DATABASE set to a PostgreSQL URL, and BROKER to any DSN:
 
 psql "$DATABASE" -f tables.sql
 python teller.py < payments.jsonl

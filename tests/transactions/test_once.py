@@ -25,6 +25,7 @@ from nexus_trio import (
 )
 from nexus_trio.testing import Faults, open_worker, simulate
 from nexus_trio.worker.transactions.once import Records
+from nexus_trio.worker.transactions.records import POSTGRESQL_TABLE
 from tests.support.brokers import Postgresql
 from tests.support.messages import Order, Refund, orders
 from tests.support.processes import Project
@@ -189,6 +190,23 @@ async def test_old_records_are_pruned_in_small_steps(any_db):
     await drain(worker)
     steps = [before - after for before, after in pairwise(counts)]
     assert (counts[599], counts[-1], 100 < max(steps) < 250) == (600, 400, True)
+
+
+async def test_a_prune_that_another_got_to_first_does_not_fail_the_transaction(postgresql):
+    broker, worker = Postgresql(postgresql), Worker("memory://", retry=NEVER_AGAIN)
+    broker.sql(f"CREATE SCHEMA {broker.schema}; {POSTGRESQL_TABLE}")
+    broker.sql("INSERT INTO nexus_once VALUES (gen_random_uuid(), now(), 'old')")
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        with broker.connect() as db:
+            db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+            broker.sql("DELETE FROM nexus_once")
+            ctx.once(db)
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert (await left(worker), broker.sql("SELECT count(*) FROM nexus_once")) == ({}, [(1,)])
 
 
 @pytest.mark.parametrize(

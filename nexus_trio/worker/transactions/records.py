@@ -27,15 +27,21 @@ _POSTGRESQL_ADD = f"""WITH added AS (
     RETURNING id
 ) SELECT CAST(id AS text) FROM added"""
 _POSTGRESQL_TAKE_BACK = f"DELETE FROM nexus_once WHERE id = ANY (ARRAY({_POSTGRESQL_IDS}))"
+# Under REPEATABLE READ, it is an error to meet a record that another has pruned meanwhile.
+_POSTGRESQL_PRUNE = """DO $$ BEGIN
+    DELETE FROM nexus_once WHERE id = ANY (ARRAY(
+        SELECT id FROM nexus_once WHERE expires <= now()
+        ORDER BY expires LIMIT {:d} FOR UPDATE SKIP LOCKED));
+EXCEPTION WHEN serialization_failure THEN
+END $$"""
 
 _SQLITE_TABLE = """CREATE TABLE IF NOT EXISTS nexus_once (
     id TEXT PRIMARY KEY, expires REAL NOT NULL, handler TEXT NOT NULL, UNIQUE (expires, id)
 ) WITHOUT ROWID"""
 _SQLITE_FROM = "FROM nexus_once WHERE id IN (SELECT value FROM json_each(?))"
 _SQLITE_ADD = "INSERT INTO nexus_once (id, expires, handler) SELECT value, ?, ? FROM json_each(?)"
-
-_PRUNE = """DELETE FROM nexus_once WHERE id IN (
-    SELECT id FROM nexus_once WHERE expires <= {} ORDER BY expires LIMIT {:d} {})"""
+_SQLITE_PRUNE = """DELETE FROM nexus_once WHERE id IN (
+    SELECT id FROM nexus_once WHERE expires <= ? ORDER BY expires LIMIT ?)"""
 
 
 class Addition(NamedTuple):
@@ -65,7 +71,7 @@ def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[int]:
     if not found:
         yield _SQLITE_ADD, (new.now + new.remember, new.handler, ids)
         if new.to_prune:
-            yield _PRUNE.format("?", new.to_prune, ""), (new.now,)
+            yield _SQLITE_PRUNE, (new.now, new.to_prune)
     return int(found)
 
 
@@ -80,7 +86,7 @@ def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[int]:
     if found and added:
         yield _POSTGRESQL_TAKE_BACK, (_to_json([id for (id,) in added]),)
     elif added and new.to_prune:
-        yield _PRUNE.format("now()", new.to_prune, "FOR UPDATE SKIP LOCKED"), ()
+        yield _POSTGRESQL_PRUNE.format(new.to_prune), ()
     return found
 
 

@@ -60,11 +60,7 @@ class Holding:
         try:
             refusals = await publisher.publish(drafts)
             copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
-            arrived = asyncio.gather(*(self._awaited[tickets[d]] for d in copied))
-            await consumer.line.wait_for(arrived, consumer.line.answer_seconds)
-            if not arrived.done():  # no reason to drop the connection, and all that it holds
-                self._leave(names)
-                raise consumer.line.error(consumer.line.end_reason or "a stand-in did not arrive")
+            await self._wait_for_stand_ins({d: self._awaited[tickets[d]] for d in copied})
             await consumer.subscriptions.wait_to_ack()
             for delivery in filter(consumer.holds, copied):
                 spent.add(consumer.adopt(delivery, self._awaited.pop(tickets[delivery]).result()))
@@ -76,6 +72,19 @@ class Holding:
         await consumer.barrier()
         if refusal := next(filter(None, refusals), None):
             raise publisher.line.error(refusal)
+
+    async def _wait_for_stand_ins(self, tags: Mapping[Delivery, asyncio.Future[int]]) -> None:
+        """For as long as they keep coming. Other messages say nothing of the holding queue."""
+        line, missing = self._consumer.line, list(tags)
+        arrived = asyncio.gather(*tags.values())
+        while missing:
+            await line.wait_once(arrived)
+            if not arrived.done():  # some may be behind large messages
+                await self._consumer.barrier(line.patience)
+            before, missing = missing, [d for d in missing if not tags[d].done()]
+            if missing == before:  # no reason to drop the connection, and all that it holds
+                self._leave({d.receipt.queue for d in missing})
+                raise line.error("a stand-in did not arrive")
 
     def _leave(self, queues: Iterable[str]) -> None:
         """The next swap claims others. A cluster in trouble can give one to two workers."""

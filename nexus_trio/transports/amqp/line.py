@@ -87,10 +87,6 @@ class Line(TransportFactory):
         return not self._closing and self.end_reason.startswith(silences)
 
     @property
-    def answer_seconds(self) -> float:
-        return self._settings.rpc_timeout
-
-    @property
     def patience(self) -> float:
         """The time limit for a call that only asks for a sign of life."""
         return 3 * self._settings.rpc_timeout
@@ -159,7 +155,7 @@ class Line(TransportFactory):
         """
         seconds = seconds or self._settings.rpc_timeout
         task = spawn(call)
-        await self.wait_for(task, seconds)
+        await self._wait_for(task, seconds)
         if not task.done() or task.cancelled():
             self.end(f"no answer in {seconds:g} s")
             task.cancel()
@@ -174,14 +170,19 @@ class Line(TransportFactory):
             refusal.reason = reason
             raise refusal from None
 
-    async def wait_for(self, answer: asyncio.Future[Any], seconds: float) -> None:
+    async def _wait_for(self, answer: asyncio.Future[Any], seconds: float) -> None:
         """An answer that is queued behind large messages is late for a good reason."""
-        either, progress = [answer, self._ended], None
+        progress = None
         while not answer.done() and self.alive:
             if progress == self._splitter.progress and not self.alarm:
                 return
             progress = self._splitter.progress
-            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            await self.wait_once(answer, seconds)
+
+    async def wait_once(self, answer: asyncio.Future[Any], seconds: float | None = None) -> None:
+        """Until it is there, the connection ends or the time limit is over."""
+        either, seconds = [answer, self._ended], seconds or self._settings.rpc_timeout
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     async def call(self, method: Frame, seconds: float | None = None) -> Any:
         """On the channel that carries messages, where a refusal ends the connection."""

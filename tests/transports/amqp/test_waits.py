@@ -356,6 +356,30 @@ async def test_a_holding_queue_that_another_worker_took_too_is_left(broker):
         assert not await worker.ack([first, *rest])
 
 
+async def test_a_stand_in_is_given_up_on_though_other_messages_keep_coming(broker):
+    """No other copy can be made during that wait."""
+
+    async def keep_busy():
+        while True:
+            await worker.send(Note(2))
+            await worker.ack(await take(worker, 1))
+
+    async with broker.open(rpc_timeout=1) as worker, broker.open() as other:
+        await worker.send_many(notes(10))
+        first, *rest = await take(worker, 10)
+        await worker.record_attempts({first: 1})
+        assert not await other.get(1, 1)
+        await other._call(other.session.consumer.pause)
+        start, name = other.session.consumer.subscriptions.start, f"{broker.queue}.held.worker.0"
+        await other._call(start, Purpose.HOLD, name, broker.queue, 100)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_busy)
+            with trio.fail_after(10), pytest.raises(TransportError, match="did not arrive"):
+                await worker.record_attempts(dict.fromkeys(rest, 1))
+            nursery.cancel_scope.cancel()
+        assert not await worker.ack([first, *rest])
+
+
 async def test_closing_keeps_a_recorded_retry_ahead_of_its_key(broker):
     async with broker.open() as transport:
         await transport.send_many(notes(3), key="a")

@@ -16,6 +16,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+from pamqp.commands import Queue
+
 from ..._util.errors import describe
 from ..._util.logs import Logger
 from ...messenger.errors import TransportError
@@ -84,11 +86,22 @@ class Mover:
                     async with self._connections.open_extra() as line:
                         await own.keep_spares(line)
 
-    async def hear_from_wait_queues(self) -> None:
-        """A quorum queue is counted as empty until it has a leader, but a pull waits for one."""
+    async def wait_for_leaders(self) -> None:
+        """A quorum queue is counted as empty until it has a leader, but a pull waits for one.
+
+        The last holding queue is a spare. A pull would look like its use, and have another made.
+        """
         for own in self._consumer.own.values():
-            for name in own.waits if own.is_quorum else ():
-                await self._move(own, name, 1)
+            for name in [*own.waits, *own.holdings[:-1]] if own.is_quorum else ():
+                found = await self._look(name)
+                if found is not None and not (found.message_count or found.consumer_count):
+                    await self._move(own, name, 1)
+
+    async def _look(self, name: str) -> Queue.DeclareOk | None:
+        """`None` if it is missing or down, when a pull would end the consumer's connection."""
+        with topology.unless_down():
+            return await topology.look(await self._questions(), name)
+        return None
 
     async def _send_stranded(self) -> float:
         await self._stranded.send()
@@ -123,14 +136,10 @@ class Mover:
 
     async def _empty_holding(self, own: OwnQueues, name: str) -> None:
         """A living owner takes all at once, so whatever is ready there is an orphan."""
-        line = await self._questions()
-        found = None
-        with topology.unless_down():
-            found = await topology.look(line, name)
-        if found is not None:
+        if (found := await self._look(name)) is not None:
             # Workers take the first that is free, so only now can the next one come into use.
             if name == own.holdings[-1] and (found.consumer_count or found.message_count):
-                await own.holding(line, len(own.holdings))
+                await own.holding(await self._questions(), len(own.holdings))
             await self._move(own, name, found.message_count or 0)
 
     async def _move(self, own: OwnQueues, name: str, most: int) -> list[float]:

@@ -137,8 +137,8 @@ class Session:
         try:
             # Before any handler runs: a crash in the middle of a move would double the messages.
             with suppress(TransportError):  # the mover tries again, and reports it
+                await mover.wait_for_leaders()
                 await mover.bring_orphans_home()
-                await mover.hear_from_wait_queues()
         finally:
             self._chores.append(spawn(mover.run()))
         return consumer

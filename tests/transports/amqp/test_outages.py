@@ -81,11 +81,16 @@ def test_what_fell_due_while_the_broker_was_down_is_counted_and_comes_at_once(br
     assert fleet.tally().lost == 0
 
 
+def process_of(broker, queue):
+    """As an Erlang expression."""
+    name = f'rabbit_misc:r(<<"{broker.vhost.replace("%2f", "/")}">>, queue, <<"{queue}">>)'
+    return f"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({name})))"
+
+
 def without_leader(broker, queue, seconds):
     """The broker then counts it as empty, as it does just after its start."""
-    name = f'rabbit_misc:r(<<"{broker.vhost.replace("%2f", "/")}">>, queue, <<"{queue}">>)'
     broker.server.evaluate(
-        f"{{ok, Q}} = rabbit_amqqueue:lookup({name}), {{Name, _}} = amqqueue:get_pid(Q), "
+        f"{{Name, _}} = {process_of(broker, queue)}, "
         f"spawn(fun() -> erlang:suspend_process(whereis(Name)), timer:sleep({seconds * 1000:.0f}) "
         "end), ok"
     )
@@ -109,6 +114,30 @@ async def test_a_worker_counts_a_retry_though_its_queue_is_still_starting(broker
         without_leader(broker, f"{broker.queue}.held.wait.30s", 4)
         assert not await transport.get(1, 1)
         assert (await transport.statistics()).delayed
+
+
+@ON_QUORUM
+async def test_a_worker_finds_a_stand_in_though_its_queue_is_still_starting(broker):
+    async with broker.open() as doomed:
+        await doomed.send(Note(1))
+        await doomed.record_attempts({(await take(doomed, 1))[0]: 2})
+        await until(lambda: len(doomed.session.own[broker.queue].holdings) > 1, 20)
+        await broker.die(doomed)
+    async with broker.open() as transport:
+        await transport.prepare()
+        without_leader(broker, f"{broker.queue}.held.worker.0", 4)
+        assert [d.attempts for d in await transport.get(1, 1)] == [2]
+
+
+@ON_QUORUM
+async def test_a_classic_wait_queue_that_is_down_holds_up_no_other_message(broker, other_client):
+    """It is from the time when the work queue was a classic one too."""
+    name, classic = f"{broker.queue}.held.wait.2h", {"x-queue-type": "classic"}
+    other_client("queue_declare", name, durable=True, arguments=classic)
+    broker.server.evaluate(f"ok = sys:terminate({process_of(broker, name)}, shutdown)")
+    async with broker.open() as transport:
+        await transport.send(Note(1))
+        assert not await transport.ack(await take(transport, 1))
 
 
 @ON_QUORUM

@@ -21,6 +21,9 @@ Cursor: TypeAlias = psycopg.AsyncCursor[Any]
 #: How long the server has to answer. Each silence doubles that, in case it was only slow.
 ANSWER_SECONDS = 10.0
 _MOST_DOUBLINGS = 3
+#: A wait for a lock ends before that. The server would not notice that we had hung up, and each
+#: new try would take up one more of its connections.
+LOCK_SECONDS = 8.0
 # A call gets a second more for so many bytes.
 _SLOWEST_TRANSFER = 2**18
 # libpq checks values only as it connects, and has no code for such an error.
@@ -69,8 +72,12 @@ class Link:
 
         async def work(connection: Connection) -> Any:
             cursor = psycopg.AsyncClientCursor(connection)
-            script = f"BEGIN ISOLATION LEVEL READ COMMITTED; {query}; COMMIT; {then}"
-            await cursor.execute(script, values)
+            await cursor.execute(
+                f"""BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_SECONDS}s';
+                {query}; COMMIT; {then}""",
+                values,
+            )
+            cursor.nextset()
             cursor.nextset()
             return await cursor.fetchone()
 
@@ -107,7 +114,9 @@ class Link:
             if not isinstance(error, psycopg.Error):
                 raise
             cause = error.diag.message_primary or " ".join(str(error).split())
-            if alarm is not None and loop.time() >= alarm.when():
+            if isinstance(error, psycopg.errors.LockNotAvailable):
+                cause = "another transaction keeps the queue locked: see pg_stat_activity"
+            elif alarm is not None and loop.time() >= alarm.when():
                 self._silences = min(self._silences + 1, _MOST_DOUBLINGS)
                 cause = f"no answer for {seconds:.0f} s"
             raise TransportError(f"{self._settings.server}: {cause}") from None

@@ -23,13 +23,27 @@ EXCEPTION WHEN insufficient_privilege THEN  -- which is raised even if the schem
 END $$;
 """
 
+# The functions keep the path that they are created under, where "$user" would mean their caller.
+_NARROW_PATH = """\
+DO $$ BEGIN
+    PERFORM set_config('nexus_trio.path', current_setting('search_path'), true);
+    PERFORM set_config('search_path', quote_ident(current_schema()) || ', pg_temp', true);
+END $$;
+"""
+_RESTORE_PATH = """
+DO $$ BEGIN
+    PERFORM set_config('search_path', current_setting('nexus_trio.path'), true);
+END $$;
+"""
+
 
 def script(schema: str | None) -> str:
     """With no `schema`, everything goes where the search path leads."""
     folder = files(__package__) / "sql"
     text = "\n".join((folder / f"{part}.sql").read_text("utf-8") for part in _PARTS)
     if schema is None:
-        start, prefix, path = "", "", "FROM CURRENT"
+        start, prefix, path = _NARROW_PATH, "", "FROM CURRENT"
+        text += _RESTORE_PATH
     else:
         name = quoted(schema)
         start, prefix, path = _CREATE_SCHEMA.format(name), f"{name}.", f"= {name}, pg_temp"

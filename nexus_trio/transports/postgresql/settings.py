@@ -25,6 +25,8 @@ _DEFAULTS = {
     ("connect_timeout", "PGCONNECT_TIMEOUT"): "5",
     ("target_session_attrs", "PGTARGETSESSIONATTRS"): "read-write",
 }
+# These have no variable. Firewalls forget a connection that is silent for a few minutes.
+_PLAIN_DEFAULTS = {"fallback_application_name": "nexus-trio", "keepalives_idle": "60"}
 
 
 @attrs.frozen
@@ -45,7 +47,7 @@ class Settings:
         defaults = {
             name: value for (name, var), value in _DEFAULTS.items() if var not in os.environ
         }
-        libpq = {"fallback_application_name": "nexus-trio", **defaults, **_place(dsn), **options}
+        libpq = {**_PLAIN_DEFAULTS, **defaults, **_place(dsn), **options}
         return cls({**libpq, "client_encoding": "UTF8"}, **own)
 
     @property

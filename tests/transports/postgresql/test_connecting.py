@@ -1,5 +1,6 @@
 """DSNs, TLS and PgBouncer."""
 
+import socket
 import traceback
 
 import pytest
@@ -58,6 +59,13 @@ async def test_a_wrong_dsn_says_why_and_hides_the_password(postgresql, dsn, kind
     with pytest.raises(kind, match=words) as raised:
         await round_trip(f"postgresql://{dsn.replace('ADDRESS', postgresql.address)}")
     assert "sesame" not in "".join(traceback.format_exception(raised.value, limit=0))
+
+
+async def test_an_idle_connection_is_kept_alive_through_firewalls(transport):
+    descriptor = transport.session._sending_link._connection.fileno()
+    with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as same:
+        idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE
+        assert same.getsockopt(socket.IPPROTO_TCP, idle) == 60
 
 
 async def test_tls_checks_the_servers_certificate(tmp_path_factory, tmp_path, postgresql):

@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from nexus_trio import Failure, Outgoing, TransportError
-from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher
-from tests.support.brokers import PLENTY, Note, assert_counts, notes, numbers, take
+from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link
+from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
 
 
 @pytest.mark.parametrize("sender", ["sql", "transport", "transport beside an open sender"])
@@ -52,8 +52,7 @@ async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport):
         with broker.connect() as db, trio.fail_after(5):
             db.execute("SELECT pg_advisory_xact_lock(7)")
             nursery.start_soon(transport.send, Note(2))
-            while not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
-                await trio.sleep(0.01)
+            await until_one_waits(broker)
             assert not await transport.renew(held)
             assert not await transport.ack(held)
 
@@ -92,6 +91,60 @@ async def test_deleting_the_first_message_of_a_key_by_hand_lets_the_rest_go(
         db.execute("DELETE FROM nexus_messages WHERE id = 2")
         assert db.execute("SHOW synchronous_commit").fetchone() == ("on",)
     assert numbers(await transport.get(10, PLENTY)) == [2, 3]
+
+
+async def until_one_waits(broker):
+    with trio.fail_after(PATIENCE):
+        while not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
+            await trio.sleep(0.01)
+
+
+async def test_deleting_a_message_just_as_its_turn_comes_strands_nothing(broker, transport):
+    await transport.send_many(notes(3), key="a")
+    held = await take(transport, 1)
+    assert not await transport.get(10, PLENTY)
+    async with trio.open_nursery() as nursery:
+        with broker.connect() as db:
+            db.execute("DELETE FROM nexus_messages WHERE id = 2")
+            nursery.start_soon(transport.ack, held)
+            await until_one_waits(broker)
+    assert numbers(await transport.get(10, PLENTY)) == [2]
+
+
+async def test_deleting_by_hand_does_not_deadlock_with_a_worker(broker, transport):
+    await transport.send(Note(1))
+    await transport.send_many(notes(2), key="a")
+    held = await take(transport, 2)
+    async with trio.open_nursery() as nursery:
+        with broker.connect() as db:
+            db.execute("DELETE FROM nexus_messages WHERE id = 1")
+            nursery.start_soon(transport.ack, held)
+            await until_one_waits(broker)
+            db.execute("DELETE FROM nexus_messages WHERE id = 2")
+    assert numbers(await transport.get(10, PLENTY)) == [1]
+
+
+async def test_a_lock_that_is_not_given_up_is_named_and_piles_up_no_connections(
+    broker, transport, monkeypatch
+):
+    await transport.send(Note(1))
+    await transport.prepare()
+    monkeypatch.setattr(link, "LOCK_SECONDS", 0.05)
+    with broker.connect() as db:
+        db.execute("LOCK nexus_messages")
+        with pytest.raises(TransportError, match="another transaction.*lock"):
+            await transport.statistics()
+        assert not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted")
+
+
+async def test_vacuum_shortens_no_file_since_that_would_hold_up_senders(broker, transport):
+    await transport.publish([Outgoing(random.Random(0).randbytes(100_000), {})])
+    await transport.ack(await take(transport, 1))
+    size = """SELECT pg_relation_size(oid), pg_relation_size(reltoastrelid) FROM pg_class
+        WHERE oid = 'nexus_messages'::regclass"""
+    before = broker.sql(size)
+    broker.sql("VACUUM nexus_messages")
+    assert broker.sql(size) == before
 
 
 async def test_a_key_keeps_its_order_if_the_servers_clock_is_set_back(broker, transport):

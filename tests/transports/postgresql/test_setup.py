@@ -98,6 +98,7 @@ async def test_the_servers_defaults_do_not_matter(broker):
     odd = [
         "default_transaction_isolation=serializable", "DateStyle=SQL,DMY", "TimeZone=Asia/Kolkata",
         "bytea_output=escape", "extra_float_digits=-10", "search_path=",
+        "standard_conforming_strings=off",
     ]  # fmt: skip
     async with broker.open(options=" ".join(f"-c{each}" for each in odd)) as transport:
         await use_everything(transport)
@@ -211,6 +212,15 @@ async def test_what_every_client_needs_is_named_too(broker, role, change, words)
     with pytest.raises(TransportError, match=words):
         async with broker.open(user=role, password="a+b") as transport:
             await transport.prepare()
+
+
+async def test_a_script_that_was_run_in_a_roles_own_schema_serves_other_roles(broker, role):
+    broker.sql(f"DROP SCHEMA {role} CASCADE; CREATE SCHEMA {role} AUTHORIZATION {role}")
+    with broker.server.connect(user=role, password="a+b") as db:
+        db.execute(script(None))
+        assert db.execute("SHOW search_path").fetchone() == ('"$user", public',)
+    async with broker.open(auto_setup=False) as transport:
+        await use_everything(transport)
 
 
 async def test_a_role_that_owns_only_its_schema_can_set_up(broker, role):

@@ -66,6 +66,46 @@ async def test_a_message_that_commits_after_later_ids_is_found_at_once(
     assert numbers(await transport.get(10, PLENTY)) == [1]
 
 
+async def test_a_transaction_with_many_savepoints_does_not_swell_the_bookmark(broker, transport):
+    """Each has an id that no snapshot lists, and a search would compare them all with all."""
+    await assert_nothing_comes(transport)
+    with broker.connect() as db:
+        db.execute(
+            """DO $$ BEGIN FOR n IN 1..500 LOOP
+                BEGIN PERFORM nexus_send('default', 'Note', jsonb_build_object('number', n), 'a');
+                EXCEPTION WHEN unique_violation THEN END;
+            END LOOP; END $$"""
+        )
+        await assert_nothing_comes(transport)
+        [(bookmark,)] = broker.sql("SELECT nexus_look('default', '{}', NULL)::text")
+        assert len(bookmark) < 1000
+    assert numbers(await transport.get(500, PLENTY)) == list(range(1, 501))
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_however_transactions_overlap_each_commit_is_found_at_once(broker, transport, seed):
+    chance, committed = random.Random(seed), []
+    with ExitStack() as stack:
+        senders = {stack.enter_context(broker.connect()): [] for _ in range(3)}
+        for number in range(300):
+            db, sent = chance.choice(list(senders.items()))
+            action = chance.choice(
+                ["send", "send", "savepoint", "commit", "rollback", *["get"] * 4]
+            )
+            if action == "send":
+                send(db, number, delay=chance.choice([None, "1 microsecond"]))
+                sent.append(number)
+            elif action == "savepoint":
+                db.execute("SAVEPOINT here")
+            elif action == "get":
+                assert sorted(numbers(await transport.get(300, PLENTY))) == sorted(committed)
+                committed.clear()
+            else:
+                getattr(db, action)()
+                committed += sent * (action == "commit")
+                sent.clear()
+
+
 async def test_a_late_commit_waits_for_the_message_of_its_key_that_is_held(broker, transport):
     with broker.connect() as slow, broker.connect(autocommit=True) as quick:
         send(slow, 1, "a")
@@ -79,7 +119,10 @@ async def test_a_late_commit_waits_for_the_message_of_its_key_that_is_held(broke
     assert numbers(await take(transport, 3)) == [1, 3, 4]
 
 
-async def test_a_transaction_that_ends_while_a_fetch_waits_keeps_its_order(broker, transport):
+@pytest.mark.parametrize("listed", [True, False])
+async def test_a_transaction_that_ends_while_a_fetch_waits_keeps_its_order(
+    broker, transport, listed
+):
     await assert_nothing_comes(transport)
     taken = []
 
@@ -87,8 +130,10 @@ async def test_a_transaction_that_ends_while_a_fetch_waits_keeps_its_order(broke
         taken.extend(await transport.get(10, PLENTY))
 
     with broker.connect() as slow, broker.connect() as other_worker:
+        (slow if listed else other_worker).execute("SELECT pg_current_xact_id()")
         send(slow, 1, "a")
-        broker.sql("""SELECT nexus_send('default', 'Note', '{"number": 0}')""")
+        send(other_worker, 0)
+        other_worker.commit()
         send(slow, 2, "a")
         other_worker.execute("SELECT nexus_lock('default')")
         async with trio.open_nursery() as nursery:

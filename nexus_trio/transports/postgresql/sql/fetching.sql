@@ -12,9 +12,8 @@ BEGIN
     -- A transaction may have ended since the bookmark was made. That is asked in the very snapshot
     -- of the search, or its later messages could be seen without its earlier ones.
     WITH back_to AS (
-        SELECT least(min(place), b.new) AS place, least(min(time), b.delayed) AS time
-        FROM unnest(b.open_xids, b.open_places, b.open_times) AS was_open (xid, place, time)
-        WHERE pg_visible_in_snapshot(xid, pg_current_snapshot())
+        SELECT least(place, b.new) AS place, least(time, b.delayed) AS time
+        FROM nexus_back_to(b, pg_current_snapshot())
     )
     SELECT array_agg(id), array_agg(ctid), array_agg(ctid) FILTER (WHERE has_key AND NOT has_lane),
         array_agg(id) FILTER (WHERE has_lane)

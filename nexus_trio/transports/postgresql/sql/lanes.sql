@@ -12,6 +12,7 @@ BEGIN
     END IF;
     PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pg_advisory_xact_lock('nexus_messages'::regclass::oid::int, hashtext(_queue));
+    PERFORM pg_advisory_xact_lock_shared('nexus_ids'::regclass::oid::int, 0);  -- see nexus_keep_workers_out
     PERFORM pg_current_xact_id();  -- before any place is drawn: nexus_look relies on that
 END $$;
 
@@ -36,8 +37,8 @@ CREATE FUNCTION @schema@nexus_join_lanes(_rows tid[]) RETURNS void
 LANGUAGE plpgsql @path@ @plans@ AS $$
 BEGIN
     WITH joining AS MATERIALIZED (
-        SELECT at, substr(sha256(convert_to(queue, 'UTF8') || '\x00'::bytea || key), 1, 16) AS lane,
-            nextval('nexus_ids') AS turn
+        SELECT at, nextval('nexus_ids') AS turn,
+            substr(sha256(convert_to(queue, 'UTF8') || decode('00', 'hex') || key), 1, 16) AS lane
         FROM unnest(_rows) WITH ORDINALITY AS given (at, n) JOIN nexus_messages AS m ON m.ctid = at
         ORDER BY n
     ), placed AS MATERIALIZED (
@@ -99,14 +100,27 @@ BEGIN
     END IF;
 END $$;
 
+-- A DELETE by hand shuts out the workers before it locks any row. Otherwise one could deadlock with
+-- it, or give a key's turn to a row that is about to go. Nobody knows yet which queues it touches.
+CREATE FUNCTION @schema@nexus_keep_workers_out() RETURNS trigger
+LANGUAGE plpgsql @path@ AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE 'messages can be deleted only in a READ COMMITTED transaction';
+    END IF;
+    PERFORM pg_advisory_xact_lock('nexus_ids'::regclass::oid::int, 0);
+    PERFORM pg_current_xact_id();  -- as in nexus_lock
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER nexus_keep_workers_out BEFORE DELETE ON @schema@nexus_messages FOR EACH STATEMENT
+WHEN (current_setting('nexus_trio.acking', true) IS DISTINCT FROM 'on')
+EXECUTE FUNCTION @schema@nexus_keep_workers_out();
+
 -- Somebody who deletes the first message of a key by hand must not leave the rest waiting.
 CREATE FUNCTION @schema@nexus_deleted_by_hand() RETURNS trigger
 LANGUAGE plpgsql @path@ AS $$
-DECLARE
-    durability text := current_setting('synchronous_commit');
 BEGIN
-    PERFORM nexus_lock(old.queue);
-    PERFORM set_config('synchronous_commit', durability, true);
     PERFORM nexus_advance_lanes(ARRAY[old.lane], ARRAY[coalesce(old.floor, old.turn)], 'next');
     RETURN NULL;
 END $$;

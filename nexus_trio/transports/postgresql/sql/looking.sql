@@ -12,6 +12,12 @@ CREATE TYPE @schema@nexus_bookmark AS (
     open_xids xid8[],
     open_places bigint[],
     open_times timestamptz[],
+    -- A snapshot lists no transaction from its `horizon` on. If some had begun, up to `next_xid`,
+    -- they share one place and time: each savepoint counts as one, so there can be millions.
+    horizon xid8,
+    next_xid xid8,
+    unlisted_place bigint,
+    unlisted_time timestamptz,
     -- For each state, where the first row is or will be.
     new bigint,
     next bigint,
@@ -23,6 +29,18 @@ CREATE TYPE @schema@nexus_bookmark AS (
     quiet_for double precision
 );
 
+-- The lowest place and time that the transactions which have ended since `b` can have written.
+CREATE FUNCTION @schema@nexus_back_to(b @schema@nexus_bookmark, _now pg_snapshot)
+RETURNS TABLE (place bigint, "time" timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT min(place), min(time) FROM (
+        SELECT place, time FROM unnest(b.open_xids, b.open_places, b.open_times) AS listed (xid, place, time)
+        WHERE pg_visible_in_snapshot(xid, _now)
+        UNION ALL
+        SELECT b.unlisted_place, b.unlisted_time WHERE pg_snapshot_xmax(_now) > b.horizon
+    ) AS ended
+$$;
+
 -- Moves a bookmark on, for a worker that leaves out the types `_skip`. This takes no lock.
 CREATE FUNCTION @schema@nexus_look(_queue text, _skip text[], _bookmark jsonb)
 RETURNS @schema@nexus_bookmark
@@ -30,8 +48,7 @@ LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
     was nexus_bookmark := jsonb_populate_record(NULL::nexus_bookmark, _bookmark);
     b nexus_bookmark;
-    horizon xid8;
-    next_xid bigint;
+    snapshot pg_snapshot;
     back_to_place bigint;
     back_to_time timestamptz;
 BEGIN
@@ -42,32 +59,36 @@ BEGIN
     -- In this order, so that a transaction from `next_xid` on writes only later places and times.
     b.last_id := (SELECT last_value - (NOT is_called)::int FROM nexus_ids);
     b.made_at := clock_timestamp();
-    horizon := pg_snapshot_xmax(pg_current_snapshot());
-    next_xid := horizon::text::bigint + age(xid(horizon));
+    snapshot := pg_current_snapshot();
+    b.horizon := pg_snapshot_xmax(snapshot);
+    b.next_xid := (b.horizon::text::bigint + age(xid(b.horizon)))::text;
 
     b.epoch := (SELECT epoch FROM nexus_epoch) || '/' || date_part('epoch', pg_postmaster_start_time());
     IF b.epoch IS NULL THEN
         INSERT INTO nexus_epoch DEFAULT VALUES ON CONFLICT DO NOTHING;
     END IF;
     IF (b.epoch = was.epoch AND b.last_id >= was.last_id AND b.made_at >= was.made_at) IS NOT TRUE THEN
-        was := ROW(NULL, 0, '-infinity', '{}', '{}', '{}', 0, 0, 0, '-infinity', '-infinity', NULL, NULL);
+        was := jsonb_populate_record(NULL::nexus_bookmark, '{
+            "last_id": 0, "new": 0, "next": 0, "returned": 0,
+            "made_at": "-infinity", "delayed": "-infinity", "leased": "-infinity"}');
     END IF;
 
-    -- A snapshot lists no transaction that is younger than the last one to end.
-    SELECT array_agg(xid), array_agg(coalesce(was.open_places[n], was.last_id + 1)),
-        array_agg(coalesce(was.open_times[n], was.made_at))
+    SELECT array_agg(xid),
+        array_agg(coalesce(was.open_places[n], was.unlisted_place, was.last_id + 1)),
+        array_agg(coalesce(was.open_times[n], was.unlisted_time, was.made_at))
     INTO b.open_xids, b.open_places, b.open_times
-    FROM (
-        SELECT pg_snapshot_xip(pg_current_snapshot())
-        UNION ALL
-        SELECT generate_series(pg_snapshot_xmax(pg_current_snapshot())::text::bigint, next_xid - 1)
-            ::text::xid8
-    ) AS still_open (xid), array_position(was.open_xids, xid) AS n;
+    FROM pg_snapshot_xip(snapshot) AS xid, array_position(was.open_xids, xid) AS n;
 
-    IF was.open_xids <> '{}' THEN
-        SELECT min(place), min(time) INTO back_to_place, back_to_time
-        FROM unnest(was.open_xids, was.open_places, was.open_times) AS ended (xid, place, time)
-        WHERE array_position(b.open_xids, xid) IS NULL;
+    IF b.horizon < was.next_xid THEN  -- some of them were unlisted the last time too
+        b.unlisted_place := was.unlisted_place;
+        b.unlisted_time := was.unlisted_time;
+    ELSIF b.horizon < b.next_xid THEN
+        b.unlisted_place := was.last_id + 1;
+        b.unlisted_time := was.made_at;
+    END IF;
+
+    IF was.open_xids IS NOT NULL OR was.unlisted_place IS NOT NULL THEN
+        SELECT place, time INTO back_to_place, back_to_time FROM nexus_back_to(was, snapshot);
     END IF;
 
     -- A message with a key is never passed over, since it has to join its lane.

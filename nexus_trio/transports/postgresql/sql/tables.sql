@@ -47,7 +47,7 @@ CREATE TABLE @schema@nexus_messages (
     body bytea
 ) WITH (
     -- Shortening the file takes a lock that would hold up the senders' transactions.
-    vacuum_truncate = false,
+    vacuum_truncate = false, toast.vacuum_truncate = false,
     vacuum_index_cleanup = true,
     autovacuum_vacuum_scale_factor = 0.05
 );

@@ -73,8 +73,8 @@ class Link:
         async def work(connection: Connection) -> Any:
             cursor = psycopg.AsyncClientCursor(connection)
             await cursor.execute(
-                f"""BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_SECONDS}s';
-                {query}; COMMIT; {then}""",
+                f"""BEGIN ISOLATION LEVEL READ COMMITTED;
+                SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; {query}; COMMIT; {then}""",
                 values,
             )
             cursor.nextset()

@@ -132,7 +132,7 @@ async def test_a_lock_that_is_not_given_up_is_named_and_piles_up_no_connections(
     monkeypatch.setattr(link, "LOCK_SECONDS", 0.05)
     with broker.connect() as db:
         db.execute("LOCK nexus_messages")
-        with pytest.raises(TransportError, match="another transaction.*lock"):
+        with pytest.raises(TransportError, match="another transaction keeps the queue locked"):
             await transport.statistics()
         assert not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted")
 

@@ -54,6 +54,7 @@ nav:
       - Sending from an application: sending.md
       - asyncio handlers: asyncio.md
       - Exactly once: exactly-once.md
+      - Schedules, unique messages and replies: schedules.md
       - Middleware: middleware.md
       - Messages: messages.md
       - Actors: actors.md

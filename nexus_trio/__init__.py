@@ -22,12 +22,14 @@ from .messenger.events import (
     MessageRetried,
 )
 from .messenger.failed import FailedMessage, FailedStore, Failure
+from .messenger.pauses import Paused
 from .messenger.receiver.actor import ReceiverActor
 from .messenger.receiver.config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
 from .messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from .messenger.retry import RetryAfter, RetryPolicy, UnrecoverableError
 from .messenger.routing import BackpressureCapable, MapMessageRouter, MessageRouter, Route
 from .messenger.serializer import JsonSerializer, Serializer
+from .messenger.state import SharedState, Swap
 from .messenger.tracing import TraceContextStamp
 from .messenger.transport import Abilities, Receiver, Transport, TransportStatistics
 from .messenger.type_names import message_type
@@ -39,6 +41,7 @@ from .worker.handle import WorkerHandle
 from .worker.health import Health, HealthState
 from .worker.metrics import Metric
 from .worker.producer import AsyncProducer, Producer
+from .worker.progress import RunningCall
 from .worker.running import MemoryLimitError
 from .worker.timeouts import HandlerTimeoutError
 from .worker.transactions.once import AlreadyHandledError
@@ -97,6 +100,7 @@ __all__ = [
     "NexusError",
     "Outgoing",
     "Overflow",
+    "Paused",
     "Producer",
     "Receiver",
     "ReceiverActor",
@@ -106,8 +110,11 @@ __all__ = [
     "RetryAfter",
     "RetryPolicy",
     "Route",
+    "RunningCall",
     "Serializer",
+    "SharedState",
     "Supervision",
+    "Swap",
     "TargetStoppedError",
     "Tombstone",
     "TraceContextStamp",

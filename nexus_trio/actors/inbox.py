@@ -62,6 +62,10 @@ class Source(Generic[T]):
         """Undo `start`, since no work has begun. Return false to keep it out of the mailbox."""
         return True
 
+    def reply(self, item: T, value: object) -> bool:
+        """Whether the message's sender waits for a reply, and is to get this one."""
+        return False
+
     def handled(self, item: T) -> None:
         """The loop came round for the next message."""
 

@@ -41,6 +41,10 @@ class Question(PlainTracked):
 
 
 class _Asker(Source[Question]):
+    def reply(self, item: Question, value: object) -> bool:
+        item.reply(value)
+        return True
+
     def handled(self, item: Question) -> None:
         item.refuse("moved on without replying; call ctx.reply(value)")
 

@@ -22,7 +22,6 @@ from .inbox import Inbox, Tracked
 from .loops import BatchLoop, MessageLoop
 from .mailbox import Mailbox
 from .pacer import Pacer
-from .question import Question
 from .ref import ActorRef, inbox_of
 from .reporting import Reporter
 from .shutdown import Shutdown
@@ -96,9 +95,7 @@ class ActorContext(Generic[M]):
     def reply(self, value: object) -> None:
         """Answer the `ask` in hand. If nobody asked, the value goes to dead letters."""
         for item in self._hand("reply()").items:
-            if isinstance(item, Question):
-                item.reply(value)
-            else:
+            if not (isinstance(item, Tracked) and item.source.reply(item, value)):
                 self.system.dead_letters.offer(value)
 
     async def forward(self, ref: ActorRef[M]) -> None:

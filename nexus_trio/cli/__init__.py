@@ -8,6 +8,7 @@ import click
 from .consume import consume
 from .exits import ReportingGroup
 from .failed import failed
+from .pausing import pause, resume
 from .running.deadline import guard_exit
 from .schema import schema
 from .send import send
@@ -18,7 +19,7 @@ __all__ = ["main", "run"]
 
 @click.group(
     cls=ReportingGroup,
-    commands=[consume, send, stats, failed, schema],
+    commands=[consume, send, stats, pause, resume, failed, schema],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="nexus-trio", message="nexus-trio %(version)s")

@@ -6,6 +6,7 @@ import attrs
 
 from ..worker.health import Health, HealthState
 from ..worker.metrics import Metric
+from ..worker.progress import RunningCall
 
 
 class Phase(enum.StrEnum):
@@ -25,6 +26,7 @@ class Report:
     processed: int = 0
     memory: int = 0
     metrics: tuple[Metric, ...] = ()
+    running: tuple[RunningCall, ...] = ()
     #: If no report follows within so many seconds, the process is beyond its own help.
     patience: float = 600
     #: What is wrong with APP or the flags. All workers find the same, so the parent says it.

@@ -12,7 +12,8 @@ from .._util.errors import ConfigurationError, NexusError, printable
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.envelope import Outgoing
 from ..messenger.errors import MessageError
-from ..messenger.transport import Transport, encode_key, too_large
+from ..messenger.sends import encode_key, too_large
+from ..messenger.transport import Transport
 from ..messenger.type_names import type_name as name_of
 from ..transports.opening import parse_dsn
 from ..worker.endpoint import endpoint_for, final_endpoint

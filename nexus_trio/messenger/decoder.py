@@ -15,7 +15,7 @@ UNREADABLE = (msgspec.DecodeError, ValueError)  # pydantic's error, and Unicode'
 
 
 class Decoder:
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, dec_hook: Callable[[Any, Any], Any] | None = None) -> None:
         self.annotation = annotation
         self.cls = cls = class_of(annotation)
         self.decode: Callable[[bytes], Any]
@@ -23,10 +23,12 @@ class Decoder:
             self.decode = (
                 cls.model_validate_json
                 if is_model(cls)
-                else msgspec.json.Decoder(annotation).decode
+                else msgspec.json.Decoder(annotation, dec_hook=dec_hook).decode
             )
         except (TypeError, NameError) as error:
-            raise ConfigurationError(f"{cls.__name__} cannot be read from JSON: {error}") from None
+            raise ConfigurationError(
+                f"{getattr(cls, '__name__', cls)} cannot be read from JSON: {error}"
+            ) from None
 
     @cached_property
     def field_names(self) -> set[str]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from .envelope import Outgoing
+from .sends import Send
+from .state import Swap
 
 T = TypeVar("T")
 
@@ -26,21 +27,17 @@ class Transaction(NamedTuple):
     raw: Any
 
 
-class Send(NamedTuple):
-    messages: list[Any]
-    #: The same, encoded.
-    batch: list[Outgoing]
-    delay: float
-
-
 class QueueTable(Protocol):
     attributes: Mapping[str, str]
     max_message_size: int
     #: On SQLite, where a transaction that writes locks the queue too.
     file: str | None
 
-    def insert(self, transaction: Transaction, send: Send) -> Steps[None]:
-        """Raises `WrongDatabaseError` unless the connection is to the database that has it."""
+    def insert(self, transaction: Transaction, send: Send, swap: Swap | None) -> Steps[bool]:
+        """False if there is a `swap`, and it could not be made.
+
+        Raises `WrongDatabaseError` unless the connection is to the database that has the queue.
+        """
 
 
 def sqlstate_of(error: BaseException | None) -> str | None:

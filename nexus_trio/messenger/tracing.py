@@ -77,14 +77,23 @@ def sending_span(attributes: Mapping[str, str], count: int) -> AbstractContextMa
         return nullcontext()
     own = {"messaging.operation.name": "send", "messaging.operation.type": "send"}
     batch = {"messaging.batch.message_count": count} if count != 1 else {}
-    return _producing(tracer, {**attributes, **own, **batch})
+    return _span(tracer, "messenger.send", trace.SpanKind.PRODUCER, {**attributes, **own, **batch})
+
+
+def asking_span(attributes: Mapping[str, str]) -> AbstractContextManager[object]:
+    """It goes around the send and the wait for the reply."""
+    if (tracer := get_tracer()) is None:
+        return nullcontext()
+    return _span(tracer, "messenger.ask", trace.SpanKind.CLIENT, attributes)
 
 
 @contextmanager
-def _producing(tracer: trace.Tracer, attributes: Mapping[str, Any]) -> Iterator[None]:
+def _span(
+    tracer: trace.Tracer, name: str, kind: trace.SpanKind, attributes: Mapping[str, Any]
+) -> Iterator[None]:
     # A recorded exception has its causes, and a broker's client may quote the DSN in those.
     with tracer.start_as_current_span(
-        "messenger.send", kind=trace.SpanKind.PRODUCER, attributes=attributes,
+        name, kind=kind, attributes=attributes,
         record_exception=False, set_status_on_exception=False,
     ) as span:  # fmt: skip
         try:

@@ -2,28 +2,27 @@
 
 import abc
 import math
-import secrets
-import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from datetime import datetime
-from typing import Any, Protocol, TypeAlias
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias, Unpack
 
 import attrs
 import trio
 
 from .delays import Delay, seconds_until
-from .envelope import Delivery, Outgoing, Tombstone
-from .errors import MessageError, TooLargeError
+from .envelope import Delivery, Outgoing
 from .failed import FailedMessage, FailedStore, Failure
+from .pauses import Paused, Pauses
+from .replies import Replies
+from .sends import Send, SendOptions, encode_send, ids_of, require_size, stamped
 from .serializer import Serializer
+from .state import SharedState, Swap, no_state
 from .tables import QueueTable
-from .tracing import sending_span, trace_headers
+from .tracing import sending_span
 
 MAX_MESSAGE_SIZE = 16 * 2**20
-MAX_HEADER_SIZE = 64 * 2**10
 
-Key: TypeAlias = str | bytes | int | None
 #: Has the transport's own run of Trio await a function, and blocks until that has ended.
 InTrio: TypeAlias = Callable[[Callable[[], Awaitable[None]]], None]
 
@@ -63,6 +62,8 @@ class Receiver(Protocol):
     #: Put on spans and counters.
     attributes: Mapping[str, str] = {}
     abilities: Abilities = Abilities()
+    #: What schedules, unique messages, replies and pauses need. A broker may have none.
+    state: SharedState | None = None
 
     @abc.abstractmethod
     async def get(
@@ -145,41 +146,49 @@ class Transport(Receiver, abc.ABC):
 
     # For producers
 
-    async def send(
-        self,
-        message: object,
-        *,
-        key: Key = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> str:
+    async def send(self, message: object, **options: Unpack[SendOptions]) -> str | None:
         """Return the id of `message`, once the broker has it. If this is cancelled, it may have it.
 
-        Messages with the same `key` are handled in order. One with a `delay`, or a time `at` which
-        it is due, joins that order then. A time in the past means now.
+        It returns `None`, and queues nothing, if its `unique` value was sent lately.
         """
-        [id] = await self.send_many([message], key=key, delay=delay, at=at, headers=headers)
+        [id] = await self.send_many([message], **options)
         return id
 
     async def send_many(
-        self,
-        messages: Iterable[Any],
-        *,
-        key: Key | Callable[[Any], Key] = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> list[str]:
+        self, messages: Iterable[Any], **options: Unpack[SendOptions]
+    ) -> list[str | None]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
         If the broker fails or refuses a message, others may have been sent.
-        `key` may be a function of the message.
         """
-        seconds = seconds_until(delay, at)
-        return await self.publish(
-            encode_all(self.serializer, messages, key, headers), delay=seconds
-        )
+        return await self.send_encoded(encode_send(self.serializer, messages, **options))
+
+    async def send_encoded(self, send: Send) -> list[str | None]:
+        ids: list[str | None] = []
+        for part, swap in send.one_by_one():
+            if swap is None:
+                ids += await self.publish(part.batch, delay=part.delay)
+            else:
+                ids += await self.publish_if(swap, part.batch, part.delay) or [None]
+        return ids
+
+    async def publish_if(
+        self, swap: Swap, batch: Sequence[Outgoing], delay: float = 0
+    ) -> list[str]:
+        """Send in one atomic step with `swap`. There are no ids if that could not be made."""
+        state = self.require_state("a unique message")
+        with self._sending(batch):
+            is_made = await state.swap(swap, batch := stamped(batch), delay)
+        return ids_of(batch) if is_made else []
+
+    def require_state(self, feature: str) -> SharedState:
+        if self.state is None:
+            raise no_state(feature, self.attributes.get("messaging.system", "this one"))
+        return self.state
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.require_state("ask"))
 
     async def publish(self, batch: Sequence[Outgoing], *, delay: Delay = 0) -> list[str]:
         """Send messages that are already encoded. Returns their ids."""
@@ -215,6 +224,20 @@ class Transport(Receiver, abc.ABC):
 
     # For operators
 
+    async def pause(self, type: str | None = None) -> Paused:
+        """Have workers stop starting messages, or those of one type. Returns what is paused."""
+        return await self._pauses().pause(type)
+
+    async def resume(self, type: str | None = None) -> Paused:
+        """Undo the pause of one type, or else every pause. Returns what is still paused."""
+        return await self._pauses().resume(type)
+
+    async def paused(self) -> Paused:
+        return Paused() if self.state is None else await self._pauses().read()
+
+    def _pauses(self) -> Pauses:
+        return Pauses(self.require_state("a pause"), self.attributes)
+
     @abc.abstractmethod
     async def statistics(self) -> TransportStatistics:
         """Count the queue's messages, whoever holds them."""
@@ -241,79 +264,8 @@ class Transport(Receiver, abc.ABC):
             return sum([await store.remove(page) async for page in store])
 
 
-def encode_all(
-    serializer: Serializer,
-    messages: Iterable[Any],
-    key: Key | Callable[[Any], Key],
-    headers: Mapping[str, str] | None,
-) -> list[Outgoing]:
-    extra, batch = _checked(headers or {}), []
-    for message in messages:
-        if isinstance(message, Tombstone):
-            batch.append(Outgoing(None, extra, encode_key(message.key)))
-            continue
-        body, own = serializer.encode(message)
-        its_key = key(message) if callable(key) else key
-        batch.append(Outgoing(body, {**own, **extra} if extra else own, encode_key(its_key)))
-    return batch
-
-
-def stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
-    """Copies that each have an id, a time and the current trace."""
-    carrier, now, ids = trace_headers(), time.time(), secrets.token_hex(16 * len(batch))
-    return [
-        Outgoing(
-            each.body,
-            {**carrier, **each.headers} if carrier else each.headers,
-            each.key,
-            each.message_id or ids[32 * n : 32 * n + 32],
-            each.sent_at or now,
-        )
-        for n, each in enumerate(batch)
-    ]
-
-
-def ids_of(batch: Sequence[Outgoing]) -> list[str]:
-    return [str(each.message_id) for each in batch]
-
-
-def require_size(batch: Sequence[Outgoing], limit: int) -> None:
-    for outgoing in batch:
-        if outgoing.body is not None and len(outgoing.body) > limit:
-            raise too_large(outgoing.body, limit)
-
-
-def too_large(body: bytes, limit: int) -> MessageError:
-    return TooLargeError(f"the message is {len(body)} bytes, over the max_message_size of {limit}")
-
-
 def id_set(ids: Collection[str]) -> set[str]:
     """`ids` as a set. A bare "12" would otherwise mean messages 1 and 2."""
     if isinstance(ids, str):
         raise TypeError(f"expected a list of ids, such as [{ids!r}]")
     return {str(id) for id in ids}
-
-
-def encode_key(key: Key) -> bytes | None:
-    if key is None:
-        return None
-    if not isinstance(key, str | bytes | int):
-        raise MessageError(f"a key must be a str, bytes or an int, not {type(key).__name__}")
-    raw = key if isinstance(key, bytes) else str(key).encode(errors="surrogateescape")
-    if len(raw) > MAX_HEADER_SIZE:
-        raise MessageError(f"the key is {len(raw)} bytes, over the limit of {MAX_HEADER_SIZE}")
-    return raw
-
-
-def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:
-    size = 0
-    for name, value in headers.items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise MessageError(f"header names and values must be text, and {name!r:.100} is not")
-        try:
-            size += len(name.encode()) + len(value.encode())
-        except UnicodeError as error:
-            raise MessageError(f"the header {name!r:.100} is not valid text: {error}") from None
-    if size > MAX_HEADER_SIZE:
-        raise MessageError(f"the headers are {size} bytes, over the limit of {MAX_HEADER_SIZE}")
-    return headers

@@ -5,6 +5,7 @@ import random
 import traceback
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -14,7 +15,7 @@ import trio
 import trio.testing
 
 from .._util.backoff import chance
-from .._util.errors import presentable
+from .._util.errors import ConfigurationError, presentable
 from .._util.nurseries import open_plain_nursery
 from .._util.wakeup import Wakeup
 from ..lifecycle.thresholds import LifecycleThresholds
@@ -23,13 +24,15 @@ from ..messenger.events import MessageConsumed, MessageRetried
 from ..messenger.failed import FailedMessage
 from ..messenger.formats import read_body
 from ..messenger.retry import RetryAfter, root_cause
-from ..messenger.transport import MAX_MESSAGE_SIZE, Key, Transport, encode_key
+from ..messenger.sends import Key, encode_key
+from ..messenger.transport import MAX_MESSAGE_SIZE, Transport
 from ..transports.dsn import parse_size
 from ..transports.memory import MemoryBroker, MemoryTransport
 from ..transports.opening import parse_dsn
 from ..worker.endpoint import choose_endpoint
 from ..worker.handle import WorkerHandle
 from ..worker.lifespan import Lifespan
+from ..worker.schedules import virtual_epoch
 from ..worker.sending import Sender
 from ..worker.worker import Worker
 from .deadlock import failing_on_deadlock
@@ -187,6 +190,7 @@ class WorkerUnderTest(Sender):
             life, queue.serializer, queue.broker, queue.max_message_size, on_sent,
             self._stand_in.table(name),
         )  # fmt: skip
+        transport.state = queue.state
         try:
             yield transport
         finally:
@@ -232,7 +236,10 @@ def _queue_for(worker: Worker, name: str) -> MemoryTransport:
     endpoint = worker.endpoints[name]
     size = parse_dsn(endpoint.dsn, endpoint.options).query.get("max_message_size", MAX_MESSAGE_SIZE)
     serializer = worker.serializer_for(name)
-    return SeededTransport(serializer, MemoryBroker(), max_message_size=parse_size(size))
+    queue = SeededTransport(serializer, MemoryBroker(), max_message_size=parse_size(size))
+    if not endpoint.keeps_state:  # it must refuse what the real broker would
+        queue.state = None
+    return queue
 
 
 def _decoded(queue: Transport, failed: FailedMessage) -> ParkedMessage:
@@ -251,14 +258,20 @@ async def open_worker(
     thresholds: LifecycleThresholds | None = None,
     lifespan: Lifespan | EllipsisType | None = ...,
     faults: Faults | None = None,
+    now: datetime | None = None,
 ) -> AsyncIterator[WorkerUnderTest]:
     """Run `worker` unchanged for the length of the block, with a fresh queue for each endpoint.
 
     `lifespan` replaces its own; `None` leaves that out. If the block fails, the errors of the
-    handlers are added as notes. A deadlock raises `DeadlockError`.
+    handlers are added as notes. A deadlock raises `DeadlockError`. In virtual time, schedules
+    take the block to begin at `now`.
     """
     if isinstance(chance.get(), random.SystemRandom):
         chance.set(random.Random(0))  # a test must not depend on the luck of the jitter
+    if now is not None:
+        if now.utcoffset() is None:
+            raise ConfigurationError("`now` must be a datetime with a time zone")
+        virtual_epoch.set(now.timestamp() - trio.current_time())
     own_lifespan = worker.lifespan if lifespan is ... else lifespan
     with recording() as recorder:
         app = WorkerUnderTest(worker, recorder.timeline)

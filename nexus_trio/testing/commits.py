@@ -13,8 +13,9 @@ from .._bridge.turns import turns
 from .._util.errors import ConfigurationError
 from ..messenger.tables import Steps, Transaction, creating_if_missing, file_of_connection
 
-_CREATE = "CREATE TABLE IF NOT EXISTS nexus_test_sends (id TEXT PRIMARY KEY)"
-_INSERT = "INSERT INTO nexus_test_sends VALUES (?)"
+_CREATE = "CREATE TABLE IF NOT EXISTS nexus_test_sends (id TEXT PRIMARY KEY, unique_as TEXT)"
+_INSERT = "INSERT INTO nexus_test_sends VALUES (?, ?)"
+_UNDER_WAY = "SELECT id FROM nexus_test_sends WHERE unique_as = ?"
 _FIND = "SELECT 1 FROM nexus_test_sends WHERE id = ?"
 
 
@@ -41,7 +42,10 @@ class Commits(trio.abc.Instrument):
         finally:
             trio.lowlevel.remove_instrument(self)
 
-    def insert(self, transaction: Transaction, id: str, deliver: Callable[[], None]) -> Steps[None]:
+    def insert(
+        self, transaction: Transaction, id: str, unique_as: str | None, deliver: Callable[[], None]
+    ) -> Steps[bool]:
+        """False if a send with that unique value is in this transaction, or just committed."""
         if transaction.dialect != "SQLite":
             raise ConfigurationError(
                 "in the test kit, connection= must be to SQLite, since every queue is in memory"
@@ -57,8 +61,13 @@ class Commits(trio.abc.Instrument):
                 "the test kit must look into this database from its own thread: put it in a file, "
                 "or use sqlite3.connect(':memory:', check_same_thread=False)"
             )
-        yield from creating_if_missing(_CREATE, _INSERT, (id,))
+        yield from creating_if_missing(_CREATE, _INSERT, (id, unique_as))
+        if unique_as is not None:
+            others = {other for (other,) in (yield _UNDER_WAY, (unique_as,))}
+            if any(each.id in others for each in self._pending.copy()):
+                return False
         self._pending.append(_Pending(transaction.raw, file, id, deliver))
+        return True
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         # While a thread has its turn, what this would find depends on that thread's speed.
@@ -68,9 +77,9 @@ class Commits(trio.abc.Instrument):
     def collect(self) -> None:
         for each in self._pending.copy():
             if (committed := _has_committed(each)) is not None:
-                self._pending.remove(each)
                 if committed:
                     each.deliver()
+                self._pending.remove(each)
 
     def _can_read(self, connection: Any) -> bool:
         if not isinstance(connection, sqlite3.Connection):

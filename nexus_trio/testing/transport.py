@@ -11,6 +11,7 @@ from .._util.wakeup import Wakeup
 from ..messenger.envelope import Delivery, Outgoing
 from ..messenger.errors import TransportError
 from ..messenger.failed import Failure
+from ..messenger.sends import Send
 from ..messenger.serializer import Serializer
 from ..messenger.tables import QueueTable
 from ..transports.memory import MemoryBroker, MemoryTransport
@@ -97,10 +98,10 @@ class FaultyTransport(SeededTransport):
                 entry.suspect |= suspect
                 self.broker.hand_back(entry)
 
-    async def send_many(self, messages: Iterable[Any], **options: Any) -> list[str]:
-        ids = await super().send_many(batch := list(messages), **options)
+    async def send_encoded(self, send: Send) -> list[str | None]:
+        ids = await super().send_encoded(send)
         if not self._life.crashed:
-            self._on_sent(batch)
+            self._on_sent([message for message, id in zip(send.messages, ids, strict=True) if id])
         return ids
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:

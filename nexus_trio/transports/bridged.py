@@ -8,9 +8,10 @@ import trio
 
 from .._bridge.bridge import Bridge
 from .._util.wakeup import Wakeup
-from ..messenger.envelope import Delivery
+from ..messenger.envelope import Delivery, Outgoing
 from ..messenger.failed import FailedMessage, FailedStore, Failure
 from ..messenger.serializer import Serializer
+from ..messenger.state import SharedState, Swap
 from ..messenger.transport import Transport, TransportStatistics
 
 
@@ -95,6 +96,26 @@ class BridgedFailedStore(FailedStore):
 
     async def remove(self, messages: Sequence[FailedMessage]) -> int:
         return await self._call(self._store.remove, messages)
+
+
+class BridgedState(SharedState):
+    """Trio's side of shared state that runs on the asyncio thread."""
+
+    def __init__(self, bridge: Bridge, state: SharedState) -> None:
+        self._call = bridge.call
+        self._state = state
+
+    async def read(self, names: Sequence[str]) -> list[bytes | None]:
+        return await self._call(self._state.read, names)
+
+    async def write(self, entries: Mapping[str, bytes], seconds: float) -> None:
+        await self._call(self._state.write, entries, seconds)
+
+    async def swap(self, swap: Swap, batch: Sequence[Outgoing] = (), delay: float = 0) -> bool:
+        return await self._call(self._state.swap, swap, batch, delay)
+
+    async def prune(self) -> bool:
+        return await self._call(self._state.prune)
 
 
 @asynccontextmanager

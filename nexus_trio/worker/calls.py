@@ -62,37 +62,41 @@ class Caller:
             return self._function
         return self._call
 
-    async def _with_middleware(self, message: Any) -> None:
-        ctx = self._make_context()
+    async def _with_middleware(self, message: Any) -> Any:
+        ctx, result = self._make_context(), None
         async with AsyncExitStack() as stack:
             await enter_on_loop(stack, self._on_loop, message, ctx)
-            await self._call(message, ctx)
+            result = await self._call(message, ctx)
         ctx.require_confirmed()
+        return result
 
-    async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> None:
+    async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> Any:
         ctx = ctx or self._make_context()
         call = self._signature.bind(self._function, message, ctx)
         if self._signature.is_async:
-            await call()
+            result = await call()
         elif self._in_thread:
-            await self._to_thread(partial(self._with_middleware_in_thread, call, message, ctx))
+            in_thread = partial(self._with_middleware_in_thread, call, message, ctx)
+            result = await self._to_thread(in_thread)
         elif inspect.isawaitable(result := await self._to_thread(call)):
-            await self._await(result)  # a plain decorator around an async function
+            result = await self._await(result)  # a plain decorator around an async function
         ctx.require_confirmed()
+        return result
 
-    async def _await(self, result: Awaitable[object]) -> None:
-        await (result if self._host is None else self._host.start(lambda: result).wait())
+    async def _await(self, result: Awaitable[object]) -> object:
+        return await (result if self._host is None else self._host.start(lambda: result).wait())
 
     def _with_middleware_in_thread(
         self, call: Callable[[], Any], message: Any, ctx: HandlerContext[Any]
-    ) -> None:
-        context = copy_context()
+    ) -> Any:
+        context, result = copy_context(), None
         on_loop = partial(self._from_thread, context)
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)
             if inspect.isawaitable(result := context.run(call)):
-                on_loop(self._await, result)
+                result = on_loop(self._await, result)
             ctx.require_confirmed()
+        return result
 
     async def _to_thread(self, call: Callable[[], Any]) -> Any:
         # Not through Trio, which refuses a bare coroutine, and keeps an error in a reference cycle.

@@ -18,7 +18,7 @@ from .._bridge.postbox import Letter, postbox_of_trio
 from .._util.errors import bare, describe
 from .._util.logs import Logger, duration
 from ..messenger.errors import TransportError
-from ..messenger.tables import Send
+from ..messenger.sends import Send
 from ..messenger.transport import Transport
 
 logger = Logger("nexus_trio.worker")
@@ -50,16 +50,17 @@ class Connections:
                 self._thread = _Thread(self._connect, self._timeout)
             return self._thread.begin(name, use, verdict, deadline)
 
-    def publish(self, name: str, send: Send) -> list[str]:
+    def publish(self, name: str, send: Send) -> list[str | None]:
         """Blocks. A send that overlaps no other may be written in the calling thread."""
 
-        async def publish(transport: Transport) -> list[str]:
-            return await transport.publish(send.batch, delay=send.delay)
+        async def publish(transport: Transport) -> list[str | None]:
+            return await transport.send_encoded(send)
 
         _require_threads()
         deadline, thread = time.monotonic() + self._timeout, self._thread
-        ids = thread and thread.publish_blocking(name, send, deadline)
-        return ids or wait_in_thread(partial(self.begin, name, publish, deadline=deadline))
+        if thread and not send.swaps and (ids := thread.publish_blocking(name, send, deadline)):
+            return list(ids)
+        return wait_in_thread(partial(self.begin, name, publish, deadline=deadline))
 
     def close(self, verdict: Verdict[None]) -> Letter:
         """What has begun goes on to its end. The verdict is given when all is closed."""

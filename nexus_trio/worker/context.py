@@ -1,9 +1,8 @@
 """A handler's optional second argument."""
 
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Generator, Mapping, Sequence
-from datetime import datetime
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, Unpack, cast
 
 import attrs
 import sniffio
@@ -11,11 +10,12 @@ import trio
 from typing_extensions import TypeVar
 
 from .._bridge.hosted import HostedLoop
-from .._bridge.turns import let_tasks_finish
+from .._bridge.turns import let_tasks_finish, out_of_turn
 from .._util.errors import ConfigurationError
-from ..messenger.delays import Delay
+from ..messenger.asks import ASK_SECONDS
 from ..messenger.envelope import Envelope
-from ..messenger.transport import Key
+from ..messenger.sends import MessageOptions, SendOptions
+from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
 from .transactions.once import OnceKey, Records
@@ -33,6 +33,8 @@ class Services:
     #: The headers to copy from the message in hand, in lower case.
     carried: Collection[str]
     records: Records
+    handler: Answerer
+    own_asks: OwnAsks
     token: trio.lowlevel.TrioToken
     host: HostedLoop | None
     #: If not, the handler has a thread that Trio knows.
@@ -69,37 +71,50 @@ class HandlerContext(Generic[S]):
         message: object,
         *,
         to: str | None = None,
-        key: Key = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> Awaitable[str]:
+        **options: Unpack[SendOptions],
+    ) -> Awaitable[str | None]:
         """Send to the endpoint `to`, and give the message's id once its broker has it.
 
         In an async handler, await it. In a plain `def` handler, just call it: it blocks.
         With your database `connection`, it is queued if and only if that transaction commits.
+        It gives `None`, and queues nothing, if its `unique` value was sent lately.
         """
-        services, headers = self._services, self._with_carried(headers or {})
+        sender = self._services.sender
+        options["headers"] = self._with_carried(options.get("headers") or {})
         if connection is not None:
-            insert = services.sender.inserting(message, to, key, delay, at, headers)
-            return self._perform(connection, insert, _Sent)
-        send: Callable[[], Awaitable[str]] = partial(
-            services.sender.send, message, to=to, key=key, delay=delay, at=at, headers=headers
-        )
-        if self._lock is not None:
-            send = partial(self._lock.send_when_free, services.sender.table_for(message, to), send)
-        if services.host is not None and services.host.is_current():
-            send = partial(services.host.call_trio, send)
-        elif not trio.lowlevel.in_trio_task():
-            token = services.token if services.host and services.is_async else None
-            return _Sent(trio.from_thread.run(_for_thread, send, trio_token=token))
-        elif trio.lowlevel.current_trio_token() is not services.token:
-            raise ConfigurationError(
-                "ctx.send cannot be used inside another trio.run; make the handler `async def`"
-            )
-        self._unconfirmed += 1
-        return self._confirm(send)
+            return self._perform(connection, sender.inserting(message, to, options))
+        send = self._when_unlocked(message, to, partial(sender.send, message, to=to, **options))
+        if (sending := self._on_trio(send)) is not None:
+            return sending
+        return cast(Awaitable[str], self._done(self._from_thread(partial(_then_settle, send))))
+
+    def ask(
+        self,
+        message: object,
+        *,
+        reply: Any = Any,
+        timeout: float = ASK_SECONDS,
+        to: str | None = None,
+        **options: Unpack[MessageOptions],
+    ) -> Any:
+        """Send `message`, and give what its handler returns, decoded as the type `reply`.
+
+        It raises `AskError` if the message is parked, `TimeoutError` after `timeout` seconds, and
+        `DeadlockError` if this call is in the way of its own reply. It is awaited where `send` is.
+        """
+        services, sender = self._services, self._services.sender
+        options["headers"] = self._with_carried(options.get("headers") or {})
+
+        async def ask() -> Any:
+            name, key = sender.endpoint_for(message, to), options.get("key")
+            with services.own_asks.waiting(services.handler, self.envelopes, message, name, key):
+                return await sender.ask(message, reply=reply, timeout=timeout, to=to, **options)
+
+        work = self._when_unlocked(message, to, ask)
+        if (asking := self._on_trio(work)) is not None:
+            return asking
+        return self._from_thread(work if services.is_async else partial(_out_of_turn, work))
 
     def once(self, connection: object, key: OnceKey = None) -> Awaitable[None]:
         """Record this message, or `key`, for this handler in the transaction on `connection`.
@@ -112,7 +127,7 @@ class HandlerContext(Generic[S]):
         ids = records.ids_for(self.envelopes, key)
         self._recorded = self._recorded or set()
         record = partial(records.record, ids, self._recorded)
-        return self._perform(connection, record, lambda _: _Recorded())
+        return self._perform(connection, record)
 
     def require_confirmed(self) -> None:
         """The worker calls this when the handler returns, so that no send is lost."""
@@ -122,14 +137,46 @@ class HandlerContext(Generic[S]):
                 "`await ctx.send(...)` and `await ctx.once(...)`"
             )
 
-    def _perform(
-        self, connection: object, operation: Operation[T], done: Callable[[T], Awaitable[T]]
-    ) -> Awaitable[T]:
+    def _when_unlocked(
+        self, message: object, to: str | None, work: Callable[[], Awaitable[T]]
+    ) -> Callable[[], Awaitable[T]]:
+        if self._lock is None:
+            return work
+        return partial(
+            self._lock.send_when_free, self._services.sender.table_for(message, to), work
+        )
+
+    def _on_trio(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T] | None:
+        """`None` if the caller is in a thread, and so cannot await."""
+        services = self._services
+        if services.host is not None and services.host.is_current():
+            work = partial(services.host.call_trio, work)
+        elif not trio.lowlevel.in_trio_task():
+            return None
+        elif trio.lowlevel.current_trio_token() is not services.token:
+            raise ConfigurationError(
+                "ctx.send cannot be used inside another trio.run; make the handler `async def`"
+            )
+        self._unconfirmed += 1
+        return self._confirm(work)
+
+    def _from_thread(self, work: Callable[[], Awaitable[T]]) -> T:
+        services = self._services
+        token = services.token if services.host and services.is_async else None
+        return trio.from_thread.run(work, trio_token=token)
+
+    def _done(self, result: Any) -> Any:
+        """The result of work that has blocked, in a form that its caller may await."""
+        if result is not None:
+            return _Sent(result)
+        return _Nothing() if _a_loop_runs() else None
+
+    def _perform(self, connection: object, operation: Operation[T]) -> Awaitable[T]:
         """On a blocking connection it is done at once, awaited or not."""
         self._lock = self._lock or WriteLock()
         work: Callable[[], Any] = partial(perform, connection, partial(self._lock.take, operation))
         if not is_async(connection):
-            return done(work())
+            return cast(Awaitable[T], self._done(work()))
         if not self._services.is_async and not _a_loop_runs():
             raise ConfigurationError(
                 "an async connection cannot be used in a plain `def` handler; make it `async def`"
@@ -154,10 +201,15 @@ class HandlerContext(Generic[S]):
         return {**dict(set.intersection(*each)), **given}
 
 
-async def _for_thread(send: Callable[[], Awaitable[str]]) -> str:
-    id = await send()
+async def _then_settle(work: Callable[[], Awaitable[T]]) -> T:
+    result = await work()
     await let_tasks_finish()
-    return id
+    return result
+
+
+async def _out_of_turn(work: Callable[[], Awaitable[T]]) -> T:
+    async with out_of_turn():
+        return await work()
 
 
 def _a_loop_runs() -> bool:
@@ -167,8 +219,11 @@ def _a_loop_runs() -> bool:
         return False
 
 
-class _Recorded:
-    """What `once` gives for a blocking connection."""
+class _Nothing:
+    """`None`, for async code to await."""
+
+    def __bool__(self) -> bool:
+        return False
 
     def __await__(self) -> Generator[None, None, None]:
         yield from ()

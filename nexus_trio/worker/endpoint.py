@@ -7,6 +7,7 @@ import attrs
 
 from .._util.errors import ConfigurationError
 from ..messenger.serializer import JsonSerializer, Serializer
+from ..messenger.state import no_state
 from ..messenger.type_names import class_of
 from ..transports.dsn import POSTGRESQL
 from ..transports.memory import MemoryBroker
@@ -56,7 +57,16 @@ class Endpoint:
     @property
     def can_join_transactions(self) -> bool:
         """One in memory can only in the test kit."""
-        return self.dsn.partition(":")[0].lower() in ("sqlite", "memory", *POSTGRESQL)
+        return self._scheme in ("sqlite", "memory", *POSTGRESQL)
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether its broker can have schedules, unique messages, replies and pauses."""
+        return self._scheme not in ("kafka", "amqp", "amqps")
+
+    @property
+    def _scheme(self) -> str:
+        return self.dsn.partition(":")[0].lower()
 
     def serializer_of(self, annotations: Iterable[Any]) -> Serializer:
         """For a program that reads these message types."""
@@ -138,3 +148,10 @@ def endpoint_for(endpoints: Mapping[str, Endpoint], cls: type, name: str | None)
 def final_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
     """The one whose readers get what is sent to `name`, and whose format it is written in."""
     return endpoints[endpoints[name].forward_to or name]
+
+
+def require_replies(endpoints: Mapping[str, Endpoint], name: str) -> None:
+    if endpoints[name].forward_to is not None:
+        raise ConfigurationError(f"no reply comes back through an outbox, and {name!r} is one")
+    if not endpoints[name].keeps_state:
+        raise no_state("ask", f"that of the endpoint {name!r}")

@@ -7,12 +7,13 @@ import trio
 from ..actors.snapshots import ActorTree
 from ..actors.system import ActorSystem
 from ..lifecycle.watchdog import recycle
+from ..messenger.asks import COUNTERS as ASK_COUNTERS
 from ..messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from ..messenger.transport import Transport
 from .endpoint import Endpoint
 from .health import Health
 from .metrics import Measurements, Metric
-from .progress import Progress
+from .progress import Progress, RunningCall
 from .sending import Sender
 
 
@@ -68,7 +69,15 @@ class WorkerHandle(Sender):
 
     def metrics(self) -> list[Metric]:
         """Durations and lag are among them only with `measure=True` or a meter provider."""
-        return self._measurements.collect()
+        asks = (
+            Metric(name, "counter", ASK_COUNTERS[name], {"nexus.endpoint": endpoint}, total)
+            for (name, endpoint), total in self.ask_counters.totals.items()
+        )
+        return [*self._measurements.collect(), *asks]
+
+    def running(self) -> list[RunningCall]:
+        """The handlers' calls that are under way, the longest first."""
+        return self._progress.running_calls()
 
     def statistics(self) -> ReceiverStatistics:
         return self._group.statistics()

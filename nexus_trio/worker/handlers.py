@@ -26,6 +26,7 @@ from .loops import explained
 from .metrics import Measurements
 from .middleware import Middleware
 from .options import HandlerOptions
+from .own_asks import Answerer, OwnAsks
 from .progress import Progress
 from .relay import Relay
 from .sending import Sender
@@ -52,6 +53,7 @@ class RunResources:
     #: The asyncio loop that async code runs on, unless it runs on Trio.
     host: HostedLoop | None
     remember: float
+    own_asks: OwnAsks
 
 
 @attrs.frozen
@@ -103,14 +105,16 @@ class _Run:
         name, signature = ctx.self.path.rpartition("/")[2], handler.signature
         self._durations = resources.measurements.durations_for(name)
         records = Records(lasting_name, resources.remember, takes_batch=signature.takes_batch)
+        answerer = Answerer(name, handler.options)
+        resources.own_asks.answerers |= dict.fromkeys(map(class_of, signature.types), answerer)
         self._services = Services(
-            resources.sender, resources.carry_headers, records, trio.lowlevel.current_trio_token(),
-            resources.host, signature.is_async,
+            resources.sender, resources.carry_headers, records, answerer, resources.own_asks,
+            trio.lowlevel.current_trio_token(), resources.host, signature.is_async,
         )  # fmt: skip
         self.timekeeper = Timekeeper(self._overdue, self._stuck)
 
     async def work(self) -> None:
-        ctx, options, slot = self._ctx, self._options, Slot()
+        ctx, options, slot = self._ctx, self._options, Slot(self._services.handler.name)
         self.timekeeper.slots.append(slot)
         self._resources.progress.slots.append(slot)
         messages = (
@@ -133,11 +137,13 @@ class _Run:
                 error = HandlerTimeoutError(f"it took more than {duration(options.timeout)}")
                 ctx.fail(error.with_traceback(where))
                 del error
+            slot.began = math.inf
             del where  # a traceback keeps its frames, and they keep the message
 
     async def _call_for_each(self, messages: AsyncIterator[Any], slot: Slot, call: Call) -> None:
         timekeeper, timeout = self.timekeeper, self._options.timeout
         now, limited = trio.lowlevel.current_clock().current_time, self._options.rate_limit
+        seen = self._resources.group.scheduler
         async for message in messages:
             if limited and not await self._wait_turn(slot, limited):
                 self._ctx.release()
@@ -148,7 +154,7 @@ class _Run:
                 timekeeper.wake(slot.deadline)
             context = copy_context()
             try:
-                coroutine = call(message)
+                coroutine = self._replying(call, message) if seen.has_seen_asks else call(message)
                 request = context.run(next, coroutine.__await__(), RETURNED)
                 if request is not RETURNED:
                     await Isolated(context, coroutine, request)
@@ -160,10 +166,13 @@ class _Run:
                 if not means_handled(failure):
                     self._ctx.fail(explained(failure, self._resources.host))
                 del failure
-            slot.deadline = math.inf
             if self._durations is not None:
                 self._durations.add(slot.began, now())
+            slot.began = slot.deadline = math.inf
             del message, context  # or each idle slot would keep its last, which no cap counts
+
+    async def _replying(self, call: Call, message: Any) -> None:
+        self._resources.group.reply(await call(message))
 
     def _choose_call(self, slot: Slot) -> Call:
         handler, each, signature = self._handler, self._resources, self._handler.signature

@@ -11,6 +11,7 @@ class HealthState(enum.StrEnum):
     IDLE = "idle"  #: The brokers answer, and have nothing for it.
     WORKING = "working"
     BLOCKED = "blocked"  #: A handler is free, but a cap or the broker keeps messages from it.
+    PAUSED = "paused"  #: An operator has paused an endpoint, or some of its types.
     BROKER_AWAY = "broker_away"  #: It is waiting for a broker, and will resume by itself.
     STALLED = "stalled"  #: It holds work that is going nowhere.
     STOPPING = "stopping"
@@ -32,4 +33,5 @@ class Health:
     @property
     def ready(self) -> bool:
         """Whether it is consuming, or would be if there were messages."""
-        return self.state in (HealthState.IDLE, HealthState.WORKING, HealthState.BLOCKED)
+        held = (HealthState.BLOCKED, HealthState.PAUSED)
+        return self.state in (HealthState.IDLE, HealthState.WORKING, *held)

@@ -1,12 +1,14 @@
 """Sending from a program that is no worker: a web application, a script, or another loop."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, Unpack, cast
 
+import anyio
 import trio
 
 from .._bridge.clock import hold_the_clock
@@ -14,16 +16,26 @@ from .._bridge.portal import Begin, Verdict, wait_in_asyncio, wait_in_thread, wa
 from .._bridge.postbox import Letter
 from .._util.checks import require_positive
 from .._util.errors import ConfigurationError
-from ..messenger.delays import Delay, seconds_until
+from ..messenger.asks import ASK_SECONDS, Ask, AskCounters
 from ..messenger.errors import WrongDatabaseError
+from ..messenger.replies import pauses_within, reply_name
+from ..messenger.sends import MessageOptions, Send, SendOptions, encode_send
 from ..messenger.serializer import JsonSerializer, Serializer
-from ..messenger.tables import QueueTable, Send, Steps, Transaction
-from ..messenger.transport import Key, Transport, encode_all
+from ..messenger.state import no_state
+from ..messenger.tables import QueueTable, Steps, Transaction
+from ..messenger.transport import Transport
 from ..transports.dsn import POSTGRESQL
 from ..transports.memory import MemoryTransport
 from ..transports.opening import open_transport, parse_dsn
 from .connections import Connections
-from .endpoint import Endpoint, EndpointsGiven, endpoint_for, final_endpoint, name_endpoints
+from .endpoint import (
+    Endpoint,
+    EndpointsGiven,
+    endpoint_for,
+    final_endpoint,
+    name_endpoints,
+    require_replies,
+)
 from .transactions.drivers import is_async, perform, perform_any
 from .transactions.sends import insert, require_table
 
@@ -44,7 +56,9 @@ class Part(NamedTuple):
 class StandIn(Protocol):
     """What takes the place of every broker while the test kit runs a worker."""
 
-    def post(self, endpoint: str, send: Send) -> list[str]: ...
+    def queue(self, endpoint: str) -> MemoryTransport: ...
+
+    def post(self, endpoint: str, send: Send) -> list[str | None]: ...
 
     def table(self, endpoint: str) -> QueueTable: ...
 
@@ -70,6 +84,7 @@ class _Producer:
         }
         self._tables: dict[str, QueueTable] = {}
         self._timeout = timeout
+        self._ask_counters = AskCounters()
         self._connections = Connections(partial(_connect, self.endpoints), timeout)
         weakref.finalize(self, self._connections.abandon).atexit = False
 
@@ -79,25 +94,18 @@ class _Producer:
         producer._owner = owner
         return producer
 
-    def _encode(
-        self,
-        messages: Iterable[Any],
-        to: str | None,
-        key: Key | Callable[[Any], Key],
-        delay: Delay,
-        at: datetime | None,
-        headers: Mapping[str, str] | None,
-    ) -> list[Part]:
+    def _encode(self, messages: Iterable[Any], to: str | None, options: SendOptions) -> list[Part]:
         """In the caller's thread, so that the messages may change as soon as it goes on."""
-        seconds, parts = seconds_until(delay, at), dict[str, Part]()
-        for place, message in enumerate(messages):
-            name = endpoint_for(self.endpoints, type(message), to)
-            part = parts.get(name) or parts.setdefault(name, Part(name, Send([], [], seconds), []))
-            part.send.messages.append(message)
-            part.places.append(place)
-        for name, send, _ in parts.values():
-            send.batch.extend(encode_all(self._serializer(name), send.messages, key, headers))
-        return list(parts.values())
+        listed, places = list(messages), dict[str, list[int]]()
+        for place, message in enumerate(listed):
+            places.setdefault(endpoint_for(self.endpoints, type(message), to), []).append(place)
+        parts = []
+        for name, own in places.items():
+            if options.get("unique") is not None and not self.endpoints[name].keeps_state:
+                raise no_state("a unique message", f"that of the endpoint {name!r}")
+            send = encode_send(self._serializer(name), [listed[n] for n in own], **options)
+            parts.append(Part(name, send, own))
+        return parts
 
     def _serializer(self, name: str) -> Serializer:
         # Not before the first send, since a worker's handlers may be added after its producer.
@@ -108,25 +116,48 @@ class _Producer:
             )
         return self._serializers[name]
 
-    def _post_in_memory(self, part: Part) -> list[str] | None:
+    @property
+    def _stand_in(self) -> StandIn | None:
+        return None if self._owner is None else self._owner.stand_in
+
+    def _post_in_memory(self, part: Part) -> list[str | None] | None:
         """A queue in memory belongs to its worker's run of Trio, and needs no connection."""
-        if self._owner is not None and (stand_in := self._owner.stand_in) is not None:
+        if (stand_in := self._stand_in) is not None:
             return stand_in.post(part.endpoint, part.send)
         queue = self._in_memory.get(part.endpoint)
-        return None if queue is None else queue.post(part.send.batch, part.send.delay)
+        return None if queue is None else queue.post(part.send)
 
-    def _publishing(self, part: Part) -> Begin[list[str]]:
-        async def publish(transport: Transport) -> list[str]:
-            return await transport.publish(part.send.batch, delay=part.send.delay)
+    def _publishing(self, part: Part) -> Begin[list[str | None]]:
+        return partial(self._connections.begin, part.endpoint, lambda t: t.send_encoded(part.send))
 
-        return partial(self._connections.begin, part.endpoint, publish)
+    # Asks
+
+    def _question(
+        self, message: object, reply: Any, timeout: float, to: str | None, options: MessageOptions
+    ) -> tuple[Ask, Part]:
+        [part] = self._encode([message], to, cast(SendOptions, options))
+        require_replies(self.endpoints, part.endpoint)
+        ask = Ask(part.send, reply, timeout, part.endpoint, self._ask_counters)
+        return ask, part._replace(send=ask.question)
+
+    def _look_in_memory(self, ask: Ask, name: str) -> Callable[[], bytes | None] | None:
+        """How to see whether the reply has come, if the queue is in memory."""
+        queue = stand_in.queue(name) if (stand_in := self._stand_in) else self._in_memory.get(name)
+        return None if queue is None else partial(queue.broker.state.look_up, reply_name(ask.id))
+
+    def _awaiting_reply(self, ask: Ask, name: str, began: float) -> Begin[bytes | None]:
+        async def wait(transport: Transport) -> bytes | None:
+            return await transport.replies.wait(ask.id, max(ends - time.monotonic(), 0))
+
+        ends = began + ask.timeout
+        return partial(self._connections.begin, name, wait, deadline=ends + self._timeout)
 
     # Sends on the program's own connection
 
     def _known_table(self, name: str) -> QueueTable | None:
         """`None` if the server must be asked first."""
         endpoint = self.endpoints[name]
-        if self._owner is not None and (stand_in := self._owner.stand_in) is not None:
+        if (stand_in := self._stand_in) is not None:
             return require_table(stand_in.table(name), self.endpoints, name)
         if name not in self._tables:
             dsn = parse_dsn(endpoint.dsn, endpoint.options)
@@ -150,7 +181,7 @@ class _Producer:
         connections.abandon()
         return call_off
 
-    def _inserting(self, table: QueueTable, part: Part, on: Transaction) -> Steps[list[str]]:
+    def _inserting(self, table: QueueTable, part: Part, on: Transaction) -> Steps[list[str | None]]:
         try:
             return (yield from insert(table, part.send, on))
         except WrongDatabaseError:
@@ -171,46 +202,64 @@ class Producer(_Producer):
         message: object,
         *,
         to: str | None = None,
-        key: Key = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> str:
+        **options: Unpack[SendOptions],
+    ) -> str | None:
         """Return the message's id, once the broker has it. The current trace is carried on.
 
         With your database `connection`, it is queued if and only if that transaction commits.
+        It returns `None`, and queues nothing, if its `unique` value was sent lately.
         """
-        return self.send_many(
-            [message], to=to, key=key, delay=delay, at=at, headers=headers, connection=connection
-        )[0]
+        [id] = self.send_many([message], to=to, connection=connection, **options)
+        return id
 
     def send_many(
         self,
         messages: Iterable[Any],
         *,
         to: str | None = None,
-        key: Key | Callable[[Any], Key] = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> list[str]:
+        **options: Unpack[SendOptions],
+    ) -> list[str | None]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
-        If the broker fails, some may have been sent. `key` may be a function of the message.
+        If the broker fails, some may have been sent. `key` and `unique` may be functions.
         """
-        parts = self._encode(messages, to, key, delay, at, headers)
+        parts = self._encode(messages, to, options)
         return _in_order(parts, [self._send(part, connection) for part in parts])
 
-    def _send(self, part: Part, connection: object) -> list[str]:
+    def ask(
+        self,
+        message: object,
+        *,
+        reply: Any = Any,
+        timeout: float = ASK_SECONDS,
+        to: str | None = None,
+        **options: Unpack[MessageOptions],
+    ) -> Any:
+        """Send `message`, and return what its handler returns, decoded as the type `reply`.
+
+        It raises `AskError` if the message is parked, and `TimeoutError` after `timeout` seconds.
+        """
+        ask, part = self._question(message, reply, timeout, to, options)
+        with ask.traced():
+            began = time.monotonic()
+            self._send(part, None)
+            ask.sent()
+            if (look := self._look_in_memory(ask, part.endpoint)) is None:
+                return ask.answer(wait_in_thread(self._awaiting_reply(ask, part.endpoint, began)))
+            for pause in takewhile(lambda _: look() is None, pauses_within(timeout)):
+                time.sleep(pause)
+            return ask.answer(look())
+
+    def _send(self, part: Part, connection: object) -> list[str | None]:
         if connection is None:
             return self._post_in_memory(part) or self._connections.publish(part.endpoint, part.send)
         if is_async(connection):
             raise ConfigurationError("to send on an async connection, use AsyncProducer")
         ask = partial(self._asking_for_table, part.endpoint)
         table = self._known_table(part.endpoint) or wait_in_thread(ask)
-        return cast(list[str], perform(connection, partial(self._inserting, table, part)))
+        return cast(list[str | None], perform(connection, partial(self._inserting, table, part)))
 
     def close(self) -> None:
         """Wait for the sends that are under way, and disconnect. A later send connects again."""
@@ -234,19 +283,15 @@ class AsyncProducer(_Producer):
         message: object,
         *,
         to: str | None = None,
-        key: Key = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> str:
+        **options: Unpack[SendOptions],
+    ) -> str | None:
         """Return the message's id, once the broker has it. The current trace is carried on.
 
         With your database `connection`, it is queued if and only if that transaction commits.
+        It returns `None`, and queues nothing, if its `unique` value was sent lately.
         """
-        [id] = await self.send_many(
-            [message], to=to, key=key, delay=delay, at=at, headers=headers, connection=connection
-        )
+        [id] = await self.send_many([message], to=to, connection=connection, **options)
         return id
 
     async def send_many(
@@ -254,22 +299,43 @@ class AsyncProducer(_Producer):
         messages: Iterable[Any],
         *,
         to: str | None = None,
-        key: Key | Callable[[Any], Key] = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> list[str]:
+        **options: Unpack[SendOptions],
+    ) -> list[str | None]:
         """Like `send`, in few trips. If one message cannot be encoded, none is sent.
 
-        If the broker fails, some may have been sent. `key` may be a function of the message.
+        If the broker fails, some may have been sent. `key` and `unique` may be functions.
         """
-        parts = self._encode(messages, to, key, delay, at, headers)
+        parts = self._encode(messages, to, options)
         if trio.lowlevel.in_trio_task():
             await trio.lowlevel.checkpoint()
         return _in_order(parts, [await self._send(part, connection) for part in parts])
 
-    async def _send(self, part: Part, connection: object) -> list[str]:
+    async def ask(
+        self,
+        message: object,
+        *,
+        reply: Any = Any,
+        timeout: float = ASK_SECONDS,
+        to: str | None = None,
+        **options: Unpack[MessageOptions],
+    ) -> Any:
+        """Send `message`, and return what its handler returns, decoded as the type `reply`.
+
+        It raises `AskError` if the message is parked, and `TimeoutError` after `timeout` seconds.
+        """
+        ask, part = self._question(message, reply, timeout, to, options)
+        with ask.traced():
+            began = time.monotonic()
+            await self._send(part, None)
+            ask.sent()
+            if (look := self._look_in_memory(ask, part.endpoint)) is None:
+                return ask.answer(await _wait(self._awaiting_reply(ask, part.endpoint, began)))
+            for pause in takewhile(lambda _: look() is None, pauses_within(timeout)):
+                await anyio.sleep(pause)
+            return ask.answer(look())
+
+    async def _send(self, part: Part, connection: object) -> list[str | None]:
         if connection is None:
             return self._post_in_memory(part) or await _wait(self._publishing(part))
         ask = partial(self._asking_for_table, part.endpoint)
@@ -300,7 +366,7 @@ def _connect(endpoints: Mapping[str, Endpoint], name: str) -> AbstractAsyncConte
     return open_transport(endpoints[name].dsn, JsonSerializer(), options=endpoints[name].options)
 
 
-def _in_order(parts: Sequence[Part], ids: Sequence[list[str]]) -> list[str]:
+def _in_order(parts: Sequence[Part], ids: Sequence[list[str | None]]) -> list[str | None]:
     if len(ids) == 1:
         return ids[0]
     places = (place for part in parts for place in part.places)

@@ -5,14 +5,17 @@ import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
+import attrs
 import trio
 
 from .._bridge.hosted import HostedLoop
 from .._util.errors import printable
+from .._util.logs import duration
 from ..actors.system import ActorSystem
 from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.transport import Transport
+from ..messenger.type_names import type_name
 from .health import Health, HealthState
 from .stacks import task_stack, thread_stack
 from .timeouts import Slot
@@ -20,6 +23,25 @@ from .timeouts import Slot
 #: A loop that has not come round for this long is blocked, and after so long that is a stall.
 BLOCKED_SECONDS = 2
 STALLED_SECONDS = 10
+
+
+@attrs.frozen
+class RunningCall:
+    """A call of a handler. The message is the first of the `messages` that it has in hand."""
+
+    handler: str
+    type: str
+    message_id: str
+    attempt: int
+    seconds: float
+    messages: int
+
+    def __str__(self) -> str:
+        more = f" and {self.messages - 1} more" if self.messages > 1 else ""
+        return printable(
+            f"{self.handler}: {self.type} {self.message_id}{more}, attempt {self.attempt}, "
+            f"for {duration(self.seconds)}"
+        )
 
 
 class Progress:
@@ -53,10 +75,11 @@ class Progress:
             return Health(HealthState.STALLED, stall, troubles)
         if (reason := self._system.shutdown_reason) is not None:
             return Health(HealthState.STOPPING, reason, troubles)
-        if reasons := troubles or blocked:
+        paused = {name: str(each.paused) for name, each in receivers.items() if each.paused}
+        if reasons := troubles or blocked or paused:
             reason = "; ".join(f"{name}: {text}" for name, text in reasons.items())
-            state = HealthState.BROKER_AWAY if troubles else HealthState.BLOCKED
-            return Health(state, reason, troubles)
+            state = HealthState.BLOCKED if blocked else HealthState.PAUSED
+            return Health(HealthState.BROKER_AWAY if troubles else state, reason, troubles)
         working = any(each.in_flight for each in receivers.values())
         return Health(HealthState.WORKING if working else HealthState.IDLE)
 
@@ -107,6 +130,18 @@ class Progress:
     def call_deadlines(self) -> list[float]:
         """They change whenever a call begins or ends."""
         return [slot.deadline for slot in self.slots]
+
+    def running_calls(self) -> list[RunningCall]:
+        """The longest first."""
+        calls = [
+            RunningCall(
+                slot.handler, type_name(type(held[0].message)), held[0].message_id[:200],
+                held[0].delivery.attempts + 1, self._now() - slot.began, len(held),
+            )
+            for slot in self.slots
+            if slot.began < math.inf and (held := self._in_hand(slot))
+        ]  # fmt: skip
+        return sorted(calls, key=lambda call: -call.seconds)
 
     def describe_actors(self) -> str:
         """The messages that actors have in hand."""

@@ -42,6 +42,8 @@ class Trip:
         #: When each call began, by Trio's clock. Only the last may be unfinished.
         self.starts: list[float] = []
         self.seconds = 0.0
+        #: Of the first call. A message that waits for a reply is never taken ahead.
+        self.result: object = None
 
 
 class Relay:
@@ -81,7 +83,7 @@ class Relay:
 
     # In Trio
 
-    async def call(self, message: Any) -> None:
+    async def call(self, message: Any) -> object:
         """It ends as the last call did, with only that call's messages still in hand."""
         hand = current_hand.get()
         assert hand is not None
@@ -102,6 +104,7 @@ class Relay:
             elif self._takes_ahead:
                 fitting = len(trip.starts) * 1.25 * self._seconds / (trip.seconds or 1)
                 self._ahead = int(min(max(fitting, 1), 2 * self._ahead + 2, _LARGEST_TRIP)) - 1
+        return trip.result
 
     def _take_ahead(self, hand: Hand) -> list[Tracked]:
         if self._ahead < 1 or hand.items[0].max_batch is not None or hand.actor.observer:
@@ -138,9 +141,9 @@ class Relay:
         envelopes = iter(trip.envelopes)
         self.envelopes = [next(envelopes) for _ in trip.first]
         trip.starts.append(now())
+        coroutine: Coroutine[Any, Any, object] = self._call_first(trip, message)
         try:
             while True:
-                coroutine = function(message)
                 request = context.run(next, coroutine.__await__(), RETURNED)
                 if request is not RETURNED:
                     await IsolatedOnAsyncio(context, coroutine, request)
@@ -153,9 +156,13 @@ class Relay:
                     trip.ahead.popleft()
                 except IndexError:
                     return
-                message, self.envelopes, context = item.message, [next(envelopes)], copy_context()
+                self.envelopes, context = [next(envelopes)], copy_context()
+                coroutine = function(item.message)
                 if item.context is not None:
                     context.run(attach, item.context)
                     context.run(taken_ahead.set, item)
         finally:
             trip.seconds = time.perf_counter() - began
+
+    async def _call_first(self, trip: Trip, message: Any) -> None:
+        trip.result = await self.function(message)

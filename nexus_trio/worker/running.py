@@ -1,6 +1,6 @@
 """One run of a worker: transports, the lifespan, and the actors between them."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
@@ -31,7 +31,9 @@ from .loops import LoopName, ending_stray_tasks, open_loop
 from .metrics import Measurements
 from .middleware import Middleware
 from .outbox import FORWARD_SECONDS, UNREAD_TYPES, Forwarder, Unread
+from .own_asks import OwnAsks
 from .progress import Progress
+from .schedules import Schedule, keep_schedules
 
 QUEUE_IS_EMPTY = "the queue is empty"
 STOP_SECONDS = 10
@@ -80,6 +82,7 @@ class Plan:
     retry_unreadable: RetryPolicy | None
     loop: LoopName
     remember: float
+    schedules: Sequence[Schedule]
 
 
 class Run:
@@ -105,7 +108,9 @@ class Run:
         )
         self._stop_timeout: float = STOP_SECONDS
         timeouts = [each.timeout for each in plan.registrations]
-        self._longest_timeout = max(timeouts + [2 * FORWARD_SECONDS for _ in self._outboxes])
+        self._longest_timeout = max(
+            timeouts + [2 * FORWARD_SECONDS for _ in self._outboxes], default=STOP_SECONDS
+        )
         # A moment longer, so that a handler's own timeout comes first and uses an attempt.
         self._recycle_timeout = self._longest_timeout + 0.1
         if shutdown_timeout is not None:
@@ -144,6 +149,7 @@ class Run:
             resources = RunResources(
                 state, handle, self._group, self._recycle_timeout, progress, measurements,
                 plan.middleware, {name.lower() for name in plan.carry_headers}, host, plan.remember,
+                OwnAsks(self._names),
             )  # fmt: skip
             self._spawn(system, resources, transports)
             task_status.started(handle)
@@ -173,6 +179,9 @@ class Run:
         counts = self._limits.message_limit is not None or self._limits.failure_limit is not None
         listener = watchdog if counts else None
 
+        if schedules := [(each, transports[each.endpoint]) for each in self._plan.schedules]:
+            system.spawn(keep_schedules, schedules, name="schedules")
+
         def receive(name: str, routes: list[Route], rank: int | None) -> None:
             receiver = ReceiverActor(
                 transports[name], MapMessageRouter(*routes), self._config,
@@ -194,7 +203,7 @@ class Run:
     def _spawn_handlers(self, system: ActorSystem, resources: RunResources) -> list[Route]:
         # The receivers' windows are the real bound.
         mailbox = Mailbox(capacity=self._config.max_in_flight * max(len(self._names), 1))
-        routes, taken = [], {"watchdog", "gauges"}
+        routes, taken = [], {"watchdog", "gauges", "schedules"}
         for number, each in enumerate(self._plan.registrations, 1):
             name = f"{each.name}-{number}" if each.name in taken else each.name
             taken.add(name)
@@ -206,10 +215,10 @@ class Run:
             routes += [Route(cls, ref, key=key, retry=retry) for cls in each.types]
         return routes
 
-    async def _wait_empty(self, transports: Iterable[Transport]) -> None:
+    async def _wait_empty(self, transports: Collection[Transport]) -> None:
         """Wait until nothing is ready, delayed or in flight, with this worker or any other."""
         quiet_since = trio.current_time()
-        while True:
+        while transports:
             await self._group.wait_idle()
             # If anything is handled meanwhile, it may send to a queue that is already counted.
             fetched = self._group.fetched
@@ -242,7 +251,7 @@ def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> tuple[list[str
         n for n in (consumable if names is None else dict.fromkeys(names)) if n not in outboxes
     ]
     if not plan.registrations:
-        if not outboxes or (names and chosen):
+        if not (outboxes or plan.schedules) or (names and chosen):
             raise ConfigurationError("this worker has no handlers; add one with @worker.handler")
         return [], outboxes
     if not chosen and not outboxes:

@@ -1,15 +1,16 @@
 """Sending through a running worker's own connections."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from typing import Any, Unpack
 
 import trio
 
 from .._util.errors import ConfigurationError
-from ..messenger.delays import Delay, seconds_until
-from ..messenger.tables import QueueTable, Send, Steps, Transaction
-from ..messenger.transport import Key, Transport, encode_all
-from .endpoint import Endpoint, endpoint_for
+from ..messenger.asks import ASK_SECONDS, Ask, AskCounters
+from ..messenger.sends import MessageOptions, SendOptions, encode_send
+from ..messenger.tables import QueueTable, Steps, Transaction
+from ..messenger.transport import Transport
+from .endpoint import Endpoint, endpoint_for, require_replies
 from .transactions.drivers import Operation, perform_any
 from .transactions.sends import insert, require_table
 
@@ -20,56 +21,74 @@ class Sender:
     ) -> None:
         self._endpoints = endpoints
         self.transports = transports
+        self.ask_counters = AskCounters()
 
     async def send(
         self,
         message: object,
         *,
         to: str | None = None,
-        key: Key = None,
-        delay: Delay = 0,
-        at: datetime | None = None,
-        headers: Mapping[str, str] | None = None,
         connection: object = None,
-    ) -> str:
+        **options: Unpack[SendOptions],
+    ) -> str | None:
         """Return the id of `message`, once the endpoint `to` has it. The trace is carried on.
 
         Without `to`, it goes to the endpoint that has its class among its `types`, or else to
         the only one, or to the one named "default". With your database `connection`, it is queued
-        if and only if that transaction commits.
+        if and only if that transaction commits. It returns `None`, and queues nothing, if its
+        `unique` value was sent lately.
         """
         if connection is not None:
-            return await perform_any(
-                connection, self.inserting(message, to, key, delay, at, headers)
-            )
-        if not trio.lowlevel.in_trio_task():
-            raise ConfigurationError(
-                "this send works only inside Trio; use worker.async_producer()"
-            )
-        transport = self.transports[endpoint_for(self._endpoints, type(message), to)]
-        return await transport.send(message, key=key, delay=delay, at=at, headers=headers)
+            return await perform_any(connection, self.inserting(message, to, options))
+        _require_trio()
+        return await self.transports[self.endpoint_for(message, to)].send(message, **options)
 
-    def table_for(self, message: object, to: str | None) -> QueueTable | None:
-        return self.transports[endpoint_for(self._endpoints, type(message), to)].table()
-
-    def inserting(
+    async def ask(
         self,
         message: object,
-        to: str | None,
-        key: Key,
-        delay: Delay,
-        at: datetime | None,
-        headers: Mapping[str, str] | None,
-    ) -> Operation[str]:
-        """A send as work for the program's own connection. Any thread may ask."""
-        name = endpoint_for(self._endpoints, type(message), to)
-        transport = self.transports[name]
-        table = require_table(transport.table(), self._endpoints, name)
-        batch = encode_all(transport.serializer, [message], key, headers)
-        send = Send([message], batch, seconds_until(delay, at))
+        *,
+        reply: Any = Any,
+        timeout: float = ASK_SECONDS,
+        to: str | None = None,
+        **options: Unpack[MessageOptions],
+    ) -> Any:
+        """Send `message`, and return what its handler returns, decoded as the type `reply`.
 
-        def operation(transaction: Transaction) -> Steps[str]:
+        It raises `AskError` if the message is parked, and `TimeoutError` after `timeout` seconds.
+        """
+        _require_trio()
+        require_replies(self._endpoints, name := self.endpoint_for(message, to))
+        transport, answer = self.transports[name], None
+        send = encode_send(transport.serializer, [message], **options)
+        ask = Ask(send, reply, timeout, name, self.ask_counters)
+        with ask.traced():
+            with trio.move_on_after(timeout):
+                await transport.send_encoded(ask.question)
+                ask.sent()
+                answer = await transport.replies.wait(ask.id, timeout)
+            return ask.answer(answer)
+
+    def endpoint_for(self, message: object, to: str | None) -> str:
+        return endpoint_for(self._endpoints, type(message), to)
+
+    def table_for(self, message: object, to: str | None) -> QueueTable | None:
+        return self.transports[self.endpoint_for(message, to)].table()
+
+    def inserting(
+        self, message: object, to: str | None, options: SendOptions
+    ) -> Operation[str | None]:
+        """A send as work for the program's own connection. Any thread may ask."""
+        transport = self.transports[name := self.endpoint_for(message, to)]
+        table = require_table(transport.table(), self._endpoints, name)
+        send = encode_send(transport.serializer, [message], **options)
+
+        def operation(transaction: Transaction) -> Steps[str | None]:
             [id] = yield from insert(table, send, transaction)
             return id
 
         return operation
+
+
+def _require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigurationError("this works only inside Trio; use worker.async_producer()")

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self, TypeVar, Union, get_args, get_origin, g
 import attrs
 
 from .._util.errors import ConfigurationError
-from ..messenger.type_names import require_message_class
+from ..messenger.type_names import class_of, require_message_class
 from .context import HandlerContext
 
 _EMPTY = inspect.Parameter.empty
@@ -33,6 +33,15 @@ def module_of(function: Callable[..., Any]) -> str:
         return name
     script = sys.modules[name]
     return script.__spec__.name if script.__spec__ else Path(getattr(script, "__file__", name)).stem
+
+
+def returned_class(function: Callable[..., Any]) -> type:
+    """The first that its annotation names, or else `object`."""
+    with suppress(NameError, AttributeError, TypeError):
+        for each in _members(_evaluate(function, _signature(function).return_annotation)):
+            if isinstance(cls := class_of(each), type):
+                return cls
+    return object
 
 
 @attrs.frozen

@@ -22,6 +22,7 @@ class Slot:
     __slots__ = (
         "began",
         "deadline",
+        "handler",
         "in_thread",
         "scope",
         "stuck",
@@ -30,10 +31,12 @@ class Slot:
         "waits_its_turn",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, handler: str) -> None:
+        self.handler = handler
         #: When the running call is overdue. Setting a float is all that a call pays.
         self.deadline = math.inf
-        self.began = -math.inf
+        #: When it began. Both are infinite between calls.
+        self.began = math.inf
         #: Whether the call is in a thread, where cancelling does not reach it, and in which.
         self.in_thread = False
         self.thread: int | None = None

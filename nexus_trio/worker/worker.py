@@ -15,10 +15,11 @@ from ..actors.system import Behavior
 from ..lifecycle.thresholds import LifecycleThresholds
 from ..messenger.retry import RetryPolicy
 from ..messenger.serializer import JsonSerializer, Serializer
+from ..messenger.state import no_state
 from ..messenger.transport import Transport
 from ..messenger.type_names import class_of, require_message_class
 from ..transports.opening import open_transport
-from .endpoint import EndpointsGiven, choose_endpoint, final_endpoint, name_endpoints
+from .endpoint import EndpointsGiven, choose_endpoint, endpoint_for, final_endpoint, name_endpoints
 from .handle import WorkerHandle
 from .handlers import Handler
 from .lifespan import Lifespan
@@ -27,7 +28,8 @@ from .middleware import Middleware, checked_middleware
 from .options import HandlerOptions
 from .producer import TIMEOUT_SECONDS, AsyncProducer, Producer, StandIn
 from .running import Plan, Registration, Run
-from .signatures import Signature, name_of
+from .schedules import Schedule
+from .signatures import Signature, name_of, returned_class
 from .transactions.once import REMEMBER_SECONDS
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -75,6 +77,7 @@ class Worker:
         self.retry = retry
         self.events = events
         self.registrations: list[Registration] = []
+        self.schedules: list[Schedule] = []
         #: For the test kit, which has the worker's producers send to memory.
         self.stand_in: StandIn | None = None
 
@@ -155,6 +158,29 @@ class Worker:
 
         return register
 
+    def schedule(
+        self, expression: str, *, tz: str = "UTC", to: str | None = None
+    ) -> Callable[[F], F]:
+        """Send what `function(due)` returns at each time of a cron expression, in the zone `tz`.
+
+        Each time is sent once, however many workers run. After downtime, only the latest missed
+        one is. Without `to`, the function's return annotation chooses the endpoint, as in a send.
+        """
+
+        def register(function: F) -> F:
+            name = endpoint_for(self.endpoints, returned_class(function), to)
+            if not self.endpoints[name].keeps_state:
+                raise no_state("a schedule", f"that of the endpoint {name!r}")
+            new = Schedule.of(function, expression, tz, name)
+            if any((old.entry, old.endpoint) == (new.entry, name) for old in self.schedules):
+                raise ConfigurationError(
+                    f"two schedules named {new.name} have the same times; rename one function"
+                )
+            self.schedules.append(new)
+            return function
+
+        return register
+
     def connect(self, name: str | None = None) -> AbstractAsyncContextManager[Transport]:
         """Inside Trio, open one endpoint to send or to inspect. The lifespan is not entered."""
         endpoint = self.endpoints[choose_endpoint(self.endpoints, name)]
@@ -206,7 +232,7 @@ class Worker:
         return Plan(
             self.endpoints, self.connect, self.registrations, self.lifespan, self.retry,
             self.events, self.middleware, self.carry_headers, self.retry_unreadable, self.loop,
-            self.remember,
+            self.remember, self.schedules,
         )  # fmt: skip
 
     def _register(self, new: Registration) -> None:

@@ -284,3 +284,29 @@ async def test_a_send_after_the_commit_waits_for_the_connections_next_user(tmp_p
     await send(worker, [Order(1)])
     await drain(worker, poll_interval=0.01)
     assert sent == [Note(1)]
+
+
+def test_a_rollback_frees_a_unique_value(library):
+    sent = [library.send("send", Note(n), unique=ODD, roll_back=n == 0) for n in range(3)]
+    with Producer(library.broker.dsn) as producer:
+        sent.append(producer.send(Note(3), unique=ODD))
+    assert [bool(id) for id in sent] == [True, True, False, False]
+    assert library.broker.sql("SELECT message_id FROM nexus_messages") == [(sent[1],)]
+
+
+@pytest.mark.parametrize("commits", [False, True])
+async def test_a_send_waits_for_the_transaction_that_has_its_value(postgresql, commits):
+    broker, results = Postgresql(postgresql), []
+
+    async def send_again():
+        results.append(await producer.send(Note(2), unique="a"))
+
+    async with AsyncProducer(broker.dsn) as producer:
+        with broker.connect() as db:
+            await producer.send(Note(1), unique="a", connection=db)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(send_again)
+                assert all([await producer.send(Note(n), unique=n) for n in range(10)])
+                assert results == []
+                db.commit() if commits else db.rollback()
+    assert [id is None for id in results] == [commits]

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 
 import anyio
@@ -341,3 +342,25 @@ async def test_the_kit_refuses_a_connection_whose_commits_it_would_never_see(aut
         async with open_worker(worker):
             with pytest.raises(ConfigurationError, match="autocommit=False"):
                 worker.producer().send(Refund(1), connection=db)
+
+
+async def test_in_the_kit_too_a_rollback_frees_a_unique_value(autojump_clock, db):
+    worker = Worker("postgresql://127.0.0.1:1/shop")
+
+    @worker.handler
+    async def ship(order: Order): ...
+
+    async with open_worker(worker) as app:
+        send = partial(worker.producer().send, unique="a", connection=db)
+        sent = [send(Order(1)), send(Order(2))]
+        db.rollback()
+        sent.append(send(Order(3)))
+        db.commit()
+        with db:
+            sent.append(send(Order(4)))
+        await app.wait_idle()
+        sent.append(await app.send(Order(5), unique="a"))
+    assert ([bool(id) for id in sent], app.handled) == (
+        [True, False, True, False, False],
+        [Order(3)],
+    )

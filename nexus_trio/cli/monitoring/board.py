@@ -17,8 +17,8 @@ SILENT_SECONDS = 10
 _Series = tuple[str, tuple[tuple[str, str], ...]]
 # What is true of the fleet is the first of these that is true of any worker.
 _PRECEDENCE = (
-    HealthState.BLOCKED, HealthState.WORKING, HealthState.IDLE, HealthState.BROKER_AWAY,
-    HealthState.STARTING, HealthState.STALLED, HealthState.STOPPING,
+    HealthState.PAUSED, HealthState.BLOCKED, HealthState.WORKING, HealthState.IDLE,
+    HealthState.BROKER_AWAY, HealthState.STARTING, HealthState.STALLED, HealthState.STOPPING,
 )  # fmt: skip
 
 
@@ -56,6 +56,13 @@ class Board:
     def workers(self) -> dict[int, Health]:
         with self._lock:
             return {pid: _health(*entry) for pid, entry in self._reports.items()}
+
+    def running(self) -> list[dict[str, object]]:
+        """The calls of all workers as they last reported them, the longest first."""
+        with self._lock:
+            calls = [(pid, c) for pid, (report, _) in self._reports.items() for c in report.running]
+        calls.sort(key=lambda each: -each[1].seconds)
+        return [{**attrs.asdict(call), "pid": pid} for pid, call in calls]
 
     def health(self) -> Health:
         """Ready while any worker is. Not live only if all that should be consuming are stalled."""

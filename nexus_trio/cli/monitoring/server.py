@@ -58,8 +58,12 @@ class _Handler(BaseHTTPRequestHandler):
             body = {"state": health.state, "reason": health.reason, "workers": board.workers()}
             status = HTTPStatus.OK if good else HTTPStatus.SERVICE_UNAVAILABLE
             self._answer(status, "application/json", msgspec.json.encode(body) + b"\n")
+        elif path == "/running":
+            calls = msgspec.json.encode({"running": board.running()})
+            self._answer(HTTPStatus.OK, "application/json", calls + b"\n")
         else:
-            self._answer(HTTPStatus.NOT_FOUND, "text/plain", b"try /livez, /readyz or /metrics\n")
+            known = b"try /livez, /readyz, /metrics or /running\n"
+            self._answer(HTTPStatus.NOT_FOUND, "text/plain", known)
 
     do_HEAD = do_GET
 

@@ -19,7 +19,7 @@ import trio
 from ..._util.logs import Logger, duration
 from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
-from ...worker.progress import BLOCKED_SECONDS, Progress
+from ...worker.progress import BLOCKED_SECONDS, Progress, RunningCall
 from ...worker.stacks import busy_tasks, busy_threads, thread_stack
 from ...worker.timeouts import STUCK_SECONDS
 from ..exits import ExitCode
@@ -71,6 +71,9 @@ class HardDeadline:
     @property
     def blocked_seconds(self) -> float:
         return 0 if self._progress is None else time.monotonic() - self._beat
+
+    def running_calls(self) -> tuple[RunningCall, ...]:
+        return tuple(progress.running_calls()) if (progress := self._progress) else ()
 
     def patience(self) -> float:
         """The longest that this thread would wait from now, whatever the loop began to do."""

@@ -229,6 +229,7 @@ class WorkerProcess:
             lines = [f"Worker {os.getpid()}"]
             if self._handle is not None:
                 lines.append(str(self._handle.tree()))
+                lines += [f"Running {call}" for call in self._handle.running()]
             if (main_task := self._deadline.main_task) is not None:
                 lines += ["Tasks:", *task_tree(main_task, "    ")]
             lines += busy_threads()

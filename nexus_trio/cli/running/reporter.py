@@ -12,6 +12,9 @@ from ...worker.progress import STALLED_SECONDS
 from ..reports import Report
 from .deadline import BEAT_SECONDS, HardDeadline
 
+#: So many of the longest calls are in each report.
+CALLS_REPORTED = 200
+
 
 class Overseer(Protocol):
     """Whoever this process answers to: its parent, or just its own health server."""
@@ -39,6 +42,8 @@ class Reporter:
             if (blocked := self._deadline.blocked_seconds) > STALLED_SECONDS:
                 stalled = Health(HealthState.STALLED, f"the loop is blocked for {blocked:.0f} s")
                 report = attrs.evolve(report, health=stalled)
+            # Not from the loop's report, since a blocked loop is when it matters most.
+            report = attrs.evolve(report, running=self._deadline.running_calls()[:CALLS_REPORTED])
             self._overseer.tell(attrs.evolve(report, patience=min(self._deadline.patience(), 1e6)))
 
     def repeat_if_silent(self) -> None:

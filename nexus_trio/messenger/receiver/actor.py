@@ -71,6 +71,7 @@ class ReceiverActor:
             settling = _Settling(scheduler, intake)
             nursery.start_soon(settling.run)
             nursery.start_soon(_keep_time, scheduler, intake)
+            nursery.start_soon(fetcher.pause_watch.run)
             if intake.rank is not None:
                 nursery.start_soon(fetcher.watch_broker)
             try:

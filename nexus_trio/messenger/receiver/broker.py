@@ -1,6 +1,7 @@
 """The calls to the broker: settlements by the batch, and what they show of the broker's health."""
 
 import enum
+import operator
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +11,9 @@ import trio
 from ..._util.errors import describe
 from ..._util.throttle import ThrottledLog
 from ..envelope import Delivery, UnknownMessage
+from ..pauses import Paused, Pauses
+from ..replies import REPLY_SECONDS, encode_refusal, reply_name
+from ..state import SharedState
 from ..transport import Abilities, Receiver
 from ..type_names import type_name
 from .job import Job
@@ -36,6 +40,7 @@ class Request(enum.Enum):
 #: Given the messages that the broker has answered for, and those among them that it had taken back.
 OnAnswer = Callable[[Request, list[Job], Sequence[Delivery]], None]
 
+_IS_ASK = operator.attrgetter("is_ask")
 _FETCH, _RENEW = "fetch", "renew leases"
 # The others are tried until they go through, but these may never be needed again.
 _PASSING = (_RENEW, Request.COUNT_CRASH.value, Request.STORE.value)
@@ -44,11 +49,19 @@ _PASSING = (_RENEW, Request.COUNT_CRASH.value, Request.STORE.value)
 class Broker:
     """One outbox for each kind of request, so that a broken failed store stops no acks."""
 
-    def __init__(self, receiver: Receiver, on_answer: OnAnswer, log: ThrottledLog) -> None:
+    def __init__(
+        self,
+        receiver: Receiver,
+        on_answer: OnAnswer,
+        on_replied: Callable[[int], None],
+        log: ThrottledLog,
+    ) -> None:
         self.receiver = receiver
         # `Receiver` is a protocol, so an object that follows it need not inherit its defaults.
         self.abilities: Abilities = getattr(receiver, "abilities", Abilities())
+        self.state: SharedState | None = getattr(receiver, "state", None)
         self._on_answer = on_answer
+        self._on_replied = on_replied
         self._errors: dict[str, str] = {}
         self._under_way: dict[object, tuple[str, float]] = {}
         self.outboxes = {
@@ -74,6 +87,9 @@ class Broker:
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(_RENEW, self.receiver.renew, deliveries)
 
+    async def read_pauses(self, pauses: Pauses) -> Paused:
+        return await self._call("see what is paused", pauses.read)
+
     def blocked_by(self) -> str | None:
         return self.receiver.blocked_by() if hasattr(self.receiver, "blocked_by") else None
 
@@ -89,6 +105,8 @@ class Broker:
     async def _send(self, request: Request, jobs: list[Job]) -> None:
         receiver, call = self.receiver, partial(self._call, request.value)
         lost: Sequence[Delivery] = ()
+        if request in (Request.ACK, Request.PARK) and any(map(_IS_ASK, jobs)):
+            await self._reply(request, [job for job in jobs if job.is_ask])
         if request is Request.ACK:
             lost = await call(receiver.ack, [job.delivery for job in jobs])
         elif request is Request.PARK:
@@ -100,6 +118,14 @@ class Broker:
         elif attempts := dict(self._to_record(job) for job in jobs if job.stage <= RUNNING):
             await call(receiver.record_attempts, attempts)
         self._on_answer(request, jobs, lost)
+
+    async def _reply(self, request: Request, jobs: list[Job]) -> None:
+        assert self.state is not None
+        replies = {reply_name(job.envelope.message_id): _reply_to(job, request) for job in jobs}
+        await self._call(request.value, self.state.write, replies, REPLY_SECONDS)
+        self._on_replied(len(jobs))
+        for job in jobs:
+            job.is_ask = False  # the settlement may yet fail, and be tried again
 
     def _to_record(self, job: Job) -> tuple[Delivery, int]:
         """What the message is to come back with if the process dies."""
@@ -126,6 +152,12 @@ class Broker:
             for settled in (what, *_PASSING):
                 self._errors.pop(settled, None)
         return result
+
+
+def _reply_to(job: Job, request: Request) -> bytes:
+    if request is Request.PARK and (failure := job.ensure_history().failure) is not None:
+        return encode_refusal(f"the message was parked: {failure.error}")
+    return job.reply or encode_refusal("the message was handled, but no reply was given")
 
 
 def _to_hand_back(job: Job) -> Delivery:

@@ -8,6 +8,7 @@ import trio
 from ..envelope import Delivery
 from .blockage import Blockage
 from .intake import Intake
+from .pausing import PauseWatch
 from .rules.stages import COUNTING, OFFERED, READY, RETURNING, RUNNING, WAITING
 from .rules.window import Fetch, Pool, types_of
 from .scheduler import Scheduler
@@ -26,6 +27,7 @@ class Fetcher:
         self._scheduler = scheduler
         self.intake = intake
         self.blockage = Blockage(intake)
+        self.pause_watch = PauseWatch(scheduler, intake)
         self.fetched = 0
         self._supply = intake.supply
         self._surplus = Surplus(scheduler, intake)
@@ -39,6 +41,7 @@ class Fetcher:
         # Actors spawned along with this one open their loops first, so the first fetch fills them.
         await trio.lowlevel.checkpoint()
         try:
+            await self.pause_watch.look()
             while not self.intake.closed:
                 await self._fetch_or_wait()
         finally:
@@ -84,7 +87,7 @@ class Fetcher:
         lease = intake.leases.from_now()
         # An eighth at a time, since a transport may need several copies of what it fetches.
         max_bytes = min(cap - intake.bytes, max(cap // 8, 2**20))
-        deliveries = await intake.broker.get(limit, max_bytes, types_of(fetch.skipped))
+        deliveries = await intake.broker.get(limit, max_bytes, self._skipped(fetch))
         busy = intake.window.common_busy
         self._answers += 1
         self._expect_more(self._supply.answered(fetch, found=bool(deliveries)))
@@ -97,6 +100,9 @@ class Fetcher:
         intake.window.fetched(fetch, found, len(deliveries), trio.current_time(), usable=usable)
         return len(deliveries)
 
+    def _skipped(self, fetch: Fetch) -> set[str]:
+        return types_of(fetch.skipped) | self.intake.withheld_types
+
     def _admit(self, deliveries: Sequence[Delivery], fetch: Fetch) -> list[Pool]:
         """Returns the pools that they were for."""
         held = {pool: pool.held for pool in self.intake.window.pools}
@@ -108,6 +114,8 @@ class Fetcher:
         """What the caps, the message limit and the ranks allow."""
         intake, scheduler = self.intake, self._scheduler
         if intake.closed or intake.fatal or scheduler.priority.outranks(intake.rank):
+            return 0
+        if intake.paused_by_operator.everything:
             return 0
         if intake.packed or intake.must_wait_for_returns:
             return 0  # whatever came would overtake them
@@ -130,7 +138,9 @@ class Fetcher:
 
     async def _wait_for_room(self) -> None:
         intake = self.intake
-        if self._scheduler.priority.outranks(intake.rank):
+        if intake.paused_by_operator.everything:
+            self._expect_more(False)
+        elif self._scheduler.priority.outranks(intake.rank):
             self._expect_more(True)  # it must have its look before a lower one goes on
         elif intake.rank is not None and len(intake.jobs) == intake.count(WAITING):
             self._expect_more(False)  # it is full of messages that wait
@@ -145,7 +155,7 @@ class Fetcher:
         with self._supply.idle_wait as idle_wait:
             idle_wait.deadline = self._next_review()
             if not idle_wait.cancel_called:
-                await intake.broker.wait(intake.config.poll_interval, types_of(fetch.skipped))
+                await intake.broker.wait(intake.config.poll_interval, self._skipped(fetch))
 
     # Backlogs and surplus
 

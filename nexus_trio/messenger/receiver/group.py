@@ -7,6 +7,7 @@ import trio
 
 from ..._util.checks import require
 from ..envelope import Envelope
+from ..pauses import Paused
 from ..transport import Receiver
 from .fetcher import Fetcher
 from .job import jobs_in_hand
@@ -37,6 +38,7 @@ class ReceiverStatus:
     trouble: str | None
     #: What keeps it from fetching while a handler is free.
     blocked: str | None
+    paused: Paused
 
 
 class ReceiverGroup:
@@ -77,6 +79,7 @@ class ReceiverGroup:
                 len(intake.jobs),
                 intake.broker.trouble(),
                 fetcher.blockage.reason(trio.current_time()),
+                intake.paused_by_operator,
             )
             for fetcher in self.fetchers
         ]
@@ -115,6 +118,11 @@ class ReceiverGroup:
     def may_start(self) -> bool:
         """Whether the messages in hand are still this worker's, after a wait."""
         return all(map(self.scheduler.may_begin, jobs_in_hand()))
+
+    def reply(self, value: object) -> None:
+        """To the sender of the message in hand, if it waits for one."""
+        for job in jobs_in_hand():
+            self.scheduler.reply(job, value)
 
     def report_stuck(self, task: trio.lowlevel.Task) -> None:
         """The call does not end, and the process will be ended for it. That uses an attempt."""

@@ -10,6 +10,7 @@ from ..._util.wakeup import Alarm, Wakeup
 from ...actors.events import EventListener
 from ...actors.reporting import Reporter
 from ..envelope import Delivery
+from ..pauses import Paused
 from ..routing import MessageRouter, Target, Tellable
 from ..transport import Receiver
 from .broker import Broker, Request
@@ -65,6 +66,9 @@ class Intake:
         self.paused: dict[Job, None] = {}
         self.refusing: dict[Adapter, None] = {}
         self.closed = False
+        self.paused_by_operator = Paused()
+        #: The types that are paused, and those whose messages could overtake them on a key.
+        self.withheld_types: frozenset[str] = frozenset()
 
         #: The error that the fetcher has yet to raise.
         self.fatal: Exception | None = None
@@ -75,7 +79,7 @@ class Intake:
 
         self.telemetry = Telemetry(reporter, wiring.receiver.attributes, wiring.events)
         log = self.telemetry.broker_log
-        self.broker = Broker(wiring.receiver, partial(on_answer, self), log)
+        self.broker = Broker(wiring.receiver, partial(on_answer, self), self.telemetry.replied, log)
         self.leases = Leases(self.broker, self.jobs, partial(on_leases_checked, self), log)
         self.reports = Reports(wiring.processed_listener, log)
         self.targets = Targets(wiring.router, config, wiring.dead_letters, nursery, self.changed)
@@ -115,6 +119,9 @@ class Intake:
     def room_to_unpack(self) -> int:
         read = self.bytes - sum([job.delivery.size for job in self.packed])
         return self.config.max_bytes_in_flight - read
+
+    def withholds(self, job: Job) -> bool:
+        return self.paused_by_operator.everything or job.labels[1] in self.withheld_types
 
     def can_defer(self, job: Job) -> bool:
         return can_wait_in_broker(

@@ -46,6 +46,9 @@ class Job(Tracked, msgspec.Struct, eq=False, gc=False):
     span: Span | None = None
     unsampled_ids: SpanContext | None = None
     history: "History | None" = None
+    #: Its sender waits for a reply, which is stored before the message is settled.
+    is_ask: bool = False
+    reply: bytes | None = None
 
     kept = True
     failures_limited = True

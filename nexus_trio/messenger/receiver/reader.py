@@ -8,8 +8,10 @@ from ..envelope import Delivery, Tombstone, UnknownMessage, size_of, text_or_byt
 from ..errors import TooLargeError, UnknownTypeError
 from ..failed import Failure
 from ..formats import GZIP_MAGIC, read_body
+from ..replies import CORRELATION_HEADER, is_ask
 from ..retry import RetryPolicy
-from ..transport import Receiver, too_large
+from ..sends import too_large
+from ..transport import Receiver
 from .job import Job
 from .targets import Targets
 
@@ -34,6 +36,8 @@ class Reader:
         self._receiver = receiver
         self._targets = targets
         self._retry_unreadable = retry_unreadable
+        self._replies = getattr(receiver, "state", None) is not None
+        self.has_seen_asks = False
 
     def read(self, jobs: Sequence[Job], room: float) -> Reading:
         """It stops at a packed message once `room` bytes have been unpacked."""
@@ -50,6 +54,9 @@ class Reader:
         for job in jobs:
             delivery = job.delivery
             body = delivery.body
+            if CORRELATION_HEADER in delivery.headers and self._replies and is_ask(delivery):
+                job.is_ask, job.max_batch = True, 1  # one call gives one reply
+                self.has_seen_asks = True
             try:
                 if body and len(body) <= size_limit and body[0] != _GZIP_BEGINS:
                     message = job.message = decode(body, delivery.headers)

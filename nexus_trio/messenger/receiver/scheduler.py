@@ -21,6 +21,8 @@ from ...actors.reporting import Reporter
 from ..envelope import Delivery
 from ..errors import TargetStoppedError, UnknownTypeError
 from ..failed import Failure
+from ..pauses import Paused
+from ..replies import encode_reply
 from .broker import Request
 from .intake import Intake, Wiring
 from .job import Job
@@ -41,7 +43,7 @@ from .rules.stages import (
     WAITING,
 )
 from .rules.suspects import Isolation, Verdict
-from .rules.window import Pool
+from .rules.window import Pool, types_of
 
 _ACCEPTED = EnqueueResult.ACCEPTED
 
@@ -62,6 +64,7 @@ class Scheduler(Source[Job]):
         self.changed = Wakeup()
         #: Whether a batch stops waiting to fill as soon as the broker has no more.
         self.flush_when_dry = flush_when_dry
+        self.has_seen_asks = False
         self._line: deque[Job] = deque()  # what is READY, in order
         self._message_limit = message_limit
         self._failure_limit = failure_limit
@@ -122,6 +125,21 @@ class Scheduler(Source[Job]):
         intake.changed()
         intake.supply.look_again()
 
+    def pause(self, intake: Intake, paused: Paused) -> None:
+        """What an operator has paused goes back to the broker, or does so if its attempt fails."""
+        keyed = types_of(intake.window.keyed)
+        intake.paused_by_operator = paused
+        intake.withheld_types = (
+            paused.types if keyed.isdisjoint(paused.types) else paused.types | keyed
+        )
+        jobs = [job for job in intake.jobs if job.stage <= RUNNING and intake.withholds(job)]
+        for job in jobs:
+            job.ensure_history().given_up = True
+        self.hand_back(intake, jobs)
+        intake.targets.flush()
+        intake.changed()
+        intake.supply.look_again()
+
     def leave(self, intake: Intake) -> None:
         """What the receiver could not settle must not hold the others up."""
         _drop_errors(intake.jobs)
@@ -162,6 +180,9 @@ class Scheduler(Source[Job]):
         returns = jobs.copy() if intake.must_wait_for_returns else []
         read, errors, unpacked = intake.reader.read(jobs, room)
         intake.bytes += unpacked
+        self.has_seen_asks |= intake.reader.has_seen_asks
+        if intake.paused_by_operator:  # they were on their way, or the broker did not know the type
+            returns += filter(intake.withholds, read)
         for job in read:
             delivery = job.delivery
             if delivery.key is not None or job.route_key is not None:
@@ -238,7 +259,7 @@ class Scheduler(Source[Job]):
         if delivery.delay > 0:
             delivery.suspect = False  # it was waiting when its holder died, not running
             return self._wait(intake, job, delivery.delay, 0 if intake.is_crowded else SHORT_WAIT)
-        history.crashes = max(delivery.crashes, delivery.suspect)
+        history.crashes = max(delivery.crashes, int(delivery.suspect))
         if history.crashes and intake.judge(job) is Verdict.RUN:
             self._count_ahead(intake, job)
         else:
@@ -491,6 +512,12 @@ class Scheduler(Source[Job]):
         return True
 
     # 4. The attempt ends.
+
+    def reply(self, item: Job, value: object) -> bool:
+        if item.is_ask and item.stage <= RUNNING:
+            limit = self.intakes[item.intake_number].broker.receiver.max_message_size
+            item.reply = encode_reply(value, limit)
+        return item.is_ask
 
     def handled(self, item: Job) -> None:
         if item.stage > RUNNING:  # its receiver has ended

@@ -39,12 +39,13 @@ COUNTERS = {
     "messages.retried": "Attempts that will be followed by another",
     "messages.parked": "Messages parked after their last attempt",
     "messages.released": "Messages handed back to the broker",
+    "replies.sent": "Replies stored for the sender of an ask",
     "enqueue.backpressured": "Offers refused by a full mailbox",
     "enqueue.dropped": "Offers refused by a mailbox that is closed, or full and dropping",
     "settlements.dropped": "Settlements that came after the lease was lost",
 }
 #: These count messages that have no handler, or whose handler is beside the point.
-_UNLABELLED = ("messages.rejected", "messages.dead_lettered", "settlements.dropped")
+_UNLABELLED = ("messages.rejected", "messages.dead_lettered", "settlements.dropped", "replies.sent")
 _NO_LABELS: Labels = (None, None)
 _LABELS = operator.attrgetter("destination.labels")
 
@@ -236,6 +237,9 @@ class Telemetry:
         self._count("messages.rejected", amount=len(jobs))
         for job in jobs:
             self._emit(MessageRejected(job.message))
+
+    def replied(self, count: int) -> None:
+        self._count("replies.sent", amount=count)
 
     def settled_too_late(self, count: int) -> None:
         self._count("settlements.dropped", amount=count)

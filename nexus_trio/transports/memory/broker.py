@@ -13,6 +13,7 @@ from ..._bridge.postbox import Postbox
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing, size_of
 from ...messenger.failed import FailedMessage
+from .state import MemoryState
 
 
 @attrs.define(eq=False)
@@ -59,6 +60,7 @@ class MemoryBroker:
         self.posted: deque[tuple[Sequence[Outgoing], float]] = deque()
         #: That of the run of Trio which last waited for news.
         self.postbox: Postbox | None = None
+        self.state = MemoryState(self.post)
         self._ready: dict[str | None, list[tuple[int, int]]] = {}  # by type, heaps of (place, id)
         self._by_key: dict[bytes, OrderedDict[int, Entry]] = {}
         self._next_expiry = math.inf  # or earlier

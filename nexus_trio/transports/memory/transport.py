@@ -12,6 +12,7 @@ from ..._bridge.postbox import postbox_of_trio
 from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
+from ...messenger.sends import Send, ids_of, stamped
 from ...messenger.serializer import Serializer
 from ...messenger.transport import (
     MAX_MESSAGE_SIZE,
@@ -19,8 +20,6 @@ from ...messenger.transport import (
     Transport,
     TransportStatistics,
     id_set,
-    ids_of,
-    stamped,
 )
 from ..dsn import Dsn, parse_seconds, parse_size
 from ..page import Page
@@ -43,6 +42,9 @@ class MemoryTransport(Transport):
         self.attributes = {"messaging.system": "memory"}
         #: Not the transport itself, which a delivery that is kept would then keep for good.
         self.receipt = object()
+        self.state = self.broker.state
+        if trio.lowlevel.in_trio_run():
+            self.broker.state.follow_the_clock()
         self._closed = False
 
     @classmethod
@@ -54,11 +56,17 @@ class MemoryTransport(Transport):
         )
         return cls(serializer, **options)
 
-    def post(self, batch: Sequence[Outgoing], delay: float) -> list[str]:
-        """`publish`, for any thread."""
-        with self._sending(batch):
-            self.broker.post(batch := stamped(batch), delay)
-        return ids_of(batch)
+    def post(self, send: Send) -> list[str | None]:
+        """`send_encoded`, for any thread."""
+        ids: list[str | None] = []
+        for part, swap in send.one_by_one():
+            with self._sending(part.batch):
+                if swap is None or self.broker.state.swap_now(swap):
+                    self.broker.post(batch := stamped(part.batch), part.delay)
+                    ids += ids_of(batch)
+                else:
+                    ids.append(None)
+        return ids
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self._begin()

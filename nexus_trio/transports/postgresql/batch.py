@@ -1,12 +1,14 @@
 """Messages as one call of `nexus_send_batch`, which any driver can make in any transaction."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 import msgspec
 
 from ...messenger.envelope import Outgoing
 from ...messenger.errors import MessageError
+from ...messenger.state import Swap
 from .schema import quoted
 
 #: The SQLSTATE of a call on a connection to another database than `Address.installation`.
@@ -50,6 +52,17 @@ def send_call(
     The batch must be under 256 MiB. A missing `message_id` or `sent_at` is made by the server.
     """
     return statement(address, placeholders), parameters(address, [(delay, rows(batch))])
+
+
+def swap_call(
+    function: str, address: Address, swap: Swap, batch: Sequence[Outgoing], delay: float, mark: str
+) -> tuple[str, tuple[Any, ...]]:
+    """The same for `nexus_swap` or `nexus_try_swap`. `mark` is the placeholder."""
+    kinds = ("text", "text", "bytea", "text", "text", "bytea", "bytea", "float8")
+    casts = ", ".join(f"CAST({mark} AS {kind})" for kind in kinds)
+    entry = (swap.name, swap.expected, swap.value, float(swap.seconds))
+    values = (*parameters(address, [(delay, rows(batch))]), *entry)
+    return f"SELECT {quoted(address.schema)}.{function}({casts})", values
 
 
 def statement(address: Address, placeholders: Sequence[str] = ("%s",) * 4) -> str:

@@ -13,6 +13,7 @@ from .consumer import Consumer
 from .installation import SENDER, STATS, Installation
 from .link import Link
 from .settings import Settings
+from .state import PostgresqlState
 
 logger = Logger("nexus_trio.transports")
 
@@ -37,6 +38,9 @@ class Session:
         self._sending_link = Link(settings, self.installation.greet)
         #: For counting and for the failed store, which can be slow.
         self.operator_link = Link(settings, self.installation.greet)
+        self.state = PostgresqlState(
+            self._sending_link, self.installation, settings.queue, self.consumer.fetcher.announce
+        )
         self._notifying: asyncio.Task[None] | None = None
         self._owes_notification = False
 

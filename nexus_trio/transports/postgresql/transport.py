@@ -10,7 +10,7 @@ from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.serializer import Serializer
 from ...messenger.transport import Abilities, Transport, id_set
-from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
+from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..commits import COMMIT_BYTES, COMMIT_MESSAGES
 from ..dsn import Dsn
 from ..sends import SendQueue
@@ -34,6 +34,7 @@ class PostgresqlTransport(BridgedTransport):
         }
         self.session = bridge.call_now(Session, settings)
         self._consumer = self.session.consumer
+        self.state = BridgedState(bridge, self.session.state)
         self._sends = SendQueue[Row](COMMIT_MESSAGES, COMMIT_BYTES)
 
     @property

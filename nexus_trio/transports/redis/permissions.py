@@ -42,6 +42,7 @@ _CONSUMING = {
 }  # fmt: skip
 
 SENDER, STATS, FAILED, WORKER = "sending", "counting messages", "the failed store", "a worker"
+READING_STATE, WRITING_STATE = "reading a reply or a pause", "a unique message or a pause"
 
 
 class Permissions:
@@ -52,6 +53,14 @@ class Permissions:
             STATS: _COUNTING,
             FAILED: _REQUEUEING,
             WORKER: _CONSUMING,
+            READING_STATE: {**_BASICS, "get": "KEY"},
+            WRITING_STATE: {
+                **_BASICS,
+                **_WAITING,
+                "get": "KEY",
+                "set": "KEY a XX",
+                "zrem": "KEY a",
+            },
         }
         #: Whether writes wait for replicas. A check turns it off if they cannot.
         self.may_wait = settings.wait_for_replicas

@@ -23,6 +23,7 @@ from .primary import Primary
 from .recovery import Recovery
 from .replication import Replication
 from .settings import Settings
+from .state import RedisState
 from .waiter import Waiter
 
 logger = Logger("nexus_trio.transports")
@@ -48,6 +49,7 @@ class Session:
         self._deferring = asyncio.Lock()
         self.permissions = Permissions(settings)
         self.replication = Replication(settings, self._primary, self.permissions)
+        self.state = RedisState(self.new_link, self.permissions, self.replication)
         self.recovery = Recovery(self.link, settings.lease)
         self.consumer = Consumer(
             self.link, self.recovery, self.permissions, settings.lease, on_recall
@@ -69,7 +71,7 @@ class Session:
         finally:
             self.replication.stop()
             await self.waiter.close()
-            for link in (self.link, self._deferring_link, *self.sending_links):
+            for link in (self.link, self._deferring_link, *self.sending_links, *self.state.links):
                 await link.close()
             await self._primary.close()
 

@@ -10,9 +10,10 @@ import trio
 from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
+from ...messenger.sends import ids_of, stamped
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, InTrio, Transport, id_set, ids_of, stamped
-from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
+from ...messenger.transport import Abilities, InTrio, Transport, id_set
+from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from ..sends import Run, SendQueue
 from . import wire
@@ -40,6 +41,7 @@ class RedisTransport(BridgedTransport):
         }
         self.session = bridge.call_now(Session, settings, self._on_recall)
         self._consumer = self.session.consumer
+        self.state = BridgedState(bridge, self.session.state)
         self._sends = SendQueue[bytes](BATCH, UPLOAD_BYTES)
         self.shortcut = Shortcut(settings, self.session)
 

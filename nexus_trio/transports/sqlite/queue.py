@@ -38,6 +38,9 @@ _LONGEST_WAIT = 1e12  # JSON has no infinity
 
 _id_of, _lease_of = operator.attrgetter("id"), operator.attrgetter("receipt")
 
+#: Each send is its messages, and their due time if they have a delay.
+_Sends = Iterable[tuple[Sequence[Outgoing], float | None]]
+
 
 class Queue:
     """One named queue in the file, as one transport sees it."""
@@ -54,24 +57,23 @@ class Queue:
         self._checked_for_a_reboot: Connection | None = None
         self._reader: Reader | None = None
 
-    def insert(
-        self, db: Connection, sends: Iterable[tuple[Sequence[Outgoing], float | None]]
-    ) -> None:
-        """Each send is its messages, and their due time if they have a delay."""
+    def insert(self, db: Connection, sends: _Sends) -> None:
         with db.senders_transaction():
-            at_once: list[Outgoing] = []
-            for batch, due in sends:
-                if due is None:
-                    at_once += batch
-                else:
-                    db.executemany(
-                        INSERT_DELAYED, ((*row, due) for row in rows_of(self.name, batch))
-                    )
-            if at_once:
-                sweeps.let_a_few_delays_in(db, self.name)
-            for start in range(0, len(at_once), _CHUNK_ROWS):
-                self._append(db, at_once[start : start + _CHUNK_ROWS])
-            db.disk.leave_the_reserve(db.growth())
+            self.add(db, sends)
+
+    def add(self, db: Connection, sends: _Sends) -> None:
+        """In the caller's transaction."""
+        at_once: list[Outgoing] = []
+        for batch, due in sends:
+            if due is None:
+                at_once += batch
+            else:
+                db.executemany(INSERT_DELAYED, ((*row, due) for row in rows_of(self.name, batch)))
+        if at_once:
+            sweeps.let_a_few_delays_in(db, self.name)
+        for start in range(0, len(at_once), _CHUNK_ROWS):
+            self._append(db, at_once[start : start + _CHUNK_ROWS])
+        db.disk.leave_the_reserve(db.growth())
 
     def take(
         self, db: Connection, limit: int, max_bytes: int, skip: Collection[str]

@@ -86,6 +86,12 @@ FAILED_TABLE = (
     "CREATE INDEX nexus_failed_by_queue ON nexus_failed (queue)",
 )
 
+# It is made on first use. The second constraint is only there for its index.
+ENTRIES_TABLE = """CREATE TABLE IF NOT EXISTS nexus_entries (
+    id INTEGER PRIMARY KEY, queue TEXT NOT NULL, name TEXT NOT NULL, expires REAL NOT NULL,
+    value BLOB NOT NULL, UNIQUE (queue, name), UNIQUE (expires, id)
+)"""
+
 _DELAYS_OF_KEY = "FROM nexus_delays WHERE queue = new.queue AND key = CAST(new.key AS BLOB)"
 
 INDEXES_AND_TRIGGERS = (

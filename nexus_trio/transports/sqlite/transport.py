@@ -23,6 +23,7 @@ from .disk import DiskFullError
 from .failed import SqliteFailedStore
 from .queue import Queue
 from .sends import Sends
+from .state import SqliteState
 from .table import SqliteTable
 
 logger = Logger("nexus_trio.sqlite")
@@ -47,6 +48,7 @@ class SqliteTransport(Transport):
         self._database = database
         self._queue = Queue(queue, redeliver_timeout)
         self._sends = Sends(database, self._queue)
+        self.state = SqliteState(database, self._queue, self._announce)
         # Set by what this transport does itself. What other processes do is found by polling.
         self._news = Wakeup()
         self._last_skipped: frozenset[str] = frozenset()

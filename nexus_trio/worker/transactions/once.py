@@ -12,8 +12,8 @@ from ..._bridge.clock import time_is_virtual
 from ..._util.errors import ConfigurationError, NexusError
 from ...messenger.envelope import Envelope
 from ...messenger.retry import root_cause
+from ...messenger.sends import Key, encode_key
 from ...messenger.tables import Steps, Transaction
-from ...messenger.transport import Key, encode_key
 from .records import Addition, add_all_or_none
 
 OnceKey: TypeAlias = Key | Callable[[Any], Key]

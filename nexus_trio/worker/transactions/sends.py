@@ -7,16 +7,9 @@ from typing import Any, TypeVar
 import trio
 
 from ..._util.errors import ConfigurationError
-from ...messenger.tables import (
-    QueueTable,
-    Send,
-    Steps,
-    Transaction,
-    file_of_connection,
-    is_same_file,
-)
+from ...messenger.sends import Send, ids_of, require_size, stamped
+from ...messenger.tables import QueueTable, Steps, Transaction, file_of_connection, is_same_file
 from ...messenger.tracing import sending_span
-from ...messenger.transport import ids_of, require_size, stamped
 from ..endpoint import Endpoint
 from .drivers import Operation
 
@@ -25,12 +18,14 @@ T = TypeVar("T")
 LOCK_SECONDS = 5
 
 
-def insert(table: QueueTable, send: Send, transaction: Transaction) -> Steps[list[str]]:
+def insert(table: QueueTable, send: Send, transaction: Transaction) -> Steps[list[str | None]]:
     require_size(send.batch, table.max_message_size)
+    ids: list[str | None] = []
     with sending_span(table.attributes, len(send.batch)):
-        send = send._replace(batch=stamped(send.batch))
-        yield from table.insert(transaction, send)
-    return ids_of(send.batch)
+        for part, swap in send._replace(batch=stamped(send.batch)).one_by_one():
+            is_queued = yield from table.insert(transaction, part, swap)
+            ids += ids_of(part.batch) if is_queued else [None]
+    return ids
 
 
 def require_table(

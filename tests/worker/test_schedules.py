@@ -1,0 +1,145 @@
+import logging
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import attrs
+import pytest
+import trio
+
+from nexus_trio import ConfigurationError, Endpoint, TransportError, Worker
+from nexus_trio.testing import Faults, open_worker, simulate
+from tests.support.workers import drain, left, started
+
+PARIS, DAY = ZoneInfo("Europe/Paris"), 86_400
+
+
+@attrs.frozen
+class Tick:
+    due: datetime
+
+
+def ticking(expression, dsn="memory://", **options):
+    worker, seen = Worker(dsn), []
+
+    @worker.schedule(expression, **options)
+    def tick(due: datetime) -> Tick:
+        return Tick(due.astimezone(UTC))
+
+    @worker.handler
+    async def note(tick: Tick):
+        seen.append(tick.due)
+
+    return worker, seen
+
+
+def seconds(times):
+    return [(each - datetime(2030, 1, 1, tzinfo=UTC)).total_seconds() for each in times]
+
+
+@pytest.mark.parametrize("expression", ["30 2 * * *", "0,30 2 * * *"])
+async def test_a_year_has_one_run_for_each_time_whatever_the_clocks_do(autojump_clock, expression):
+    worker, seen = ticking(expression, tz="Europe/Paris")
+    async with open_worker(worker, now=datetime(2027, 1, 1, tzinfo=PARIS)):
+        await trio.sleep(365 * DAY)
+    local = [each.astimezone(PARIS) for each in seen]
+    runs = Counter(each.date() for each in local)
+    skipped = runs.pop(datetime(2027, 3, 28).date())
+    assert (len(runs), set(runs.values()), skipped) == (364, {expression.count(",") + 1}, 1)
+    assert [f"{each:%m-%d %H:%M}" for each in local if each.hour != 2] == ["03-28 03:00"]
+
+
+@pytest.mark.parametrize(
+    ("back", "missed"),
+    [("2027-03-28T03:10+02:00", "03-28 03:00"), ("2027-10-31T02:10+01:00", "10-31 02:30")],
+)
+async def test_a_time_that_a_clock_change_moved_is_caught_up(autojump_clock, back, missed):
+    worker, seen = ticking("30 2 * * *", tz="Europe/Paris")
+    [schedule] = worker.schedules
+    latest = schedule.latest(datetime.fromisoformat(back).timestamp())
+    assert (f"{schedule.local(latest):%m-%d %H:%M}", seen) == (missed, [])
+
+
+async def test_after_downtime_it_sends_the_latest_missed_time_once(autojump_clock):
+    worker, seen = ticking("*/10 * * * * *")
+    for up, down in (5, 10), (20, 40), (1, 3600), (1, 0):
+        async with started(worker), started(worker):
+            await trio.sleep(up)
+        await trio.sleep(down)
+    assert seconds(seen) == [10, 20, 30, 70, 3670]
+
+
+async def test_an_outage_delays_times_and_a_long_one_counts_as_downtime(autojump_clock, caplog):
+    worker, seen = ticking("*/10 * * * * *")
+
+    async def refuse(send):
+        raise TransportError("it is away")
+
+    async with started(worker) as handle:
+        for length in 34, 1000:
+            handle.transports["default"].send_encoded = refuse
+            await trio.sleep(length)
+            del handle.transports["default"].send_encoded
+            await trio.sleep_until((trio.current_time() + 20) // 10 * 10 + 1)
+    times = seconds(seen)
+    assert (times[:5], times[-1], len(times) < 15) == ([10, 20, 30, 40, 50], 1070, True)
+    assert "The schedule tick cannot reach its broker" in caplog.text
+
+
+def test_crashes_neither_repeat_nor_miss_a_time(caplog):
+    caplog.set_level(logging.CRITICAL, "nexus_trio")
+
+    async def main():
+        worker, _ = ticking("* * * * *", "redis://127.0.0.1:1/ticks")
+        async with open_worker(worker, faults=Faults(crashes=0.2)) as app:
+            await trio.sleep(1230)
+            await app.wait_idle()
+        assert sorted(seconds(each.due for each in app.handled)) == list(range(60, 1201, 60))
+
+    simulate(main, seeds=range(20))
+
+
+async def test_a_function_that_raises_harms_no_other_time_or_schedule(autojump_clock, caplog):
+    worker, seen = ticking("0 * * * *")
+
+    @worker.schedule("30 * * * *")
+    def flaky(due):
+        return {0: lambda: 1 / 0, 1: lambda: None, 2: object}.get(due.hour, lambda: Tick(due))()
+
+    async with started(worker):
+        await trio.sleep(timedelta(hours=3.6).total_seconds())
+    assert [each / 3600 for each in seconds(seen)] == [1, 2, 3, 3.5]
+    assert [("flaky failed" in each) for each in caplog.messages] == [True, True]
+
+
+async def test_until_empty_does_not_wait_and_a_worker_may_have_only_schedules(autojump_clock):
+    await drain(ticking("0 0 * * *")[0])
+    assert trio.current_time() < 1
+    worker = Worker({"default": "memory://", "ticks": Endpoint("memory://", types=[Tick])})
+
+    @worker.schedule("0 0 * * *")
+    def tick(due: datetime) -> Tick | None:
+        return Tick(due)
+
+    await drain(worker)
+    async with started(worker):
+        await trio.sleep(2.5 * DAY)
+    assert await left(worker, "ticks") == {"ready": 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "complaint"),
+    [
+        (["61 * * * *"], {}, "no cron expression.*Bad minute"),
+        (["0 0 30 2 *"], {}, "no cron expression"),
+        (["daily"], {}, "no cron expression"),
+        ([5], {}, "no cron expression"),
+        (["0 0 * * *"], {"tz": "Europe/Pariss"}, "no time zone"),
+        (["0 0 * * *"], {"tz": "../etc"}, "no time zone"),
+        (["0 0 * * *"], {"to": "other"}, "no endpoint 'other'"),
+        (["0 0 * * *", "kafka://127.0.0.1:1/a"], {}, "keeps none.*outbox"),
+    ],
+)
+def test_a_wrong_schedule_is_an_error_at_import(arguments, options, complaint):
+    with pytest.raises(ConfigurationError, match=complaint):
+        ticking(*arguments, **options)

@@ -5,13 +5,18 @@ import gc
 import inspect
 import math
 import selectors
+import socket
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+import attrs
 
 from .gil import Nap
 
@@ -43,10 +48,46 @@ class Selector(selectors.DefaultSelector):
         return super().select(timeout)
 
 
+@attrs.define
+class Work:
+    call: object
+    #: The thread that does it, once that has begun.
+    ident: int | None = None
+
+
+class Threads(ThreadPoolExecutor):
+    """Those of `asyncio.to_thread`, which go on when the task that awaits them is cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__(thread_name_prefix="asyncio")
+        self.unfinished: dict[Future[Any], Work] = {}
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
+        def run() -> Any:
+            work.ident = threading.get_ident()
+            return function(*args, **named)
+
+        work = Work(current_call.get())
+        future = super().submit(run)
+        if function is not socket.getaddrinfo:  # it may be slow, but it changes nothing
+            self.unfinished[future] = work
+            future.add_done_callback(self.unfinished.pop)
+        return future
+
+    def of(self, call: object) -> dict[Future[Any], Work]:
+        """Any thread may ask."""
+        return {done: work for done, work in self.unfinished.copy().items() if work.call is call}
+
+    async def wait_for(self, call: object) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self.of(call)), return_exceptions=True)
+
+
 class EventLoop(asyncio.SelectorEventLoop):
     def __init__(self, selector: Selector) -> None:
         super().__init__(selector)
         self.selector = selector
+        self.threads = Threads()
+        self.set_default_executor(self.threads)
         self._origins = WeakKeyDictionary[asyncio.Task[Any], Origin]()
 
     # Not a task factory, since the program may want to set one.

@@ -120,13 +120,14 @@ class HostedLoop:
 class Call(Generic[T]):
     """What a Trio task waits for on the loop."""
 
-    __slots__ = ("_function", "_verdict", "done", "host", "lasts", "task")
+    __slots__ = ("_function", "_is_cancelled", "_verdict", "done", "host", "lasts", "task")
 
     def __init__(self, host: HostedLoop, function: Callable[[], Awaitable[T]], lasts: bool) -> None:
         self.host = host
         #: Whether the tasks that it starts are meant to go on after it.
         self.lasts = lasts
         self._function = function
+        self._is_cancelled = False
         self.done = trio.Event()
         self._verdict: Verdict[T] = Verdict(partial(host.post_back, self.done.set))
         #: While the function runs.
@@ -167,6 +168,9 @@ class Call(Generic[T]):
         started = [task for task, origin in self.host.loop.started_tasks() if origin.call is self]
         return [task, *started] if (task := self.task) else []
 
+    def threads(self) -> list[int]:
+        return [work.ident for work in self.host.loop.threads.of(self).values() if work.ident]
+
     def has_the_loop(self) -> bool:
         return asyncio.current_task(self.host.loop) in self.tasks()
 
@@ -179,7 +183,11 @@ class Call(Generic[T]):
         self.host.calls[self] = task
         current_call.set(self)
         try:
-            value = await self._function()
+            try:
+                value = await self._function()
+            finally:
+                if self._is_cancelled:  # or its threads would work beside the next call
+                    await self.host.loop.threads.wait_for(self)
         except BaseException as error:
             self._end()
             self._verdict.give_error(error)
@@ -195,6 +203,7 @@ class Call(Generic[T]):
 
     def _cancel(self) -> None:
         if self.task is not None:
+            self._is_cancelled = True
             self.task.cancel()
         elif hasattr(self, "_function"):  # it has yet to begin
             self.host.loop.call_soon(self._cancel)

@@ -41,6 +41,8 @@ async def open_loop(name: LoopName) -> AsyncIterator[HostedLoop | None]:
         finally:
             with trio.CancelScope(shield=True):
                 await host.call(lambda: _cancel(asyncio.all_tasks(), "the end of the lifespan"))
+            if count := len(host.loop.threads.unfinished):
+                logger.warning("Waiting for %d thread(s) that asyncio code has left running", count)
 
 
 @asynccontextmanager

@@ -49,9 +49,13 @@ def busy_tasks(task: trio.lowlevel.Task) -> Iterator[str]:
 def task_stack(task: trio.lowlevel.Task) -> str:
     """Where a task waits, and where the tasks in its nurseries do."""
     below = [task_stack(child) for child in _children(task)[:10]]
+    frames = _task_frames(task)
     if (call := Call.awaited_by(task)) is not None:
         below += map(asyncio_stack, call.tasks()[1:10])
-    return _format(_task_frames(task)) + "".join(dict.fromkeys(below))
+        if threads := call.threads()[:10]:
+            below += map(thread_stack, threads)
+            frames = _from_users_code(frames)  # none, if only its threads are left
+    return _format(frames) + "".join(dict.fromkeys(below))
 
 
 def asyncio_stack(task: asyncio.Task[Any]) -> str:

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 
 import anyio
 import pytest
@@ -30,6 +31,7 @@ from nexus_trio import (
 from nexus_trio._bridge import lockstep
 from nexus_trio._bridge.hosted import HostedLoop
 from nexus_trio.worker import progress, timeouts
+from nexus_trio.worker.handle import progress_of
 from tests.support.messages import Order, Refund, orders
 from tests.support.telemetry import Recording
 from tests.support.workers import drain, left, parked, send, started, until
@@ -254,6 +256,69 @@ async def test_a_timeout_cancels_once_and_waits_for_the_clean_up(autojump_clock)
     await drain(worker)
     assert Counter(steps) == Counter([8, Refund(1)])
     assert "took more than 5 s" in (await parked(worker))[0].error
+
+
+async def test_a_timeout_waits_for_the_calls_thread_so_a_key_keeps_its_order():
+    worker, steps, cancelled = on_asyncio(retry=ONCE), [], threading.Event()
+
+    def work(order):
+        if order.id == 0:
+            cancelled.wait(60)
+            time.sleep(0.2)
+        steps.append(order.id)
+
+    @worker.handler(timeout=0.5)
+    async def ship(order: Order):
+        try:
+            await asyncio.to_thread(work, order)
+        finally:
+            cancelled.set()
+
+    await send(worker, orders(2), key="ada")
+    await drain(worker)
+    [failed] = await parked(worker)
+    assert (steps, "in ship" in failed.traceback) == ([0, 1], True)
+
+
+async def test_a_thread_that_does_not_end_shows_in_health_with_its_stack(monkeypatch):
+    monkeypatch.setattr(timeouts, "STUCK_SECONDS", 0.1)
+    worker, release = on_asyncio(), threading.Event()
+
+    def work():
+        release.wait(60)
+
+    @worker.handler(timeout=0.5)
+    async def ship(order: Order):
+        await asyncio.to_thread(work)
+
+    await send(worker, orders(1))
+    async with started(worker) as handle:
+        try:
+            await until(lambda: handle.health().state is HealthState.STALLED, 10)
+            assert progress_of(handle).describe_calls(None).splitlines()[1].endswith("in work")
+        finally:
+            release.set()
+
+
+async def test_a_thread_that_a_handler_gave_up_on_holds_up_only_the_stop_and_is_logged(caplog):
+    worker, release = on_asyncio(), threading.Event()
+
+    @worker.handler
+    async def ship(order: Order):
+        began = asyncio.Event()
+        begin = partial(asyncio.get_running_loop().call_soon_threadsafe, began.set)
+        task = asyncio.create_task(asyncio.to_thread(lambda: (begin(), release.wait(60))))
+        await began.wait()
+        task.cancel()
+
+    await send(worker, orders(1))
+    async with started(worker) as handle:
+        try:
+            await until(lambda: handle.statistics().processed)
+            handle.shutdown()
+            await until(lambda: "Waiting for 1 thread(s)" in caplog.text, 10)
+        finally:
+            release.set()
 
 
 async def test_cancelling_the_run_cancels_calls_and_lets_the_lifespan_clean_up(autojump_clock):

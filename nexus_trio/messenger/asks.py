@@ -52,20 +52,24 @@ class Ask:
         self.question = send._replace(batch=[Outgoing(message.body, headers, message.key, self.id)])
         self.timeout = timeout
         self._read = reply_reader(reply)
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._counters = counters
 
     @contextmanager
     def traced(self) -> Iterator[None]:
-        with asking_span({"nexus.endpoint": self._endpoint, "messaging.message.id": self.id}):
+        with asking_span({"nexus.endpoint": self.endpoint, "messaging.message.id": self.id}):
             yield
 
     def sent(self) -> None:
-        self._counters.add("sent", self._endpoint)
+        self._counters.add("sent", self.endpoint)
 
-    def answer(self, reply: bytes | None) -> Any:
-        self._counters.add("timed_out" if reply is None else "resolved", self._endpoint)
-        if reply is None:
-            seconds = duration(self.timeout)
-            raise TimeoutError(f"no reply came within {seconds}; the message may still be handled")
+    def answer(self, reply: bytes | str | None) -> Any:
+        """Takes what `Replies.wait` returns."""
+        self._counters.add("resolved" if isinstance(reply, bytes) else "timed_out", self.endpoint)
+        if not isinstance(reply, bytes):
+            why = f"; it could not be read: {reply}" if reply else ""
+            raise TimeoutError(
+                f"no reply came within {duration(self.timeout)}, though the message may still be "
+                f"handled{why}"
+            )
         return self._read(reply)

@@ -5,7 +5,6 @@ They do not come through a receiver, whose window or whose shutdown could hold o
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -111,9 +110,10 @@ class Replies:
         self._looking = trio.Lock()
         self._pause = trio.CancelScope()
         self._latest_came = 0.0
+        self._trouble: str | None = None  # why the last look failed
 
-    async def wait(self, message_id: str, timeout: float) -> bytes | None:
-        """`None` if no reply has come in time."""
+    async def wait(self, message_id: str, timeout: float) -> bytes | str | None:
+        """If no reply has come in time: what kept it from being read, or else `None`."""
         waiter = self._waiters[name := reply_name(message_id)] = _Waiter()
         self._latest_came = trio.current_time()
         self._pause.deadline = min(self._pause.deadline, self._latest_came + pause_after(0))
@@ -124,13 +124,17 @@ class Replies:
                         await self._look()
         finally:
             del self._waiters[name]
-        return waiter.reply
+        return waiter.reply or self._trouble
 
     async def _look(self) -> None:
         self._pause, began = trio.CancelScope(), time.perf_counter()
-        with suppress(TransportError):  # the broker may be back before the timeout
-            names = list(self._waiters)
-            for name, reply in zip(names, await self._state.read(names), strict=True):
+        try:
+            replies = await self._state.read(names := list(self._waiters))
+        except TransportError as error:  # the broker may be back before the timeout
+            self._trouble = str(error)
+        else:
+            self._trouble = None
+            for name, reply in zip(names, replies, strict=True):
                 if reply is not None and (waiter := self._waiters.get(name)):
                     waiter.reply = reply
                     waiter.scope.cancel()

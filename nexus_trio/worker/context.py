@@ -107,9 +107,9 @@ class HandlerContext(Generic[S]):
         options["headers"] = self._with_carried(options.get("headers") or {})
 
         async def ask() -> Any:
-            name, key = sender.endpoint_for(message, to), options.get("key")
-            with services.own_asks.waiting(services.handler, self.envelopes, message, name, key):
-                return await sender.ask(message, reply=reply, timeout=timeout, to=to, **options)
+            question = sender.question(message, reply, timeout, to, options)
+            async with services.own_asks.waiting(services.handler, self.envelopes, question):
+                return await sender.answer_to(question)
 
         work = self._when_unlocked(message, to, ask)
         if (asking := self._on_trio(work)) is not None:

@@ -145,8 +145,8 @@ class _Producer:
         queue = stand_in.queue(name) if (stand_in := self._stand_in) else self._in_memory.get(name)
         return None if queue is None else partial(queue.broker.state.look_up, reply_name(ask.id))
 
-    def _awaiting_reply(self, ask: Ask, name: str, began: float) -> Begin[bytes | None]:
-        async def wait(transport: Transport) -> bytes | None:
+    def _awaiting_reply(self, ask: Ask, name: str, began: float) -> Begin[bytes | str | None]:
+        async def wait(transport: Transport) -> bytes | str | None:
             return await transport.replies.wait(ask.id, max(ends - time.monotonic(), 0))
 
         ends = began + ask.timeout

@@ -149,7 +149,7 @@ class Run:
             resources = RunResources(
                 state, handle, self._group, self._recycle_timeout, progress, measurements,
                 plan.middleware, {name.lower() for name in plan.carry_headers}, host, plan.remember,
-                OwnAsks(self._names),
+                OwnAsks({name: transports[name] for name in self._names}, self._group, system),
             )  # fmt: skip
             self._spawn(system, resources, transports)
             task_status.started(handle)
@@ -179,8 +179,8 @@ class Run:
         counts = self._limits.message_limit is not None or self._limits.failure_limit is not None
         listener = watchdog if counts else None
 
-        if schedules := [(each, transports[each.endpoint]) for each in self._plan.schedules]:
-            system.spawn(keep_schedules, schedules, name="schedules")
+        if self._plan.schedules:
+            system.spawn(keep_schedules, self._plan.schedules, resources.sender, name="schedules")
 
         def receive(name: str, routes: list[Route], rank: int | None) -> None:
             receiver = ReceiverActor(

@@ -9,12 +9,10 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import attrs
 import msgspec
 import trio
-from cronsim import CronSim, CronSimError
 
 from .._bridge.clock import time_is_virtual
 from .._bridge.turns import thread_turn
@@ -24,9 +22,10 @@ from .._util.logs import Logger, duration
 from .._util.throttle import ThrottledLog
 from ..actors.system import ActorContext
 from ..messenger.errors import MessageError
-from ..messenger.sends import encode_send
-from ..messenger.state import FOR_GOOD, SharedState, Swap, entry_name
-from ..messenger.transport import Transport
+from ..messenger.sends import Send, encode_send
+from ..messenger.state import FOR_GOOD, Swap, entry_name
+from .cron import Cron
+from .sending import Sender
 from .signatures import module_of, name_of
 
 logger = Logger("nexus_trio.worker")
@@ -45,31 +44,18 @@ _LONGEST_SLEEP = 10
 @attrs.frozen
 class Schedule:
     function: Callable[[datetime], object]
-    expression: str
-    zone: ZoneInfo
+    cron: Cron
+    #: Where its messages go, unless their classes decide.
+    to: str | None
+    #: The one that keeps its mark.
     endpoint: str
 
-    @classmethod
-    def of(
-        cls, function: Callable[[datetime], object], expression: str, tz: str, endpoint: str
-    ) -> "Schedule":
-        try:
-            zone = ZoneInfo(tz)
-        except (KeyError, ValueError, TypeError, OSError):
-            raise ConfigurationError(f"{tz!r} is no time zone, such as 'Europe/Paris'") from None
-        try:
-            next(CronSim(expression, datetime.now(zone)))
-        except (CronSimError, StopIteration, AttributeError) as error:
+    def __attrs_post_init__(self) -> None:
+        if inspect.iscoroutinefunction(self.function) or not _takes_one_argument(self.function):
             raise ConfigurationError(
-                f"{expression!r} is no cron expression, such as '0 2 * * *': "
-                f"{str(error) or 'it never falls due'}"
-            ) from None
-        if inspect.iscoroutinefunction(function) or not _takes_one_argument(function):
-            raise ConfigurationError(
-                f"the schedule {name_of(function)} must look like: "
-                f"def {name_of(function)}(due: datetime) -> Message"
+                f"the schedule {self.name} must look like: "
+                f"def {self.name}(due: datetime) -> Message"
             )
-        return cls(function, expression, zone, endpoint)
 
     @property
     def name(self) -> str:
@@ -77,25 +63,8 @@ class Schedule:
 
     @property
     def entry(self) -> str:
-        identity = f"{module_of(self.function)}.{self.name} {self.expression} {self.zone}"
-        return entry_name("schedule", identity.encode())
-
-    # Times are seconds since the epoch. A `datetime` in a repeated hour compares by its digits.
-
-    def after(self, moment: float) -> float:
-        times = (due.timestamp() for due in CronSim(self.expression, self.local(moment)))
-        return next((due for due in times if due > moment), math.inf)
-
-    def latest(self, moment: float) -> float:
-        """At `moment` or before."""
-        earlier = CronSim(self.expression, self.local(moment // 1 + 1), reverse=True)
-        due = next((t for each in earlier if (t := each.timestamp()) <= moment), -math.inf)
-        while math.isfinite(due) and (later := self.after(due)) <= moment:
-            due = later  # going back, the library passes over a time that a clock change moved
-        return due
-
-    def local(self, moment: float) -> datetime:
-        return datetime.fromtimestamp(moment, self.zone)
+        times = f"{self.cron.expression} {self.cron.zone}"
+        return entry_name("schedule", f"{module_of(self.function)}.{self.name} {times}".encode())
 
 
 @attrs.frozen
@@ -108,12 +77,12 @@ class _Mark:
 
 
 async def keep_schedules(
-    ctx: ActorContext[Any], schedules: Sequence[tuple[Schedule, Transport]]
+    ctx: ActorContext[Any], schedules: Sequence[Schedule], sender: Sender
 ) -> None:
     """A behavior."""
     async with trio.open_nursery() as nursery:
-        for schedule, transport in schedules:
-            nursery.start_soon(_Keeper(schedule, transport).run, name=f"schedule {schedule.name}")
+        for schedule in schedules:
+            nursery.start_soon(_Keeper(schedule, sender).run, name=f"schedule {schedule.name}")
         with ctx.system.on_shutdown(nursery.cancel_scope.cancel):
             async for _ in ctx:
                 pass
@@ -123,12 +92,14 @@ async def keep_schedules(
 class _Keeper:
     """Every worker tries each due time, and the one whose swap is made has sent it."""
 
-    def __init__(self, schedule: Schedule, transport: Transport) -> None:
+    def __init__(self, schedule: Schedule, sender: Sender) -> None:
         self._schedule = schedule
-        self._transport = transport
-        self._state: SharedState = transport.require_state("a schedule")
+        self._cron = schedule.cron
+        self._sender = sender
+        self._state = sender.transports[schedule.endpoint].require_state("a schedule")
         self._log = ThrottledLog(logger, "schedule failures")
         self._up_since = _now()
+        self._was_behind = False
 
     async def run(self) -> None:
         failures = 0
@@ -142,59 +113,87 @@ class _Keeper:
                 await trio.sleep(Backoff().after(failures := failures + 1))
 
     async def _send_next(self) -> None:
-        schedule = self._schedule
-        [old] = await self._state.read([schedule.entry])
+        [old] = await self._state.read([self._schedule.entry])
         if old is None:  # it is new, so it has missed nothing
             await self._state.swap(self._swap(None, _Mark(self._up_since)))
             return
-        mark, now = msgspec.json.decode(old, type=_Mark), _now()
-        if (due := schedule.after(mark.through)) > now:
+        cron, mark, now = self._cron, _read_mark(old), _now()
+        self._check_the_clock(mark, now)
+        if (due := cron.after(mark.through)) > now:
             longest = math.inf if time_is_virtual() else _LONGEST_SLEEP
             await trio.sleep(min(max(due - now, 1e-6), longest))
             return
         if due < now - _LATE_SECONDS:
-            due = max(due, schedule.latest(now))
+            due = max(due, cron.latest(now))
         elif due < self._up_since:
-            due = max(due, schedule.latest(self._up_since))
-        if not await self._send(due, old):
-            await self._state.swap(self._swap(old, _Mark(due, mark.last_sent)))
+            due = max(due, cron.latest(self._up_since))
+        is_sent = await self._send(due, old)
+        # A send to the mark's own endpoint has moved it already, and then this changes nothing.
+        await self._state.swap(self._swap(old, _Mark(due, due if is_sent else mark.last_sent)))
+
+    def _check_the_clock(self, mark: _Mark, now: float) -> None:
+        """Nobody knows which clock was right, and going back could send a time twice."""
+        is_behind = mark.through > now + _LATE_SECONDS
+        if is_behind and not self._was_behind:
+            logger.error(
+                "The schedule %s sends nothing until %s, since a worker's clock has been ahead of "
+                "this one. If this clock is right, rename the function to start afresh.",
+                self._schedule.name, self._cron.local(self._cron.after(mark.through)).isoformat(),
+            )  # fmt: skip
+        self._was_behind = is_behind
 
     async def _send(self, due: float, old: bytes) -> bool:
         """False if this time has no message."""
         try:
             if (message := await self._make(due)) is None:
                 return False
-            send = encode_send(self._transport.serializer, [message])
+            transport = self._sender.transports[
+                name := self._sender.endpoint_for(message, self._schedule.to)
+            ]
+            transport.require_state("a schedule")
+            send = encode_send(transport.serializer, [message])
         except (Exception, SystemExit) as error:
-            return self._skip(due, error)
+            return await self._skip(due, error)
         try:
-            await self._transport.send_encoded(
-                send._replace(swaps=[self._swap(old, _Mark(due, due))])
-            )
+            await self._send_once(name, send, due, old)
         except MessageError as error:
-            return self._skip(due, error)
+            return await self._skip(due, error)
         return True
+
+    async def _send_once(self, endpoint: str, send: Send, due: float, old: bytes | None) -> None:
+        """Only a mark on the message's own endpoint can move in one step with the send."""
+        transport = self._sender.transports[endpoint]
+        if endpoint != self._schedule.endpoint:
+            [old] = await transport.require_state("a schedule").read([self._schedule.entry])
+            if old is not None and _read_mark(old).through >= due:
+                return
+        await transport.send_encoded(send._replace(swaps=[self._swap(old, _Mark(due, due))]))
 
     async def _make(self, due: float) -> object:
         """In a thread, so that a function which blocks holds up nothing else."""
         with trio.move_on_after(_FUNCTION_SECONDS):
             async with thread_turn():
                 return await trio.to_thread.run_sync(
-                    self._schedule.function, self._schedule.local(due),
+                    self._schedule.function, self._cron.local(due),
                     abandon_on_cancel=True, limiter=trio.CapacityLimiter(1),
                 )  # fmt: skip
         raise TimeoutError(f"it took more than {duration(_FUNCTION_SECONDS)}")
 
-    def _skip(self, due: float, error: BaseException) -> bool:
+    async def _skip(self, due: float, error: BaseException) -> bool:
         self._log.log(
-            logging.ERROR, "The schedule %s failed, and sends nothing for %s: %s",
-            self._schedule.name, self._schedule.local(due).isoformat(), describe(error),
-            error=error,
+            logging.ERROR, "The schedule %s failed, and this worker sends nothing for %s: %s",
+            self._schedule.name, self._cron.local(due).isoformat(), describe(error), error=error,
         )  # fmt: skip
+        # It may work on another worker, so that one gets its chance before the mark moves.
+        await trio.sleep(min(self._cron.after(due) - due, _FUNCTION_SECONDS))
         return False
 
     def _swap(self, old: bytes | None, new: _Mark) -> Swap:
         return Swap(self._schedule.entry, old, msgspec.json.encode(new), FOR_GOOD)
+
+
+def _read_mark(entry: bytes) -> _Mark:
+    return msgspec.json.decode(entry, type=_Mark)
 
 
 def _now() -> float:

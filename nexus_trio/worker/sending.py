@@ -57,16 +57,26 @@ class Sender:
         It raises `AskError` if the message is parked, and `TimeoutError` after `timeout` seconds.
         """
         _require_trio()
+        return await self.answer_to(self.question(message, reply, timeout, to, options))
+
+    def question(
+        self, message: object, reply: Any, timeout: float, to: str | None, options: MessageOptions
+    ) -> Ask:
         require_replies(self._endpoints, name := self.endpoint_for(message, to))
-        transport, answer = self.transports[name], None
-        send = encode_send(transport.serializer, [message], **options)
-        ask = Ask(send, reply, timeout, name, self.ask_counters)
+        send = encode_send(self.transports[name].serializer, [message], **options)
+        return Ask(send, reply, timeout, name, self.ask_counters)
+
+    async def answer_to(self, ask: Ask) -> Any:
+        """Send the question, and wait for its reply."""
+        transport = self.transports[ask.endpoint]
         with ask.traced():
-            with trio.move_on_after(timeout):
+            with trio.move_on_after(ask.timeout) as sending:
                 await transport.send_encoded(ask.question)
-                ask.sent()
-                answer = await transport.replies.wait(ask.id, timeout)
-            return ask.answer(answer)
+            if sending.cancelled_caught:
+                return ask.answer(None)
+            ask.sent()
+            left = max(sending.deadline - trio.current_time(), 0)
+            return ask.answer(await transport.replies.wait(ask.id, left))
 
     def endpoint_for(self, message: object, to: str | None) -> str:
         return endpoint_for(self._endpoints, type(message), to)

@@ -19,6 +19,7 @@ from ..messenger.state import no_state
 from ..messenger.transport import Transport
 from ..messenger.type_names import class_of, require_message_class
 from ..transports.opening import open_transport
+from .cron import Cron
 from .endpoint import EndpointsGiven, choose_endpoint, endpoint_for, final_endpoint, name_endpoints
 from .handle import WorkerHandle
 from .handlers import Handler
@@ -164,14 +165,14 @@ class Worker:
         """Send what `function(due)` returns at each time of a cron expression, in the zone `tz`.
 
         Each time is sent once, however many workers run. After downtime, only the latest missed
-        one is. Without `to`, the function's return annotation chooses the endpoint, as in a send.
+        one is. Without `to`, the message's class chooses the endpoint, as in a send.
         """
 
         def register(function: F) -> F:
             name = endpoint_for(self.endpoints, returned_class(function), to)
             if not self.endpoints[name].keeps_state:
                 raise no_state("a schedule", f"that of the endpoint {name!r}")
-            new = Schedule.of(function, expression, tz, name)
+            new = Schedule(function, Cron(expression, tz), to, name)
             if any((old.entry, old.endpoint) == (new.entry, name) for old in self.schedules):
                 raise ConfigurationError(
                     f"two schedules named {new.name} have the same times; rename one function"

@@ -6,7 +6,15 @@ import pytest
 import trio
 from opentelemetry import trace
 
-from nexus_trio import AskError, HandlerContext, RetryPolicy, Worker
+from nexus_trio import (
+    AskError,
+    Endpoint,
+    HandlerContext,
+    LifecycleThresholds,
+    RetryPolicy,
+    TransportError,
+    Worker,
+)
 from nexus_trio.testing import Faults, open_worker, simulate
 from tests.support.messages import Order, Refund, orders
 from tests.support.telemetry import Recording
@@ -181,3 +189,94 @@ async def test_a_handler_in_the_way_of_its_own_reply_is_told_at_once(
     assert all("DeadlockError" in each and complaint in each for each in errors)
     assert (await left(worker), trio.current_time() < 1) == ({"failed": len(errors)}, True)
     assert errors
+
+
+def asking_itself(dsn="memory://", seconds=0.1):
+    worker, answers = Worker(dsn, retry=ONCE), []
+
+    @worker.handler(concurrency=2)
+    async def ship(order: Order, ctx: HandlerContext):
+        await trio.sleep(0.1)
+        answers.append(await ctx.ask(Refund(order.id)))
+
+    @worker.handler
+    async def price(refund: Refund):
+        await trio.sleep(seconds)
+        return refund.id
+
+    return worker, answers
+
+
+async def test_a_question_is_answered_though_the_askers_outrank_its_endpoint(autojump_clock):
+    worker, answers = asking_itself(
+        {"default": "memory://", "low": Endpoint("memory://", types=[Refund])}
+    )
+    await send(worker, orders(50))
+    await drain(worker, names=["default", "low"])
+    assert (sorted(answers), trio.current_time() < 20) == (list(range(50)), True)
+
+
+@pytest.mark.parametrize("limit", [1, 2, 7, 50])
+async def test_questions_do_not_count_towards_the_message_limit(autojump_clock, limit):
+    worker, answers = asking_itself()
+    await send(worker, orders(300))
+    await drain(worker, thresholds=LifecycleThresholds(message_limit=limit))
+    assert (sorted(answers), await left(worker)) == (list(range(limit)), {"ready": 300 - limit})
+
+
+@pytest.mark.parametrize(
+    ("stop_after", "answered", "remaining"), [(0.05, [], {"ready": 2}), (0.15, [0], {})]
+)
+async def test_a_recycle_waits_only_for_an_answer_that_is_under_way(
+    autojump_clock, stop_after, answered, remaining
+):
+    worker, answers = asking_itself(seconds=8)
+    await send(worker, orders(1))
+    async with started(worker, shutdown_timeout=60):
+        await trio.sleep(stop_after)
+    assert (answers, await left(worker), trio.current_time() < 9) == (answered, remaining, True)
+
+
+async def refuse(*_):
+    raise TransportError("permission denied")
+
+
+async def test_a_timeout_says_why_the_reply_could_not_be_read(autojump_clock):
+    async with started(asking_itself()[0]) as handle:
+        await trio.sleep(1)
+        handle.transports["default"].state.read = refuse
+        with pytest.raises(TimeoutError, match="permission denied"):
+            await handle.ask(Refund(1))
+
+
+async def test_a_reply_that_cannot_be_stored_does_not_stop_the_acks_for_good(autojump_clock):
+    worker, _ = asking_itself()
+    async with started(worker) as handle:
+        handle.transports["default"].state.write = refuse
+        with pytest.raises(TimeoutError):
+            await handle.ask(Refund(1))
+        assert await left(worker) == {"in_flight": 1}
+        await handle.send(Refund(2))
+        await trio.sleep(60)
+        assert await left(worker) == {}
+
+
+async def test_large_replies_are_stored_a_few_at_a_time(autojump_clock):
+    worker, sizes = Worker("memory://"), []
+
+    @worker.handler(concurrency=12)
+    async def ship(order: Order):
+        await trio.sleep(1)
+        return "x" * 2**20
+
+    async with started(worker) as handle, trio.open_nursery() as nursery:
+        state = handle.transports["default"].state
+
+        async def write(entries, seconds, original=state.write):
+            sizes.append(len(entries))
+            await original(entries, seconds)
+
+        state.write = write
+        for order in orders(12):
+            nursery.start_soon(handle.ask, order)
+    assert (sum(sizes), max(sizes) <= 4) == (12, True)

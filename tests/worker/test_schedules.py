@@ -9,6 +9,9 @@ import trio
 
 from nexus_trio import ConfigurationError, Endpoint, TransportError, Worker
 from nexus_trio.testing import Faults, open_worker, simulate
+from nexus_trio.worker.cron import Cron
+from nexus_trio.worker.schedules import virtual_epoch
+from tests.support.messages import Order
 from tests.support.workers import drain, left, started
 
 PARIS, DAY = ZoneInfo("Europe/Paris"), 86_400
@@ -37,7 +40,7 @@ def seconds(times):
     return [(each - datetime(2030, 1, 1, tzinfo=UTC)).total_seconds() for each in times]
 
 
-@pytest.mark.parametrize("expression", ["30 2 * * *", "0,30 2 * * *"])
+@pytest.mark.parametrize("expression", ["30 2 * * *", "0,30 2 * * *", "15 30 2 * * *"])
 async def test_a_year_has_one_run_for_each_time_whatever_the_clocks_do(autojump_clock, expression):
     worker, seen = ticking(expression, tz="Europe/Paris")
     async with open_worker(worker, now=datetime(2027, 1, 1, tzinfo=PARIS)):
@@ -56,8 +59,8 @@ async def test_a_year_has_one_run_for_each_time_whatever_the_clocks_do(autojump_
 async def test_a_time_that_a_clock_change_moved_is_caught_up(autojump_clock, back, missed):
     worker, seen = ticking("30 2 * * *", tz="Europe/Paris")
     [schedule] = worker.schedules
-    latest = schedule.latest(datetime.fromisoformat(back).timestamp())
-    assert (f"{schedule.local(latest):%m-%d %H:%M}", seen) == (missed, [])
+    latest = schedule.cron.latest(datetime.fromisoformat(back).timestamp())
+    assert (f"{schedule.cron.local(latest):%m-%d %H:%M}", seen) == (missed, [])
 
 
 async def test_after_downtime_it_sends_the_latest_missed_time_once(autojump_clock):
@@ -112,6 +115,65 @@ async def test_a_function_that_raises_harms_no_other_time_or_schedule(autojump_c
     assert [("flaky failed" in each) for each in caplog.messages] == [True, True]
 
 
+@pytest.mark.parametrize("zone", ["Europe/Paris", "America/Havana", "Australia/Lord_Howe"])
+@pytest.mark.parametrize("expression", ["10,40 15 0,2 * * *", "*/20 */30 * * * *", "15 0,2 * * *"])
+def test_the_latest_time_is_the_last_of_those_that_came(zone, expression):
+    cron = Cron(expression, zone)
+    for day in "03-14", "03-27", "04-03", "10-02", "10-30", "11-07":
+        due = cron.after(start := datetime.fromisoformat(f"2027-{day}T00:00Z").timestamp())
+        while due < start + 1.2 * DAY:
+            following = cron.after(due)
+            assert {cron.latest(each) for each in (due, following - 0.5)} == {due}
+            due = following
+
+
+async def test_a_function_that_fails_on_one_worker_leaves_the_time_to_the_others(autojump_clock):
+    def worker_with(broken):
+        worker = Worker(endpoint)
+
+        @worker.schedule("0 * * * *")
+        def tick(due):
+            return Tick(due) if not broken else 1 / 0
+
+        return worker
+
+    endpoint = Worker("memory://").endpoints["default"]
+    async with started(healthy := worker_with(False)) as handle, started(worker_with(True)):
+        transport = handle.transports["default"]
+
+        async def far_away(send, original=transport.send_encoded):
+            await trio.sleep(0.1)
+            return await original(send)
+
+        transport.send_encoded = far_away
+        await trio.sleep(3.5 * 3600)
+    assert await left(healthy) == {"ready": 3}
+
+
+async def test_a_clock_that_was_ahead_is_named_as_the_cause_of_silence(autojump_clock, caplog):
+    worker, seen = ticking("0 * * * *")
+    async with started(worker):
+        await trio.sleep(3601)
+    virtual_epoch.set(virtual_epoch.get() - DAY)
+    async with started(worker):
+        await trio.sleep(DAY + 3600)
+    assert seconds(seen) == [3600, 7200]
+    [line] = caplog.messages
+    assert "sends nothing until 2030-01-01T02:00:00+00:00" in line
+
+
+async def test_a_message_goes_to_the_endpoint_of_its_type_whatever_the_annotation(autojump_clock):
+    worker = Worker({"default": "memory://", "ticks": Endpoint("memory://", types=[Tick])})
+
+    @worker.schedule("0 0 * * *")
+    def tick(due):
+        return Tick(due) if due.day % 2 else Order(1)
+
+    async with started(worker), started(worker):
+        await trio.sleep(5.5 * DAY)
+    assert (await left(worker, "ticks"), await left(worker)) == ({"ready": 2}, {"ready": 3})
+
+
 async def test_until_empty_does_not_wait_and_a_worker_may_have_only_schedules(autojump_clock):
     await drain(ticking("0 0 * * *")[0])
     assert trio.current_time() < 1
@@ -132,6 +194,7 @@ async def test_until_empty_does_not_wait_and_a_worker_may_have_only_schedules(au
     [
         (["61 * * * *"], {}, "no cron expression.*Bad minute"),
         (["0 0 30 2 *"], {}, "no cron expression"),
+        (["61 0 0 * * *"], {}, "no cron expression.*Bad second"),
         (["daily"], {}, "no cron expression"),
         ([5], {}, "no cron expression"),
         (["0 0 * * *"], {"tz": "Europe/Pariss"}, "no time zone"),

@@ -1,8 +1,10 @@
 """The calls to the broker: settlements by the batch, and what they show of the broker's health."""
 
 import enum
+import logging
+import math
 import operator
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,6 +42,7 @@ class Request(enum.Enum):
 #: Given the messages that the broker has answered for, and those among them that it had taken back.
 OnAnswer = Callable[[Request, list[Job], Sequence[Delivery]], None]
 
+_REPLY_BYTES = 4 * 2**20
 _IS_ASK = operator.attrgetter("is_ask")
 _FETCH, _RENEW = "fetch", "renew leases"
 # The others are tried until they go through, but these may never be needed again.
@@ -62,6 +65,8 @@ class Broker:
         self.state: SharedState | None = getattr(receiver, "state", None)
         self._on_answer = on_answer
         self._on_replied = on_replied
+        self._log = log
+        self._replies_fail_since = math.inf
         self._errors: dict[str, str] = {}
         self._under_way: dict[object, tuple[str, float]] = {}
         self.outboxes = {
@@ -120,6 +125,19 @@ class Broker:
         self._on_answer(request, jobs, lost)
 
     async def _reply(self, request: Request, jobs: list[Job]) -> None:
+        """Replies that cannot be stored hold the settlements up, but not for good."""
+        try:
+            for part in _in_parts(jobs):
+                await self._store_replies(request, part)
+        except Exception as error:
+            self._replies_fail_since = min(self._replies_fail_since, now := trio.current_time())
+            if now < self._replies_fail_since + REPLY_SECONDS:
+                raise
+            self._log.log(logging.ERROR, "Could not store a reply: %s", describe(error))
+        else:
+            self._replies_fail_since = math.inf
+
+    async def _store_replies(self, request: Request, jobs: list[Job]) -> None:
         assert self.state is not None
         replies = {reply_name(job.envelope.message_id): _reply_to(job, request) for job in jobs}
         await self._call(request.value, self.state.write, replies, REPLY_SECONDS)
@@ -152,6 +170,17 @@ class Broker:
             for settled in (what, *_PASSING):
                 self._errors.pop(settled, None)
         return result
+
+
+def _in_parts(jobs: list[Job]) -> Iterator[list[Job]]:
+    """Each has few enough bytes of replies for one call to the broker."""
+    start = size = 0
+    for index, job in enumerate(jobs):
+        size += (length := len(job.reply or b""))
+        if size > _REPLY_BYTES and index > start:
+            yield jobs[start:index]
+            start, size = index, length
+    yield jobs[start:]
 
 
 def _reply_to(job: Job, request: Request) -> bytes:

@@ -127,7 +127,7 @@ class Fetcher:
             intake.targets.flush()
             return 0
         room = intake.config.max_in_flight - len(intake.jobs)
-        if (budget := scheduler.budget) == math.inf:
+        if (budget := scheduler.budget) == math.inf or intake.awaited:
             return room
         for other in scheduler.intakes.values():
             if intake.rank is None or other.rank is None or other.rank <= intake.rank:

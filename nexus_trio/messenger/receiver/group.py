@@ -1,6 +1,7 @@
 """Receivers that act as one worker, and the view of them from outside."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import attrs
 import trio
@@ -123,6 +124,13 @@ class ReceiverGroup:
         """To the sender of the message in hand, if it waits for one."""
         for job in jobs_in_hand():
             self.scheduler.reply(job, value)
+
+    def making_way(self, receiver: Receiver, question_id: str) -> AbstractContextManager[None]:
+        """For a call that waits until that message of `receiver` has been handled."""
+        for intake in self.scheduler.intakes.values():
+            if intake.broker.receiver is receiver:
+                return self.scheduler.making_way(intake, question_id)
+        return nullcontext()
 
     def report_stuck(self, task: trio.lowlevel.Task) -> None:
         """The call does not end, and the process will be ended for it. That uses an attempt."""

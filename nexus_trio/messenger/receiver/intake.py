@@ -66,6 +66,8 @@ class Intake:
         self.paused: dict[Job, None] = {}
         self.refusing: dict[Adapter, None] = {}
         self.closed = False
+        #: The ids of the messages whose replies this worker's own calls wait for.
+        self.awaited: set[str] = set()
         self.paused_by_operator = Paused()
         #: The types that are paused, and those whose messages could overtake them on a key.
         self.withheld_types: frozenset[str] = frozenset()

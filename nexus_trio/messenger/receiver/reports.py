@@ -12,8 +12,15 @@ class Reports:
         self._listener = listener
         self._inbox = inbox_of(listener) if isinstance(listener, ActorRef) else None
         self.outbox = Outbox("report to the listener", self._send, log)
+        self._to_leave_out = 0
+
+    def leave_one_out(self) -> None:
+        """For a message that must not count towards the limit."""
+        self._to_leave_out += 1
 
     def processed(self, count: int) -> None:
+        count -= (left_out := min(count, self._to_leave_out))
+        self._to_leave_out -= left_out
         if count and self._listener is not None:
             self.outbox.put(MessagesProcessed(count))
 

@@ -9,7 +9,8 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import trio
 
@@ -104,6 +105,29 @@ class Scheduler(Source[Job]):
         if self._message_limit is None:
             return math.inf
         return self._message_limit - self._spent - self.count(OFFERED, RUNNING)
+
+    @contextmanager
+    def making_way(self, intake: Intake, question_id: str) -> Iterator[None]:
+        """A running call waits for that message, so no rank or limit may hold it back."""
+        intake.awaited.add(question_id)
+        self.priority.awaited.append(intake.rank)
+        if self._ranked or self._message_limit is not None:
+            intake.timer.set()
+        try:
+            yield
+        finally:
+            intake.awaited.remove(question_id)
+            self.priority.awaited.remove(intake.rank)
+
+    def _exempt_from_limit(self, intake: Intake, jobs: Iterable[Job]) -> None:
+        """Those that a call waits for. Their askers may hold all that is left of the limit."""
+        for job in jobs:
+            if job.is_ask and job.delivery.message_id in intake.awaited:
+                self._spent -= 1
+                intake.reports.leave_one_out()
+                if job.stage == READY:
+                    self._line.remove(job)
+                    self._line.appendleft(job)
 
     # Receivers come and go
 
@@ -203,6 +227,8 @@ class Scheduler(Source[Job]):
                 line.append(job)
             if unwanted and job.pool in unwanted:
                 returns.append(job)
+        if intake.awaited and self._message_limit is not None:
+            self._exempt_from_limit(intake, read)
         self._keep_packed(intake, jobs[len(read) :])
         self.hand_back(intake, intake.jobs if intake.closed or intake.fatal else returns)
         self._advance()

@@ -10,6 +10,8 @@ class Priority:
     def __init__(self) -> None:
         self._working: dict[Hashable, int] = {}  # their ranks
         self._highest = math.inf
+        #: The ranks that a running handler waits on, once for each wait. They never give way.
+        self.awaited: list[int | None] = []
 
     def update(self, receiver: Hashable, rank: int, *, has_work: bool) -> bool:
         """Returns whether that changes who is outranked."""
@@ -24,4 +26,4 @@ class Priority:
 
     def outranks(self, rank: int | None) -> bool:
         """Whether a receiver of this rank has to wait. One with no rank never does."""
-        return rank is not None and rank > self._highest
+        return rank is not None and rank > self._highest and rank not in self.awaited

@@ -89,9 +89,16 @@ def _swaps(
             "one unique value would let only the first of these messages through; "
             "give a function of the message: unique=lambda order: order.id"
         )
-    values = (encode_key(unique(each) if callable(unique) else unique) for each in messages)
+    values = [unique(each) if callable(unique) else unique for each in messages]
+    for value in values:
+        if isinstance(value, bool) or value in ("", b""):
+            raise ConfigurationError(
+                f"unique must be a value that tells this message from others, such as 'order-7', "
+                f"not {value!r}"
+            )
     return [
-        None if v is None else Swap(entry_name("unique", v), None, b"1", seconds) for v in values
+        None if raw is None else Swap(entry_name("unique", raw), None, b"1", seconds)
+        for raw in map(encode_key, values)
     ]
 
 

@@ -3,15 +3,17 @@
 import abc
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import trio
 
-from .._util.errors import ConfigurationError
+from .._util.errors import ConfigurationError, NexusError
 from .delays import LONGEST_WAIT
 from .envelope import Outgoing
 
 FOR_GOOD = LONGEST_WAIT
+_PRUNE_SECONDS = 10
 
 
 class Swap(NamedTuple):
@@ -44,6 +46,19 @@ class SharedState(abc.ABC):
     async def prune(self) -> bool:
         """Delete some of what has expired, and say whether there may be more. Workers call it."""
         return False
+
+
+def state_of(receiver: object) -> SharedState | None:
+    """`Receiver` is a protocol, so one may have no `state`, or a `state` of its own."""
+    return state if isinstance(state := getattr(receiver, "state", None), SharedState) else None
+
+
+async def keep_pruning(state: SharedState) -> None:
+    while True:
+        with suppress(NexusError):  # the worker's other calls report an outage
+            while await state.prune():  # noqa: ASYNC110
+                await trio.sleep(0.01)  # senders need the lock too
+        await state.wait(_PRUNE_SECONDS)
 
 
 def entry_name(kind: str, value: bytes) -> str:

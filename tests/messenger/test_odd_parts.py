@@ -121,6 +121,8 @@ async def test_a_function_can_wrap_a_receiver_or_a_watchdog(autojump_clock, queu
 class FirstReceiver:
     """It has only what the first release asked of a `Receiver`, with the same arguments."""
 
+    state = "connected"  # its own, from before that name had a meaning
+
     def __init__(self, inner):
         self._inner = inner
         for name in ["serializer", "max_message_size", "lease", "attributes", "wait_recalled"]:

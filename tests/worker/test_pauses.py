@@ -75,3 +75,27 @@ async def test_a_paused_endpoint_does_not_hold_up_those_of_a_lower_priority(auto
     async with started(worker, names=["high", "low"]):
         await trio.sleep(0.5)
     assert done == [2]
+
+
+async def test_a_long_prune_runs_to_its_end_and_delays_no_pause(autojump_clock):
+    worker, expired = Worker("memory://"), list(range(1000))
+    worker.handler(do_nothing)
+
+    async def prune():
+        await trio.sleep(0.05)
+        return bool(expired and expired.pop())
+
+    async with worker.connect() as transport:
+        transport.state.prune = prune
+        async with started(worker) as handle:
+            await transport.pause()
+            await trio.sleep(0.1)
+            await transport.resume()
+            await trio.sleep(0.1)
+            assert handle.health().state == "idle"
+            await trio.sleep(70)
+    assert expired == []
+
+
+async def do_nothing(order: Order):
+    pass

@@ -1,6 +1,8 @@
 """The handler's context, named endpoints and the handle."""
 
 import gc
+import sqlite3
+from contextlib import closing
 
 import anyio
 import pytest
@@ -11,6 +13,7 @@ from nexus_trio import (
     Endpoint,
     HandlerContext,
     LifecycleThresholds,
+    Producer,
     RetryPolicy,
     Worker,
 )
@@ -205,3 +208,24 @@ async def test_the_handle_tells_of_a_recycle_and_still_sends(loop, autojump_cloc
         handle.shutdown(3)
     assert (anyio.current_time(), await left(worker)) == (8, {"ready": 2})
     assert "uptime" in await handle.wait_stopping()
+
+
+@pytest.mark.parametrize("value", [True, False, "", lambda order: b""])
+async def test_a_unique_value_that_all_messages_would_share_is_refused(value):
+    worker = Worker("memory://")
+    with pytest.raises(ConfigurationError, match="unique must be a value that tells"):
+        await send(worker, [Order(1)], unique=value)
+    assert await left(worker) == {}
+
+
+def test_a_unique_send_that_fails_in_a_transaction_leaves_its_value_free(tmp_path):
+    path = tmp_path / "queue.db"
+    with Producer(f"sqlite:///{path}") as producer, closing(sqlite3.connect(path)) as db:
+        producer.send(Order(0))
+        db.execute(
+            "CREATE TEMP TRIGGER no BEFORE INSERT ON nexus_messages "
+            "BEGIN SELECT RAISE(ABORT, 'refused'); END"
+        )
+        with db, pytest.raises(sqlite3.IntegrityError, match="refused"):
+            producer.send(Order(1), unique="a", connection=db)
+        assert producer.send(Order(1), unique="a") is not None

@@ -14,6 +14,7 @@ from ...actors.supervisor import restart_in_place
 from ...actors.system import ActorContext
 from ..errors import TargetStoppedError
 from ..routing import MessageRouter, Target, Tellable
+from ..state import keep_pruning
 from ..transport import Receiver
 from .config import ReceiverActorConfig
 from .fetcher import Fetcher
@@ -72,6 +73,8 @@ class ReceiverActor:
             nursery.start_soon(settling.run)
             nursery.start_soon(_keep_time, scheduler, intake)
             nursery.start_soon(fetcher.pause_watch.run)
+            if intake.broker.state is not None:
+                nursery.start_soon(keep_pruning, intake.broker.state)
             if intake.rank is not None:
                 nursery.start_soon(fetcher.watch_broker)
             try:

@@ -15,7 +15,7 @@ from ..._util.throttle import ThrottledLog
 from ..envelope import Delivery, UnknownMessage
 from ..pauses import Paused, Pauses
 from ..replies import REPLY_SECONDS, encode_refusal, reply_name
-from ..state import SharedState
+from ..state import state_of
 from ..transport import Abilities, Receiver
 from ..type_names import type_name
 from .job import Job
@@ -62,7 +62,7 @@ class Broker:
         self.receiver = receiver
         # `Receiver` is a protocol, so an object that follows it need not inherit its defaults.
         self.abilities: Abilities = getattr(receiver, "abilities", Abilities())
-        self.state: SharedState | None = getattr(receiver, "state", None)
+        self.state = state_of(receiver)
         self._on_answer = on_answer
         self._on_replied = on_replied
         self._log = log

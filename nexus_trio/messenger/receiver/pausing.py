@@ -1,4 +1,4 @@
-"""Following what an operator has paused, and tidying the state that it is kept in."""
+"""Following what an operator has paused."""
 
 from contextlib import suppress
 
@@ -13,7 +13,6 @@ from .scheduler import Scheduler
 logger = Logger("nexus_trio.messenger")
 
 LOOK_SECONDS = 1
-_LOOKS_BETWEEN_PRUNES = 10
 
 
 class PauseWatch:
@@ -30,7 +29,7 @@ class PauseWatch:
             return
         paused = await self._intake.broker.read_pauses(self._pauses)
         if paused != self._intake.paused_by_operator:
-            logger.info("%s is paused for: %s", self._intake.path, paused)
+            logger.info("Paused on %s: %s", self._intake.path, paused)
             self._scheduler.pause(self._intake, paused)
         self._has_looked.set()
 
@@ -38,13 +37,7 @@ class PauseWatch:
         if self._pauses is None:
             return
         await self._has_looked.wait()
-        state, looks = self._pauses.state, 0
         while True:
             with suppress(NexusError):  # health shows it
                 await self.look()
-            await state.wait(LOOK_SECONDS)
-            if looks % _LOOKS_BETWEEN_PRUNES == 0:
-                with suppress(NexusError), trio.move_on_after(LOOK_SECONDS / 2):
-                    while await state.prune():
-                        await state.wait(0.01)  # senders need the lock too
-            looks += 1
+            await self._pauses.state.wait(LOOK_SECONDS)

@@ -11,6 +11,7 @@ from ..formats import GZIP_MAGIC, read_body
 from ..replies import CORRELATION_HEADER, is_ask
 from ..retry import RetryPolicy
 from ..sends import too_large
+from ..state import state_of
 from ..transport import Receiver
 from .job import Job
 from .targets import Targets
@@ -36,7 +37,7 @@ class Reader:
         self._receiver = receiver
         self._targets = targets
         self._retry_unreadable = retry_unreadable
-        self._replies = getattr(receiver, "state", None) is not None
+        self._replies = state_of(receiver) is not None
         self.has_seen_asks = False
 
     def read(self, jobs: Sequence[Job], room: float) -> Reading:

@@ -47,12 +47,10 @@ class SqliteTable:
         if swap is None:
             yield from self._add(send)
             return True
-        # A write that changes nothing, to learn whether this connection begins transactions.
+        # A write that changes nothing, so that the driver begins its transaction, if it would.
         yield from creating_if_missing(
             schema.ENTRIES_TABLE, "DELETE FROM nexus_entries WHERE 0", ()
         )
-        if transaction.is_open():
-            return (yield from self._add_if(swap, send))
         return (yield from _atomically(self._add_if(swap, send)))
 
     def _add_if(self, swap: Swap, send: Send) -> Steps[bool]:

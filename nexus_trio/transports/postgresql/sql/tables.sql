@@ -46,6 +46,8 @@ CREATE TABLE @schema@nexus_messages (
     headers text NOT NULL,
     body bytea
 ) WITH (
+    -- A lease writes each row once more. If that fits on the same page, its body is not logged again.
+    fillfactor = 48,
     -- Shortening the file takes a lock that would hold up the senders' transactions.
     vacuum_truncate = false, toast.vacuum_truncate = false,
     vacuum_index_cleanup = true,

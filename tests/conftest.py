@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.kafka_server import KafkaServer
-from tests.support.postgresql_server import PgBouncer, PostgresqlServer
+from tests.support.postgresql_server import PgBouncer, QuickPostgresqlServer
 from tests.support.rabbitmq_server import RabbitServer
 from tests.support.redis_server import RedisServer
 from tests.support.servers import Unavailable
@@ -40,7 +40,7 @@ def kafka(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgresql(tmp_path_factory):
-    with running(PostgresqlServer, tmp_path_factory) as server:
+    with running(QuickPostgresqlServer, tmp_path_factory) as server:
         yield server
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,6 +80,8 @@ class _Unprivileged(Server):
 class PostgresqlServer(_Unprivileged):
     """`settings` change its defaults at each start. Given a `primary`, it is a standby."""
 
+    _new_data = None
+
     def __init__(self, folder, *, primary=None, tls=False, **settings):
         self._program = program("postgres")
         super().__init__(folder)
@@ -90,10 +93,20 @@ class PostgresqlServer(_Unprivileged):
         (self.home / "password").write_text(PASSWORD)
         self.hand_over()
         if primary is None:
-            self._run("initdb", "-U", USER, "--pwfile=password", "--auth=scram-sha-256",
-                      "--encoding=UTF8", "--no-locale", "--no-sync")  # fmt: skip
+            self._create()
         else:
             self._run("pg_basebackup", "-d", primary.url, "-R", "--checkpoint=fast", "--no-sync")
+
+    def _create(self):
+        """Copying what `initdb` made for the first server takes a tenth of the time."""
+        if PostgresqlServer._new_data is None:
+            self._run("initdb", "-U", USER, "--pwfile=password", "--auth=scram-sha-256",
+                      "--encoding=UTF8", "--no-locale", "--no-sync")  # fmt: skip
+            packed = subprocess.check_output(["tar", "-cf", "-", "data"], cwd=self.home)
+            PostgresqlServer._new_data = zlib.compress(packed, 1)
+        else:
+            packed = zlib.decompress(PostgresqlServer._new_data)
+            subprocess.run(["tar", "-xpf", "-"], input=packed, cwd=self.home, check=True)
 
     def _run(self, name, *arguments):
         command = [program(name), "-D", self.home / "data", *arguments]
@@ -136,6 +149,13 @@ class PostgresqlServer(_Unprivileged):
 
     def promote(self):
         assert self.sql("SELECT pg_promote()") == [(True,)]
+
+
+class QuickPostgresqlServer(PostgresqlServer):
+    """It does not wait for the disk, which matters only if the whole machine goes down."""
+
+    def __init__(self, folder, **options):
+        super().__init__(folder, fsync="off", **options)
 
 
 class PgBouncer(_Unprivileged):

@@ -10,7 +10,7 @@ from nexus_trio import ConfigurationError, TransportError, open_transport
 from tests.conftest import running
 from tests.support.brokers import PLENTY, SERIALIZER, Note, Postgresql, notes, numbers, take
 from tests.support.fleet import Fleet
-from tests.support.postgresql_server import PostgresqlServer
+from tests.support.postgresql_server import QuickPostgresqlServer
 from tests.support.processes import Project
 from tests.support.servers import Certificates, free_port
 
@@ -70,7 +70,7 @@ async def test_an_idle_connection_is_kept_alive_through_firewalls(transport):
 
 async def test_tls_checks_the_servers_certificate(tmp_path_factory, tmp_path, postgresql):
     def secure(folder):
-        return PostgresqlServer(folder, tls=True)
+        return QuickPostgresqlServer(folder, tls=True)
 
     with running(secure, tmp_path_factory) as server:
         dsn = f"{server.url}?sslmode=verify-full&sslrootcert="

@@ -5,7 +5,7 @@ import pytest
 from nexus_trio import Failure, Outgoing
 from tests.conftest import running
 from tests.support.brokers import PLENTY, Postgresql, take
-from tests.support.postgresql_server import PostgresqlServer
+from tests.support.postgresql_server import QuickPostgresqlServer
 
 MANY = 10_000
 SLOW, BUSY = (Outgoing(b"1", {"type": "Slow"}, key) for key in (None, b"busy"))
@@ -14,8 +14,8 @@ SLOW, BUSY = (Outgoing(b"1", {"type": "Slow"}, key) for key in (None, b"busy"))
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     def counting(folder):
-        return PostgresqlServer(
-            folder, shared_preload_libraries="pg_stat_statements", autovacuum="off", fsync="off"
+        return QuickPostgresqlServer(
+            folder, shared_preload_libraries="pg_stat_statements", autovacuum="off"
         )
 
     with running(counting, tmp_path_factory) as server:

@@ -19,7 +19,7 @@ from tests.support.brokers import (
     take,
 )
 from tests.support.messages import Order, orders
-from tests.support.postgresql_server import PgBouncer, PostgresqlServer
+from tests.support.postgresql_server import PgBouncer, QuickPostgresqlServer
 from tests.support.proxy import Proxy
 from tests.support.workers import send, started, until
 
@@ -28,7 +28,7 @@ from tests.support.workers import send, started, until
 def server(tmp_path_factory):
     def slow_to_flush(folder):
         """Nothing reaches the disk unless somebody waits for it."""
-        return PostgresqlServer(folder, wal_writer_delay="10s", max_prepared_transactions=2)
+        return QuickPostgresqlServer(folder, wal_writer_delay="10s", max_prepared_transactions=2)
 
     with running(slow_to_flush, tmp_path_factory) as server:
         yield server
@@ -174,11 +174,11 @@ async def test_a_worker_that_a_failover_leaves_on_a_standby_says_so_and_recovers
 ):
     handled = []
     with ExitStack() as stack:
-        primary = stack.enter_context(running(PostgresqlServer, tmp_path_factory))
+        primary = stack.enter_context(running(QuickPostgresqlServer, tmp_path_factory))
         await send(recording(primary.url, handled), orders(1))
 
         def following(folder):
-            return PostgresqlServer(folder, primary=primary)
+            return QuickPostgresqlServer(folder, primary=primary)
 
         standby = stack.enter_context(running(following, tmp_path_factory))
         address = proxy = stack.enter_context(Proxy(primary.port))

@@ -110,6 +110,13 @@ def bank(session: nox.Session) -> None:
 
 
 @nox.session
+def races(session: nox.Session) -> None:
+    """Race real processes on schedules, unique values and replies, on each broker with state."""
+    install(session, "test")
+    session.run("python", "-m", "tests.races", *session.posargs, env=COMPILED)
+
+
+@nox.session
 def scale(session: nox.Session) -> None:
     """Measure a million waiting retries, and recovery from a crash, on each broker."""
     install(session, "test")

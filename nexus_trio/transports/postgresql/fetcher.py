@@ -98,8 +98,9 @@ class Fetcher:
         schema, began = self._installation.prefix, time.monotonic()
         wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
         with self._leases.guard(lease := secrets.randbits(63), self.link):
-            bookmark, has_work, listed, size = await self.link.call(
-                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes
+            bookmark, has_work, listed, size, server_ms = await self.link.call(
+                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes,
+                    (date_part('epoch', (bookmark ->> 'made_at')::timestamptz) * 1000)::bigint - 1
                 FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
                 (*self._search(skip), *wanted, lease, self._lease_seconds + slack),
             )
@@ -115,7 +116,7 @@ class Fetcher:
             if rows.rowcount < len(ids):  # a crash undid the lease, or it ran out
                 self._leases.abandon(lease, self.link)
                 return True
-        self._leases.hold(lease, len(ids))
+        self._leases.hold(lease, len(ids), server_ms / 1000 + self._lease_seconds)
         self._pause = _FIRST_PAUSE
         return Batch(lease, len(ids), size, rows)
 

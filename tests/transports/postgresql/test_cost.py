@@ -50,6 +50,8 @@ async def every_call(transport, keys, skip=()):
     await transport.renew(taken)
     await transport.record_attempts({taken[0]: 1})
     await transport.release(taken)
+    assert await transport.get(1, PLENTY, skip)
+    await transport._call(transport.session.consumer.fetcher.stop)  # as for a batch fetched ahead
     await transport.defer(await transport.get(10, PLENTY, skip))
     while taken := await transport.get(10, 100, skip):
         await transport.reject([Failure(taken[0], "no")])

@@ -111,12 +111,15 @@ BEGIN
     RETURN nexus_lost(cardinality(_ids), kept);
 END $$;
 
--- Hands back, as it is, whatever is still under one of these leases.
-CREATE FUNCTION @schema@nexus_end_leases(_queue text, _leases bigint[]) RETURNS void
+-- Hands back, as it is, whatever is still under one of these leases. None of them ends before the
+-- Unix time `_from`, so the search passes over the dead rows of earlier ones.
+CREATE FUNCTION @schema@nexus_end_leases(_queue text, _leases bigint[], _from double precision)
+RETURNS void
 LANGUAGE plpgsql @path@ @plans@ AS $$
 BEGIN
     PERFORM nexus_lock(_queue);
     PERFORM nexus_free(ARRAY(
-        SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'leased' AND lease = ANY (_leases)
+        SELECT id FROM nexus_messages WHERE queue = _queue AND state = 'leased'
+            AND due >= to_timestamp(_from) AND lease = ANY (_leases)
     ), 'returned');
 END $$;

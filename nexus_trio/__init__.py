@@ -23,6 +23,7 @@ from .messenger.events import (
 )
 from .messenger.failed import FailedMessage, FailedStore, Failure
 from .messenger.pauses import Paused
+from .messenger.queued import QueuedMessage
 from .messenger.receiver.actor import ReceiverActor
 from .messenger.receiver.config import AckPolicy, ReceiverActorConfig, UnroutablePolicy
 from .messenger.receiver.group import ReceiverGroup, ReceiverStatistics
@@ -102,6 +103,7 @@ __all__ = [
     "Overflow",
     "Paused",
     "Producer",
+    "QueuedMessage",
     "Receiver",
     "ReceiverActor",
     "ReceiverActorConfig",

@@ -10,10 +10,13 @@ from typing import Any, Protocol, TypeAlias, Unpack
 import attrs
 import trio
 
+from .._util.checks import require
+from .._util.errors import ConfigurationError
 from .delays import Delay, seconds_until
 from .envelope import Delivery, Outgoing
 from .failed import FailedMessage, FailedStore, Failure
 from .pauses import Paused, Pauses
+from .queued import QueuedMessage, QueueState
 from .replies import Replies
 from .sends import Send, SendOptions, encode_send, ids_of, require_size, stamped
 from .serializer import Serializer
@@ -22,6 +25,9 @@ from .tables import QueueTable
 from .tracing import sending_span
 
 MAX_MESSAGE_SIZE = 16 * 2**20
+PEEK_BYTES = 64 * 2**20
+
+_PEEK_ORDER: tuple[QueueState, ...] = ("ready", "in-flight", "delayed")
 
 #: Has the transport's own run of Trio await a function, and blocks until that has ended.
 InTrio: TypeAlias = Callable[[Callable[[], Awaitable[None]]], None]
@@ -183,7 +189,7 @@ class Transport(Receiver, abc.ABC):
 
     def require_state(self, feature: str) -> SharedState:
         if self.state is None:
-            raise no_state(feature, self.attributes.get("messaging.system", "this one"))
+            raise no_state(feature, self._broker_name)
         return self.state
 
     @cached_property
@@ -241,6 +247,65 @@ class Transport(Receiver, abc.ABC):
     @abc.abstractmethod
     async def statistics(self) -> TransportStatistics:
         """Count the queue's messages, whoever holds them."""
+
+    # None of these four holds up a sender or a worker for long, however large the queue is. A
+    # broker that cannot do one of the last three without harm raises `ConfigurationError`.
+
+    async def oldest_age(self) -> float | None:
+        """For how many seconds the oldest ready message has waited, since it was sent or fell due.
+
+        It is 0 if none is ready, and `None` if the broker cannot tell.
+        """
+        await trio.lowlevel.checkpoint()
+        return None
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        """The counts of each type that has messages. `None` stands for those that name no type."""
+        raise self._cannot("count messages by type")
+
+    async def peek(
+        self, *, state: QueueState | None = None, type: str | None = None, limit: int = 20
+    ) -> list[QueuedMessage]:
+        """List queued messages, and change nothing.
+
+        Ready ones come first and the oldest first, then those in flight, and then the delayed ones
+        by their due time. The list ends early once the bodies in it pass `PEEK_BYTES`.
+        """
+        if state not in (None, *_PEEK_ORDER):
+            raise ConfigurationError(
+                f"state must be one of {', '.join(_PEEK_ORDER)}, not {state!r}"
+            )
+        require("limit", limit, at_least=1, whole=True)
+        found: list[QueuedMessage] = []
+        for each in self._states_to_peek() if state is None else [state]:
+            room = PEEK_BYTES - sum(len(message.body or b"") for message in found)
+            if len(found) < limit and room > 0:
+                found += await self._peek(each, type, limit - len(found), room)
+        return found
+
+    async def purge(self, type: str | None = None) -> int:
+        """Delete the ready and the delayed messages, or those of one type. Returns how many.
+
+        Messages in flight and parked ones stay. It goes in steps, and ends even if senders go on.
+        """
+        raise self._cannot("be purged")
+
+    def _states_to_peek(self) -> Sequence[QueueState]:
+        """Those that the broker can list."""
+        return _PEEK_ORDER
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        """At most `limit`, and no more once their bodies have reached `max_bytes`."""
+        raise self._cannot("list its messages")
+
+    def _cannot(self, what: str) -> ConfigurationError:
+        return ConfigurationError(f"a queue on {self._broker_name} cannot {what}")
+
+    @property
+    def _broker_name(self) -> str:
+        return self.attributes.get("messaging.system", "this broker")
 
     @abc.abstractmethod
     def open_failed(

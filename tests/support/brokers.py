@@ -42,6 +42,9 @@ class Broker(abc.ABC):
     #: A retry can wait in the broker.
     defers = True
     skips_types = True
+    #: It has `statistics_by_type`, and `peek` in every state.
+    can_be_inspected = True
+    purges_by_type = True
     #: What health names when too many messages wait in a worker.
     first_cap = "max_in_flight"
 
@@ -130,6 +133,7 @@ class Kafka(Broker):
     shares_work = False
     defers = False
     first_cap = "commit metadata"
+    can_be_inspected = purges_by_type = False
     skips_types = False
 
     def __init__(self, server):
@@ -201,6 +205,7 @@ class Rabbit(Broker):
     orders_keys_across_workers = False
     skips_types = False
     has_timed_leases = False  # its lease follows from the heartbeat
+    can_be_inspected = purges_by_type = False
     vhost = "%2f"
 
     def __init__(self, server):

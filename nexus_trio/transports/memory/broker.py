@@ -32,6 +32,7 @@ class Entry:
     deferred: bool = False
     holder: Delivery | None = None
     expires: float = math.inf
+    added: float = attrs.Factory(trio.current_time)
 
     def store(self, delivery: Delivery, attempts: int) -> None:
         self.attempts, self.crashes = attempts, delivery.crashes
@@ -118,7 +119,11 @@ class MemoryBroker:
         self.news.set()
 
     def remove(self, entry: Entry) -> None:
-        del self.entries[entry.id], self.leased[entry.id]
+        del self.leased[entry.id]
+        self._forget(entry)
+
+    def _forget(self, entry: Entry) -> None:
+        del self.entries[entry.id]
         if (key := entry.message.key) is not None:
             line = self._by_key[key]
             was_first = next(iter(line)) == entry.id
@@ -148,6 +153,23 @@ class MemoryBroker:
             self._next_expiry = min((e.expires for e in self.leased.values()), default=math.inf)
         dues = (heap[0][0] for heap in (self.delayed, self.deferred) if heap)
         return min(self._next_expiry, *dues, math.inf)
+
+    def purge(self, type: str | None) -> int:
+        unwanted = {
+            entry.id: entry
+            for entry in self.entries.values()
+            if entry.holder is None and type in (None, entry.type_name)
+        }
+        for entry in reversed(unwanted.values()):  # from the back, so that none of them is offered
+            self._forget(entry)
+        ready = {
+            name: [e for e in ids if e[1] not in unwanted] for name, ids in self._ready.items()
+        }
+        self._ready = {name: sorted(ids) for name, ids in ready.items() if ids}
+        self.deferred = sorted(each for each in self.deferred if each[1] not in unwanted)
+        delayed = self.delayed
+        self.delayed = sorted(e for e in delayed if type not in (None, e[2].headers.get("type")))
+        return len(unwanted) + len(delayed) - len(self.delayed)
 
     def has_ready(self, skip: Collection[str] = ()) -> bool:
         return any(name not in skip for name in self._ready)

@@ -1,6 +1,7 @@
 """A `MemoryBroker` as a `Transport`."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Self
@@ -12,6 +13,7 @@ from ..._bridge.postbox import postbox_of_trio
 from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.sends import Send, ids_of, stamped
 from ...messenger.serializer import Serializer
 from ...messenger.transport import (
@@ -24,6 +26,7 @@ from ...messenger.transport import (
 from ..dsn import Dsn, parse_seconds, parse_size
 from ..page import Page
 from .broker import Entry, MemoryBroker
+from .listing import listed, state_of
 
 
 class MemoryTransport(Transport):
@@ -151,6 +154,43 @@ class MemoryTransport(Transport):
         return TransportStatistics(
             ready, len(broker.delayed) + deferred, in_flight, len(broker.failed)
         )
+
+    async def oldest_age(self) -> float:
+        await self._begin()
+        self.broker.catch_up()
+        ready = (e for e in self.broker.entries.values() if state_of(e) == "ready")
+        now = trio.current_time()
+        return now - min((min(max(e.added, e.due), now) for e in ready), default=now)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        await self._begin()
+        self.broker.catch_up()
+        counts = [
+            Counter(message.type for message in listed(self.broker, state))
+            for state in ("ready", "delayed", "in-flight")
+        ]
+        counts.append(Counter(message.type for message in self.broker.failed.values()))
+        types = dict.fromkeys(name for each in counts for name in each)
+        return {name: TransportStatistics(*(each[name] for each in counts)) for name in types}
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        await self._begin()
+        self.broker.catch_up()
+        found: list[QueuedMessage] = []
+        for message in listed(self.broker, state):
+            if len(found) == limit or max_bytes <= 0:
+                break
+            if type in (None, message.type):
+                found.append(message)
+                max_bytes -= len(message.body or b"")
+        return found
+
+    async def purge(self, type: str | None = None) -> int:
+        await self._begin()
+        self.broker.catch_up()
+        return self.broker.purge(type)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -66,6 +66,7 @@ nav:
       - RabbitMQ: rabbitmq.md
       - The Kafka client: kafka-client.md
       - Deployment: deployment.md
+      - On call: on-call.md
       - Coming from Symfony: symfony.md
   - Course:
       - course/index.md

@@ -44,6 +44,7 @@ from .worker.metrics import Metric
 from .worker.producer import AsyncProducer, Producer
 from .worker.progress import RunningCall
 from .worker.running import MemoryLimitError
+from .worker.schedules import ScheduleStatus
 from .worker.timeouts import HandlerTimeoutError
 from .worker.transactions.once import AlreadyHandledError
 from .worker.worker import Worker
@@ -113,6 +114,7 @@ __all__ = [
     "RetryPolicy",
     "Route",
     "RunningCall",
+    "ScheduleStatus",
     "Serializer",
     "SharedState",
     "Supervision",

@@ -9,6 +9,7 @@ from .consume import consume
 from .exits import ReportingGroup
 from .failed import failed
 from .pausing import pause, resume
+from .queued import peek, purge
 from .running.deadline import guard_exit
 from .schema import schema
 from .send import send
@@ -19,7 +20,7 @@ __all__ = ["main", "run"]
 
 @click.group(
     cls=ReportingGroup,
-    commands=[consume, send, stats, pause, resume, failed, schema],
+    commands=[consume, send, stats, peek, purge, pause, resume, failed, schema],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="nexus-trio", message="nexus-trio %(version)s")

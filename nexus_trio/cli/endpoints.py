@@ -6,6 +6,7 @@ import trio
 
 from .._util.errors import ConfigurationError, NexusError, bare
 from ..messenger.transport import Transport
+from ..worker.endpoint import choose_endpoint
 from ..worker.worker import Worker
 from .logs import default_logging
 
@@ -29,6 +30,12 @@ def visit(worker: Worker, names: Iterable[str], job: Job) -> dict[str, NexusErro
                     raise
                 errors[name] = error
     return errors
+
+
+def handled_endpoints(worker: Worker, name: str | None) -> list[str]:
+    """The one that is named, or else those whose messages the worker's own handlers take."""
+    handled = [n for n, each in worker.endpoints.items() if each.consume and not each.forward_to]
+    return handled if handled and name is None else [choose_endpoint(worker.endpoints, name)]
 
 
 def require_no_errors(errors: dict[str, NexusError]) -> None:

@@ -1,20 +1,19 @@
 """`nexus-trio failed show|retry|remove`. Each holds one page of a store at a time."""
 
 import sqlite3
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import click
 
-from .._util.errors import ConfigurationError, NexusError, printable
+from .._util.errors import printable
 from ..messenger.failed import FailedStore
 from ..worker.worker import Worker
 from .app import load_worker_quietly
 from .listings import DetailListing, JsonListing, Listing
 from .options import TEXT, app_argument, format_option
-from .output import count_of, emit, output_width
+from .output import confirm_removal, count_of, emit, output_width
 from .selection import Page, Selection, Walk
 
 
@@ -114,24 +113,9 @@ def _remove_if_confirmed(worker: Worker, selection: Selection, removal: Walk) ->
         if not census.counts:
             census.require_complete()
             return
-        _confirm(_amount(census))
+        confirm_removal(_amount(census))
         removal.run(remove_counted)
         removal.errors |= census.errors
-
-
-def _confirm(amount: str) -> None:
-    # With standard error elsewhere, nobody would see the question.
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        raise ConfigurationError(
-            f"this would remove {amount}, and there is no terminal to ask on; add --force"
-        )
-    try:
-        agreed = click.confirm(f"Remove {amount} for good?", err=True)
-    except click.Abort:  # Ctrl-C or Ctrl-D
-        click.echo(err=True)
-        agreed = False
-    if not agreed:
-        raise NexusError("not confirmed. Nothing was removed")
 
 
 def _select(choice: dict[str, Any], *, required: bool) -> Selection:

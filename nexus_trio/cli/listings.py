@@ -65,14 +65,14 @@ def _as_object(name: str, message: FailedMessage) -> dict[str, object]:
         "type": message.type,
         "error": message.error,
         "attempts": message.attempts,
-        **_lossless("body", message.body),
-        **_lossless("key", message.key),
+        **lossless("body", message.body),
+        **lossless("key", message.key),
         "failed_at": failure_time(message),
         "traceback": message.traceback,
     }
 
 
-def _lossless(name: str, raw: bytes | None) -> dict[str, str | None]:
+def lossless(name: str, raw: bytes | None) -> dict[str, str | None]:
     """The text, and beside it the exact bytes if they are not UTF-8."""
     text = _text(raw)
     if raw is None or text is None or text.encode() == raw:

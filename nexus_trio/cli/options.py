@@ -59,3 +59,5 @@ format_option = click.option(
     show_default=True,
     help="A table for people, or JSON for programs.",
 )
+type_option = click.option("--type", type=TEXT, help="Only messages of this type.")
+name_option = click.option("--transport", "name", type=TEXT, help="Only this endpoint.")

@@ -4,9 +4,12 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TextIO
 
-from .._util.errors import NexusError, printable
+import click
+
+from .._util.errors import ConfigurationError, NexusError, printable
 
 
 class OutputClosed(Exception):
@@ -50,6 +53,33 @@ def row(cells: Sequence[object], widths: Sequence[int]) -> str:
     """A line of a table. The widths are set beforehand, so that rows can be streamed."""
     padded = (printable(str(cell)).ljust(width) for cell, width in zip(cells, widths, strict=True))
     return "  ".join(padded).rstrip()
+
+
+def confirm_removal(amount: str) -> None:
+    # With standard error elsewhere, nobody would see the question.
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise ConfigurationError(
+            f"this would remove {amount}, and there is no terminal to ask on; add --force"
+        )
+    try:
+        agreed = click.confirm(f"Remove {amount} for good?", err=True)
+    except click.Abort:  # Ctrl-C or Ctrl-D
+        click.echo(err=True)
+        agreed = False
+    if not agreed:
+        raise NexusError("not confirmed. Nothing was removed")
+
+
+def columns(rows: Sequence[Sequence[object]], width: int | None = None) -> list[str]:
+    """The lines of a table, each column as wide as it needs. A line is cut to `width`."""
+    from rich.cells import cell_len, set_cell_size  # it would slow every worker's start
+
+    cells = [[printable(str(cell)) for cell in each] for each in rows]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
+    lines = ["  ".join(map(set_cell_size, each, widths)).rstrip() for each in cells]
+    if width is None:
+        return lines
+    return [x if cell_len(x) <= width else set_cell_size(x, width - 1) + "…" for x in lines]
 
 
 def count_of(count: int, noun: str) -> str:

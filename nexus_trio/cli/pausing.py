@@ -10,17 +10,14 @@ from ..messenger.pauses import Paused
 from ..messenger.state import no_state
 from ..messenger.transport import Transport
 from ..messenger.type_names import type_name
-from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
-from .endpoints import require_no_errors, visit
-from .options import TEXT, app_argument
+from .endpoints import handled_endpoints, require_no_errors, visit
+from .options import app_argument, name_option, type_option
 from .output import emit
 
 
 def _options(command: Callable[..., None]) -> Any:
-    only_type = click.option("--type", type=TEXT, help="Only messages of this type.")
-    only_name = click.option("--transport", "name", type=TEXT, help="Only this endpoint.")
-    return click.command()(app_argument(only_type(only_name(command))))
+    return click.command()(app_argument(type_option(name_option(command))))
 
 
 @_options
@@ -46,8 +43,7 @@ def _change(
     # A misspelt name would pause nothing, and say that it had.
     if change is Transport.pause and type is not None and type not in known:
         raise ConfigurationError(f"no handler takes {type!r}; the types are: {', '.join(known)}")
-    handled = [each for each, it in endpoints.items() if it.consume and it.forward_to is None]
-    names = [choose_endpoint(endpoints, name)] if name is not None or not handled else handled
+    names = handled_endpoints(worker, name)
     for each in names:
         if not endpoints[each].keeps_state:
             raise no_state("a pause", f"that of the endpoint {each!r}")

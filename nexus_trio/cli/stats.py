@@ -2,34 +2,35 @@
 
 import json
 
-import attrs
 import click
 
 from ..messenger.transport import Transport
 from .app import load_worker_quietly
 from .endpoints import require_no_errors, visit
 from .options import app_argument, format_option
-from .output import emit, row
+from .output import emit
+from .survey import Survey, as_json, as_table, survey
 
 
 @click.command()
 @app_argument
+@click.option("--by-type", is_flag=True, help="Also count each message type.")
+@click.option("--watch", is_flag=True, help="Count again every second, and show the trend.")
 @format_option
-def stats(app: str, format: str) -> None:
-    """Count the messages of every endpoint."""
+def stats(app: str, by_type: bool, watch: bool, format: str) -> None:
+    """Count the messages of every endpoint, and show what is paused and scheduled."""
     worker = load_worker_quietly(app)
-    counts: dict[str, dict[str, object]] = {}
+    if watch:
+        from .watch import keep_watching  # it loads rich, which would slow every worker's start
+
+        keep_watching(worker, by_type=by_type, in_json=format == "json")
+        return
+    found: dict[str, Survey] = {}
 
     async def count(name: str, transport: Transport) -> None:
-        counts[name] = attrs.asdict(await transport.statistics())
+        found[name] = await survey(worker, name, transport, by_type=by_type)
 
     errors = visit(worker, worker.endpoints, count)
-    if format == "json":
-        found = {n: counts.get(n) or {"error": str(errors[n])} for n in worker.endpoints}
-        emit(json.dumps({"transports": found}))
-    else:
-        widths = (max(12, *map(len, worker.endpoints)), 9, 9, 9, 0)
-        emit(row(["TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"], widths))
-        for name in worker.endpoints:
-            emit(row([name, *(counts[name].values() if name in counts else "????")], widths))
+    surveys = {name: found.get(name) or errors[name] for name in worker.endpoints}
+    emit(json.dumps(as_json(surveys)) if format == "json" else "\n".join(as_table(surveys)))
     require_no_errors(errors)

@@ -19,10 +19,14 @@ from ..messenger.transport import Transport
 #: The upper bounds of the duration histogram's buckets, in seconds.
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 600)
 DURATION = "messaging.process.duration"
+OLDEST_AGE = "nexus.messenger.oldest_age"
+#: Every worker sees the same value of these, while its other figures are its own.
+OF_THE_BROKER = ("nexus.messenger.lag", OLDEST_AGE)
 _GAUGES = {
     "nexus.actor.mailbox.depth": "Messages waiting in a mailbox",
     "nexus.messenger.messages.in_flight": "Messages that a receiver holds",
     "nexus.messenger.lag": "Messages that are ready in the broker",
+    OLDEST_AGE: "Seconds for which the oldest ready message has waited",
 }
 _LAG_SECONDS = 10
 # The SDK takes longer to record a duration than we take to handle a message.
@@ -85,7 +89,7 @@ class Measurements:
             # Queues of one name, in two files or on two brokers, must not share a series.
             transport.attributes = {**transport.attributes, "nexus.endpoint": name}
         self._durations: dict[str, Durations] = {}
-        self._lags: dict[str, int | None] = {}
+        self._of_brokers: dict[str, dict[str, float | None]] = {}
         self.wanted = wanted or is_set_up(metrics.get_meter_provider())
 
     def durations_for(self, handler: str) -> Durations | None:
@@ -116,7 +120,10 @@ class Measurements:
     async def _set_gauges(self) -> None:
         measures_every.set(1)
         meter = self._system.reporter.meter
-        gauges = {name: meter.create_gauge(name, "{message}", _GAUGES[name]) for name in _GAUGES}
+        gauges = {
+            name: meter.create_gauge(name, "s" if name == OLDEST_AGE else "{message}", description)
+            for name, description in _GAUGES.items()
+        }
         while True:
             for metric in self._gauges():
                 gauges[metric.name].set(metric.value, metric.attributes)
@@ -125,10 +132,11 @@ class Measurements:
     async def _keep_lag(self, name: str) -> None:
         measures_every.set(_LAG_SECONDS)
         while True:
-            lag = None
+            found: dict[str, float | None] = {}
             with trio.move_on_after(_LAG_SECONDS), suppress(NexusError):
-                lag = (await self._consumed[name].statistics()).ready
-            self._lags[name] = lag  # no figure is better than an old one
+                found["nexus.messenger.lag"] = (await self._consumed[name].statistics()).ready
+                found[OLDEST_AGE] = await self._consumed[name].oldest_age()
+            self._of_brokers[name] = found  # no figure is better than an old one
             await trio.sleep(_LAG_SECONDS)
 
     def _counters(self) -> Iterator[Metric]:
@@ -140,7 +148,7 @@ class Measurements:
             yield Metric("nexus.actor.restarts", "counter", "Restarts", attributes, count)
 
     def _gauges(self) -> Iterator[Metric]:
-        def gauge(name: str, attributes: Mapping[str, str], value: int) -> Metric:
+        def gauge(name: str, attributes: Mapping[str, str], value: float) -> Metric:
             return Metric(name, "gauge", _GAUGES[name], attributes, value)
 
         for child in self._system.tree().children:
@@ -148,6 +156,6 @@ class Measurements:
             yield gauge("nexus.actor.mailbox.depth", {"nexus.actor.path": child.actor.path}, depth)
         for each in self._group.status():
             yield gauge("nexus.messenger.messages.in_flight", each.attributes, each.in_flight)
-            lag = self._lags.get(each.attributes["nexus.endpoint"])
-            if lag is not None and each.trouble is None:
-                yield gauge("nexus.messenger.lag", each.attributes, lag)
+            for name, value in self._of_brokers.get(each.attributes["nexus.endpoint"], {}).items():
+                if value is not None and each.trouble is None:
+                    yield gauge(name, each.attributes, value)

@@ -24,6 +24,7 @@ from ..actors.system import ActorContext
 from ..messenger.errors import MessageError
 from ..messenger.sends import Send, encode_send
 from ..messenger.state import FOR_GOOD, Swap, entry_name
+from ..messenger.transport import Transport
 from .cron import Cron
 from .sending import Sender
 from .signatures import module_of, name_of
@@ -74,6 +75,27 @@ class _Mark:
     #: No time up to this is still to be sent.
     through: float
     last_sent: float | None = None
+
+
+@attrs.frozen
+class ScheduleStatus:
+    """`last` is the latest due time whose message was sent."""
+
+    name: str
+    expression: str
+    tz: str
+    endpoint: str
+    last: datetime | None
+    next: datetime
+
+
+async def status_of(schedule: Schedule, transport: Transport) -> ScheduleStatus:
+    [raw] = await transport.require_state("a schedule").read([schedule.entry])
+    cron, last = schedule.cron, None if raw is None else _read_mark(raw).last_sent
+    return ScheduleStatus(
+        schedule.name, cron.expression, str(cron.zone), schedule.endpoint,
+        None if last is None else cron.local(last), cron.local(cron.after(_now())),
+    )  # fmt: skip
 
 
 async def keep_schedules(

@@ -29,7 +29,7 @@ from .middleware import Middleware, checked_middleware
 from .options import HandlerOptions
 from .producer import TIMEOUT_SECONDS, AsyncProducer, Producer, StandIn
 from .running import Plan, Registration, Run
-from .schedules import Schedule
+from .schedules import Schedule, ScheduleStatus, status_of
 from .signatures import Signature, name_of, returned_class
 from .transactions.once import REMEMBER_SECONDS
 
@@ -181,6 +181,15 @@ class Worker:
             return function
 
         return register
+
+    async def schedule_statuses(self) -> list[ScheduleStatus]:
+        """Each schedule's last and next time. It connects, so it works only inside Trio."""
+        statuses = []
+        for name in dict.fromkeys(each.endpoint for each in self.schedules):
+            async with self.connect(name) as transport:
+                own = (each for each in self.schedules if each.endpoint == name)
+                statuses += [await status_of(each, transport) for each in own]
+        return statuses
 
     def connect(self, name: str | None = None) -> AbstractAsyncContextManager[Transport]:
         """Inside Trio, open one endpoint to send or to inspect. The lifespan is not entered."""

@@ -73,7 +73,8 @@ def test_a_broken_endpoint_does_not_hide_the_others(cli, project):
     assert found["a"]["ready"] == 2
     assert "folder does not exist" in found["broken"]["error"]
     table = cli("stats", APP, code=2)
-    assert table.stdout.split()[-10:] == ["broken", *"????", "a", *"2000"]
+    rows = [line.split()[:5] for line in table.stdout.splitlines()[1:]]
+    assert rows == [["broken", *"????"], ["a", *"2000"]]
     assert "'broken'" in table.stderr
 
 

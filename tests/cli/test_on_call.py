@@ -1,10 +1,14 @@
-"""Pausing workers, and seeing what they run."""
+"""The commands for being on call."""
 
 import json
+import pty
 import signal
+import time
 
 import pytest
 
+from nexus_trio import Outgoing
+from nexus_trio.cli.trend import Trend
 from tests.support.monitoring import Probe
 from tests.support.processes import wait_until
 
@@ -60,3 +64,93 @@ def test_running_calls_are_shown_without_their_bodies(project, body, options):
     project.wait_for("stderr", f"Running ship: OrderPlaced {call['message_id']}, attempt 1")
     assert "987654321" not in f"{call} {project.read('stderr')} {sent.stdout}"
     (project.folder / "go").touch()
+
+
+SCHEDULE = """
+@worker.schedule("* * * * * *", tz="Europe/Paris")
+def tick(due):
+    return OrderPlaced(7)
+"""
+
+
+def test_stats_show_the_age_the_pauses_the_types_and_the_schedules(cli, project):
+    project.write("orders.py", project.read("orders.py"), SCHEDULE)
+    assert "never" in cli("stats", APP).stdout
+    project.run("consume", APP, "--limit", "1")
+    cli("purge", APP, "--force")
+    old = Outgoing(b"{}", {"type": "Old\x1b[31m"}, sent_at=time.time() - 3600)
+    project.on_queue(lambda transport: transport.publish([old]))
+    project.fill(2)
+    cli("pause", APP, "--type", "OrderPlaced")
+    found = json.loads(cli("stats", APP, "--by-type", "--format", "json").stdout)
+    default, [schedule] = found["transports"]["default"], found["schedules"]
+    assert (default["paused"], default["paused_types"]) == (False, ["OrderPlaced"])
+    assert 3600 <= default["oldest_age"] < 3700
+    types = [(each["type"], each["ready"]) for each in default["by_type"]]
+    assert types == [("OrderPlaced", 2), ("Old\x1b[31m", 1)]
+    assert schedule["last"] < schedule["next"]
+    table = cli("stats", APP, "--by-type").stdout
+    assert all(text in table for text in ("Old\\x1b[31m", "Europe/Paris", schedule["last"]))
+
+
+def test_peek_shows_bodies_and_keys_as_text_and_changes_nothing(cli, project):
+    assert cli("peek", APP).stdout == "No messages are queued\n"
+    odd = Outgoing(b"\x1b[2J\n\xff" + b"x" * 1000, {"type": "Odd"}, b"\x1b]0;title\x07")
+    project.on_queue(lambda transport: transport.publish([odd], delay=7200))
+    project.fill(30)
+    lines = cli("peek", APP).stdout.splitlines()
+    assert (len(lines), lines[1].endswith('{"order_id": 0}')) == (21, True)
+    [_, line] = cli("peek", APP, "--state", "delayed").stdout.splitlines()
+    assert (line.isprintable(), "due in 2 h" in line, len(line) < 350) == (True, True, True)
+    [found] = json.loads(cli("peek", APP, "--type", "Odd", "--format", "json").stdout)
+    assert found.keys() >= {"message_id", "type", "state", "age", "due", "attempts", "key", "body"}
+    assert (found["state"], found["key"], "body_base64" in found) == (
+        "delayed",
+        "\x1b]0;title\x07",
+        True,
+    )
+    assert project.counts().ready == 30
+
+
+@pytest.mark.parametrize(("answer", "code", "left"), [(b"y\n", 0, 1), (b"\n", 1, 4)])
+def test_purge_asks_first(cli, project, answer, code, left):
+    project.fill(3)
+    project.on_queue(lambda transport: transport.publish([Outgoing(b"{}", {"type": "Other"})]))
+    assert "would remove 4 queued messages" in cli("purge", APP, code=2).stderr
+    ours, theirs = pty.openpty()
+    with open(ours, "wb", buffering=0) as keyboard, open(theirs, "rb") as stdin:
+        terminal = project.start_on_terminal("purge", APP, "--type", "OrderPlaced", stdin=stdin)
+        wait_until(lambda: "Remove 3 queued messages for good?" in terminal.text)
+        keyboard.write(answer)
+        assert (terminal.wait(), project.counts().ready) == (code, left)
+
+
+def test_the_watch_redraws_with_the_trend_until_ctrl_c(project):
+    project.fill(100)
+    terminal = project.start_on_terminal("stats", APP, "--watch")
+    wait_until(lambda: "EMPTY IN" in terminal.text)
+    project.fill(100)
+    wait_until(lambda: "never" in terminal.text and "▁█" in terminal.text)
+    terminal.process.send_signal(signal.SIGINT)
+    assert (terminal.wait(), "Traceback" in terminal.text) == (0, False)
+
+
+def test_a_trend_gives_the_rate_and_the_time_to_drain():
+    trend = Trend()
+    for second, ready in enumerate([0, 9000, *range(7000, 5900, -100)]):
+        trend.add(second, ready)
+    assert (trend.rate_in_words(), trend.time_to_drain()) == ("-100/s", "60 s")
+    assert trend.sparkline()[:3] == "▁█▆"
+
+
+def test_the_oldest_age_is_a_metric_that_workers_do_not_add_up(project):
+    old = Outgoing(b"{}", {"type": "OrderPlaced"}, sent_at=time.time() - 3600)
+    project.on_queue(lambda transport: transport.publish([old]))
+    project.run("pause", APP)
+    probe = Probe()
+    project.start("consume", APP, *probe.options, "--processes", "2")
+    wait_until(
+        lambda: [w["state"] for w in probe.health().get("workers", {}).values()] == ["paused"] * 2
+    )
+    wait_until(lambda: probe.total("nexus_messenger_oldest_age_seconds"))
+    assert 3600 <= probe.total("nexus_messenger_oldest_age_seconds") < 3700

@@ -27,8 +27,14 @@ def test_stats_count_ready_and_delayed_messages_whatever_the_module_prints(cli, 
     cli(*SEND, "--file", "-", "--delay", "3600", input=GOOD + b"\n" + GOOD)
     counts = {"ready": 1, "delayed": 2, "in_flight": 0, "failed": 0}
     as_json = cli("stats", "orders:worker", "--format", "json").stdout
-    assert json.loads(as_json) == {"transports": {"default": counts}}
-    assert cli("stats", "orders:worker").stdout.split()[-5:] == ["default", "1", "2", "0", "0"]
+    assert json.loads(as_json)["transports"]["default"].items() >= counts.items()
+    assert cli("stats", "orders:worker").stdout.splitlines()[1].split()[:5] == [
+        "default",
+        "1",
+        "2",
+        "0",
+        "0",
+    ]
 
 
 def test_a_bom_crlf_and_blank_lines_are_dropped_and_unknown_fields_are_kept(cli, project):

@@ -71,9 +71,8 @@ class Project:
         return result
 
     def stats(self, app="orders:worker"):
-        return json.loads(self.run("stats", app, "--format", "json").stdout)["transports"][
-            "default"
-        ]
+        found = json.loads(self.run("stats", app, "--format", "json").stdout)["transports"]
+        return {n: found["default"][n] for n in ("ready", "delayed", "in_flight", "failed")}
 
     def start(self, *args, **streams):
         """Start the command. Unless `streams` say otherwise, it writes to `stdout` and `stderr`."""

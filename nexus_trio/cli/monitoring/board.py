@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import attrs
 
 from ...worker.health import Health, HealthState
-from ...worker.metrics import Metric
+from ...worker.metrics import OF_THE_BROKER, Metric
 from ..reports import Phase, Report
 
 #: A worker that has not reported for this long is stalled.
@@ -104,8 +104,7 @@ def _add_up(series: dict[_Series, Metric], metrics: Iterable[Metric]) -> None:
     for metric in metrics:
         key = (metric.name, tuple(sorted(metric.attributes.items())))
         if old := series.get(key):
-            # Every worker sees the same lag, while the other figures are each one's own.
-            combine = max if metric.name.endswith(".lag") else operator.add
+            combine = max if metric.name in OF_THE_BROKER else operator.add
             buckets = tuple(map(operator.add, old.buckets, metric.buckets))
             metric = attrs.evolve(metric, value=combine(old.value, metric.value), buckets=buckets)
         series[key] = metric

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...worker.metrics import BUCKETS, Metric
+from ...worker.metrics import BUCKETS, OLDEST_AGE, Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,7 +16,8 @@ def render(metrics: Iterable[Metric]) -> str:
     by_name, lines = operator.attrgetter("name"), []
     for _, family in itertools.groupby(sorted(metrics, key=by_name), by_name):
         first, *others = family
-        name = first.name.replace(".", "_") + _SUFFIX[first.kind]
+        suffix = "_seconds" if first.name == OLDEST_AGE else _SUFFIX[first.kind]
+        name = first.name.replace(".", "_") + suffix
         lines += [f"# HELP {name} {first.description}", f"# TYPE {name} {first.kind}"]
         for metric in (first, *others):
             lines += _samples(name, metric)

@@ -1,0 +1,122 @@
+"""`nexus-trio peek` and `nexus-trio purge`."""
+
+import json
+import time
+from datetime import UTC, datetime
+from typing import get_args
+
+import click
+
+from .._util.errors import printable
+from .._util.logs import duration
+from ..messenger.queued import QueuedMessage, QueueState
+from ..messenger.transport import Transport
+from ..worker.endpoint import choose_endpoint
+from .app import load_worker_quietly
+from .endpoints import handled_endpoints, require_no_errors, visit
+from .listings import lossless
+from .options import COUNT, app_argument, format_option, name_option, type_option
+from .output import columns, confirm_removal, count_of, emit, output_width
+
+_LONGEST_CELL = 40
+_LONGEST_BODY = 200
+
+
+@click.command()
+@app_argument
+@click.option("--state", type=click.Choice(get_args(QueueState)), help="Only those in this state.")
+@type_option
+@click.option("--limit", type=COUNT, default=20, show_default=True, help="For each endpoint.")
+@name_option
+@format_option
+def peek(
+    app: str, state: QueueState | None, type: str | None, limit: int, name: str | None, format: str
+) -> None:
+    """List queued messages, and change nothing."""
+    worker, found = load_worker_quietly(app), list[tuple[str, QueuedMessage]]()
+    names = list(worker.endpoints) if name is None else [choose_endpoint(worker.endpoints, name)]
+
+    async def look(name: str, transport: Transport) -> None:
+        found.extend((name, m) for m in await transport.peek(state=state, type=type, limit=limit))
+
+    errors, now = visit(worker, names, look), time.time()
+    if format == "json":
+        objects = ",\n".join(json.dumps(_as_object(*each, now)) for each in found)
+        emit(f"[\n{objects}\n]" if found else "[]")
+    elif found:
+        headings = ("TRANSPORT", "ID", "TYPE", "STATE", "AGE", "ATTEMPTS", "KEY", "BODY")
+        rows = [headings, *(_as_row(*each, now) for each in found)]
+        emit("\n".join(columns([row[len(names) == 1 :] for row in rows], output_width())))
+    elif not errors:
+        emit("No queued message matches" if state or type else "No messages are queued")
+    require_no_errors(errors)
+
+
+@click.command()
+@app_argument
+@type_option
+@name_option
+@click.option("--force", is_flag=True, help="Do not ask first.")
+def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
+    """Delete the ready and the delayed messages for good, after asking."""
+    worker, counts = load_worker_quietly(app), dict[str, int]()
+    names = handled_endpoints(worker, name)
+
+    async def count(name: str, transport: Transport) -> None:
+        found = await transport.statistics() if type is None else None
+        found = found or (await transport.statistics_by_type()).get(type)
+        counts[name] = found.ready + found.delayed if found else 0
+
+    async def delete(name: str, transport: Transport) -> None:
+        counts[name] = await transport.purge(type)
+
+    if not force:
+        require_no_errors(visit(worker, names, count))
+        # What is sent to a queue that was empty was not part of the question.
+        if names := [each for each in names if counts[each]]:
+            confirm_removal(_amount(counts))
+    counts.clear()
+    errors = visit(worker, names, delete)
+    if counts or not errors:
+        emit(f"Removed {_amount(counts)}")
+    require_no_errors(errors)
+
+
+def _amount(counts: dict[str, int]) -> str:
+    text = count_of(sum(counts.values()), "queued message")
+    each = ", ".join(f"{name}: {count}" for name, count in counts.items())
+    return printable(f"{text} ({each})" if len(counts) > 1 else text)
+
+
+def _as_object(name: str, message: QueuedMessage, now: float) -> dict[str, object]:
+    due = None if message.due is None else datetime.fromtimestamp(message.due, UTC)
+    return {
+        "transport": name,
+        "message_id": message.message_id,
+        "type": message.type,
+        "state": message.state,
+        "age": None if message.sent_at is None else round(max(now - message.sent_at, 0), 3),
+        "due": due and due.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "attempts": message.attempts,
+        **lossless("key", message.key),
+        **lossless("body", message.body),
+    }
+
+
+def _as_row(name: str, message: QueuedMessage, now: float) -> tuple[str, ...]:
+    state = (
+        message.state if message.due is None else f"due in {duration(max(message.due - now, 0))}"
+    )
+    age = "?" if message.sent_at is None else duration(max(now - message.sent_at, 0))
+    return (
+        name, _short(message.message_id), _short(message.type), state, age, str(message.attempts),
+        _short(message.key), _short(message.body, _LONGEST_BODY),
+    )  # fmt: skip
+
+
+def _short(value: str | bytes | None, longest: int = _LONGEST_CELL) -> str:
+    if value is None:
+        return "-"
+    start = value[: 4 * longest + 1]
+    text = start.decode(errors="backslashreplace") if isinstance(start, bytes) else start
+    return text if len(text) <= longest else text[: longest - 1] + "…"

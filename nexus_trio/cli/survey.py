@@ -1,0 +1,100 @@
+"""What `stats` finds out about an endpoint, and its forms as JSON and as a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+
+import attrs
+
+from .._util.errors import NexusError
+from .._util.logs import duration
+from ..messenger.pauses import Paused
+from ..messenger.transport import Transport, TransportStatistics
+from ..worker.schedules import ScheduleStatus, status_of
+from ..worker.worker import Worker
+from .output import columns
+
+_COUNTS = ("READY", "DELAYED", "IN FLIGHT", "FAILED")
+
+
+@attrs.frozen
+class Survey:
+    counts: TransportStatistics
+    oldest_age: float | None
+    paused: Paused
+    by_type: Mapping[str | None, TransportStatistics] | None
+    schedules: Sequence[ScheduleStatus]
+
+
+#: By endpoint. One that cannot be read has its error.
+Surveys = Mapping[str, Survey | NexusError]
+
+
+async def survey(worker: Worker, name: str, transport: Transport, *, by_type: bool) -> Survey:
+    return Survey(
+        await transport.statistics(),
+        await transport.oldest_age(),
+        await transport.paused(),
+        await transport.statistics_by_type() if by_type else None,
+        [await status_of(each, transport) for each in worker.schedules if each.endpoint == name],
+    )
+
+
+def as_json(surveys: Surveys) -> dict[str, object]:
+    transports = {name: _as_object(each) for name, each in surveys.items()}
+    schedules = [
+        attrs.asdict(each) | {"last": _time(each.last), "next": _time(each.next)}
+        for each in _schedules(surveys)
+    ]
+    return {"transports": transports, "schedules": schedules}
+
+
+def _as_object(found: Survey | NexusError) -> dict[str, object]:
+    if isinstance(found, NexusError):
+        return {"error": str(found)}
+    age, paused = found.oldest_age, found.paused
+    fields = attrs.asdict(found.counts) | {
+        "oldest_age": None if age is None else round(age, 3),
+        "paused": paused.everything,
+        "paused_types": sorted(paused.types),
+    }
+    if found.by_type is not None:
+        fields["by_type"] = [{"type": n, **attrs.asdict(c)} for n, c in _busiest(found.by_type)]
+    return fields
+
+
+def as_table(surveys: Surveys, more: Mapping[str, Mapping[str, str]] | None = None) -> list[str]:
+    """`more` has further columns, each with a cell for every endpoint."""
+    more = more or {}
+    rows: list[Sequence[object]] = [("TRANSPORT", *_COUNTS, "OLDEST", "PAUSED", *more)]
+    for name, found in surveys.items():
+        if isinstance(found, NexusError):
+            rows.append((name, *"??????"))
+            continue
+        age = "?" if found.oldest_age is None else duration(found.oldest_age)
+        rows.append((
+            name, *attrs.astuple(found.counts), age if found.counts.ready else "-",
+            found.paused or "-", *(cells[name] for cells in more.values()),
+        ))  # fmt: skip
+        for type, counts in _busiest(found.by_type or {}):
+            rows.append((f"  {type or '(no type)':.60}", *attrs.astuple(counts)))
+    lines = columns(rows)
+    if schedules := [
+        (s.name, s.expression, s.tz, _time(s.last) or "never", _time(s.next))
+        for s in _schedules(surveys)
+    ]:
+        lines += ["", *columns([("SCHEDULE", "EXPRESSION", "ZONE", "LAST", "NEXT"), *schedules])]
+    return lines
+
+
+def _busiest(
+    by_type: Mapping[str | None, TransportStatistics],
+) -> list[tuple[str | None, TransportStatistics]]:
+    return sorted(by_type.items(), key=lambda each: (-each[1].ready, each[0] or ""))
+
+
+def _schedules(surveys: Surveys) -> Iterator[ScheduleStatus]:
+    return (each for one in surveys.values() if isinstance(one, Survey) for each in one.schedules)
+
+
+def _time(moment: datetime | None) -> str | None:
+    return None if moment is None else moment.isoformat(timespec="seconds")

@@ -1,0 +1,98 @@
+"""`stats --watch`. On a terminal it redraws, and elsewhere it prints each count in turn."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import trio
+from rich.live import Live
+from rich.text import Text
+
+from .._util.errors import ConfigurationError, NexusError, bare, printable
+from .._util.nurseries import open_plain_nursery
+from ..messenger.errors import TransportError
+from ..worker.worker import Worker
+from .logs import default_logging
+from .output import emit
+from .survey import Survey, as_json, as_table, survey
+from .trend import Trend
+
+REDRAW_SECONDS = 1
+_PATIENCE_SECONDS = 30
+
+
+def keep_watching(worker: Worker, *, by_type: bool, in_json: bool) -> None:
+    """Until Ctrl-C."""
+    watch = _Watch(worker, by_type)
+    with ExitStack() as stack, suppress(KeyboardInterrupt), default_logging():
+        if in_json:
+            trio.run(watch.run, lambda: emit(json.dumps(as_json(watch.surveys))))
+        elif sys.stdout.isatty():
+            live = stack.enter_context(Live(auto_refresh=False))
+            cropped = partial(Text, no_wrap=True, overflow="ellipsis")
+            trio.run(watch.run, lambda: live.update(cropped(watch.text()), refresh=True))
+        else:
+            trio.run(watch.run, lambda: emit(watch.text(), end="\n\n"))
+
+
+class _Watch:
+    """Each endpoint is counted by a task of its own, so a silent one does not hide the others."""
+
+    def __init__(self, worker: Worker, by_type: bool) -> None:
+        self._worker = worker
+        self._by_type = by_type
+        waiting = NexusError("no answer yet")
+        self.surveys: dict[str, Survey | NexusError] = dict.fromkeys(worker.endpoints, waiting)
+        self._trends = {name: Trend() for name in worker.endpoints}
+        self._answered = trio.Event()
+
+    async def run(self, show: Callable[[], None]) -> None:
+        async with open_plain_nursery() as nursery:
+            for name in self.surveys:
+                nursery.start_soon(self._follow, name)
+            with trio.move_on_after(REDRAW_SECONDS):
+                await self._answered.wait()
+            while True:
+                show()
+                await trio.sleep(REDRAW_SECONDS)
+
+    def text(self) -> str:
+        more = {
+            heading: {name: cell(trend) for name, trend in self._trends.items()}
+            for heading, cell in [
+                ("CHANGE", Trend.rate_in_words),
+                ("EMPTY IN", Trend.time_to_drain),
+                ("TREND", Trend.sparkline),
+            ]
+        }
+        errors = [f"{name}: {e}" for name, e in self.surveys.items() if isinstance(e, NexusError)]
+        return "\n".join([*as_table(self.surveys, more), *map(printable, errors)])
+
+    async def _follow(self, name: str) -> None:
+        while True:
+            try:
+                await self._count_again_and_again(name)
+            except Exception as raised:
+                error = bare(raised)
+                if isinstance(error, ConfigurationError) or not isinstance(error, NexusError):
+                    raise
+                self.surveys[name], self._trends[name] = error, Trend()
+            await trio.sleep(REDRAW_SECONDS)
+
+    async def _count_again_and_again(self, name: str) -> None:
+        async with self._worker.connect(name) as transport:
+            while True:
+                began = trio.current_time()
+                with trio.move_on_after(_PATIENCE_SECONDS) as patience:
+                    found = await survey(self._worker, name, transport, by_type=self._by_type)
+                if patience.cancelled_caught:
+                    raise TransportError(f"no answer for {_PATIENCE_SECONDS} s")
+                self.surveys[name] = found
+                self._trends[name].add(began, found.counts.ready)
+                self._answered.set()
+                # A broker that is slow to count is left in peace for most of the time.
+                await trio.sleep_until(
+                    began + max(REDRAW_SECONDS, 4 * (trio.current_time() - began))
+                )

@@ -14,12 +14,18 @@ _OLDEST_SERVER = 13
 
 SENDER, STATS, FAILED, WORKER = "sending", "counting messages", "the failed store", "a worker"
 READING_STATE, WRITING_STATE = "reading a reply or a pause", "a unique message or a pause"
+PURGE = "a purge"
 
 _SENDING = {"nexus_messages": "INSERT", "nexus_ids": "USAGE"}
 _NEEDS = {
     SENDER: _SENDING,
     STATS: {"nexus_messages": "SELECT", "nexus_failed": "SELECT"},
     FAILED: {**_SENDING, "nexus_failed": "SELECT DELETE"},
+    PURGE: {
+        "nexus_messages": "SELECT UPDATE DELETE",
+        "nexus_ids": "USAGE",
+        "nexus_flushes": "UPDATE",
+    },
     READING_STATE: {"nexus_entries": "SELECT"},
     WRITING_STATE: {"nexus_entries": "SELECT INSERT UPDATE"},
     WORKER: {

@@ -7,7 +7,7 @@ from ..dsn import parse_name
 
 VERSION = 1
 
-_PARTS = ("tables", "sending", "state", "looking", "lanes", "fetching", "settling")
+_PARTS = ("tables", "sending", "state", "looking", "lanes", "fetching", "settling", "on_call")
 
 # A queue is empty one moment and has a million rows the next, so its statistics are always wrong.
 # These settings leave the planner one way to run each statement, which is by the index.

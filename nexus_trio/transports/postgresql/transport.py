@@ -8,14 +8,16 @@ from functools import partial
 from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, id_set
+from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
 from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..commits import COMMIT_BYTES, COMMIT_MESSAGES
 from ..dsn import Dsn
 from ..sends import SendQueue
 from .batch import Address, Row, rows, storable_delay
 from .failed import FailedTable
+from .on_call import OnCall
 from .session import Session
 from .settings import Settings
 from .table import PostgresqlTable
@@ -35,6 +37,9 @@ class PostgresqlTransport(BridgedTransport):
         self.session = bridge.call_now(Session, settings)
         self._consumer = self.session.consumer
         self.state = BridgedState(bridge, self.session.state)
+        self._on_call = OnCall(
+            self.session.operator_link, self.session.installation, settings.queue
+        )
         self._sends = SendQueue[Row](COMMIT_MESSAGES, COMMIT_BYTES)
 
     @property
@@ -64,6 +69,20 @@ class PostgresqlTransport(BridgedTransport):
 
     async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(self.session.consumer.defer, deliveries)
+
+    async def oldest_age(self) -> float:
+        return await self._call(self._on_call.oldest_age)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        return await self._call(self._on_call.statistics_by_type)
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        return await self._call(self._on_call.peek, state, type, limit, max_bytes)
+
+    async def purge(self, type: str | None = None) -> int:
+        return await self._call(self._on_call.purge, type)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
@@ -23,6 +23,7 @@ logger = Logger("nexus_trio.sqlite")
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CLOSED = "the transport was used after its `async with` block"
 _COMPLAIN_SECONDS = 10
 _FORGET_SECONDS = 1
 _TIDY_SECONDS, _PAUSE_AFTER_A_FAILURE = 1, 600
@@ -57,7 +58,13 @@ class Database:
                 logger.warning("Still waiting for another process to unlock %s", self.path)
                 complain_at += 6 * _COMPLAIN_SECONDS
             await trio.sleep(0.001)
-        raise trio.ClosedResourceError("the transport was used after its `async with` block")
+        raise trio.ClosedResourceError(_CLOSED)
+
+    def another(self) -> "aclosing[Database]":
+        """For a long read, which would keep this thread from its sends and renewals."""
+        if self._closed:
+            raise trio.ClosedResourceError(_CLOSED)
+        return aclosing(Database(self.path))
 
     async def tidy(self) -> None:
         """Call this when there is nothing else to do. Most calls return at once."""

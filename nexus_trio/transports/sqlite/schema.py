@@ -21,11 +21,11 @@ NO_LEASE, NO_TIME = -(2**62), -0.5
 PLACE = "ifnull(place, id)"
 
 NOW = "(julianday('now') - 2440587.5) * 86400"
-_TYPE_HEADER = """ifnull(CASE WHEN json_valid(CAST(headers AS TEXT))
+TYPE_HEADER = """ifnull(CASE WHEN json_valid(CAST(headers AS TEXT))
     THEN json_extract(CAST(headers AS TEXT), '$.type') END, '')"""
 
 #: The key and the type of a row that names no type, or whose key is text.
-KEY_AND_TYPE = f"CAST(key AS BLOB), CASE type WHEN '' THEN {_TYPE_HEADER} ELSE type END"
+KEY_AND_TYPE = f"CAST(key AS BLOB), CASE type WHEN '' THEN {TYPE_HEADER} ELSE type END"
 
 
 def free_state(row: str) -> str:

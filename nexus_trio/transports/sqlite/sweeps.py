@@ -20,7 +20,8 @@ _MOVED = "queue, due, sent_at, message_id, type, key, headers, body"
 
 # Rows that are due together may lie far apart, and each then writes several pages.
 SLICE_ROWS = 250
-_SLICE_BYTES = 2 * 2**20
+SLICE_BYTES = 2 * 2**20
+ROW_SIZE = "ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers)"
 _FEW = 50
 
 _LEASED = f"nexus_messages WHERE queue = :queue AND state = {LEASED}"
@@ -28,6 +29,8 @@ EXPIRED_LEASES = f"{_LEASED} AND deadline <= :uptime"
 # The uptime starts again at each boot. An earlier boot's lease either seems to begin in the
 # future, or ends within its length. The second allows for a renewal since the clock was read.
 LEASES_OF_AN_EARLIER_BOOT = f"{_LEASED} AND deadline > :uptime AND renewed > :uptime + 1"
+#: True of a leased row that is in either of those.
+LAPSED = "(deadline <= :uptime OR renewed > :uptime + 1)"
 # After an ANALYZE of a nearly empty queue, SQLite would choose to read every waiting retry.
 DUE_RETRIES = f"""nexus_messages INDEXED BY nexus_messages_deferred
     WHERE queue = :queue AND state = {DEFERRED} AND due <= :now"""
@@ -79,13 +82,12 @@ def sweep(db: Connection, queue: str, kind: str) -> bool:
 
 
 def _slice(db: Connection, queue: str, kind: str, time: str) -> tuple[list[int], bool]:
-    size = "ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers)"
     ids: list[int] = []
     total = 0
-    query = f"SELECT id, {size} FROM {kind} ORDER BY {time}, id"
+    query = f"SELECT id, {ROW_SIZE} FROM {kind} ORDER BY {time}, id"
     with closing(db.execute(query, moment(queue))) as rows:
         for id, bytes_in_row in rows:
-            if len(ids) == SLICE_ROWS or total >= _SLICE_BYTES:
+            if len(ids) == SLICE_ROWS or total >= SLICE_BYTES:
                 return ids, True
             ids.append(id)
             total += bytes_in_row

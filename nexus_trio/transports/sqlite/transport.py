@@ -14,13 +14,15 @@ from ..._util.logs import Logger
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.serializer import Serializer
 from ...messenger.transport import MAX_MESSAGE_SIZE, Abilities, Transport, TransportStatistics
 from ..dsn import Dsn, parse_name, parse_seconds, parse_size
-from . import clock, needs
+from . import clock, listing, needs
 from .database import Database
 from .disk import DiskFullError
 from .failed import SqliteFailedStore
+from .purge import purge
 from .queue import Queue
 from .sends import Sends
 from .state import SqliteState
@@ -108,6 +110,25 @@ class SqliteTransport(Transport):
 
     async def statistics(self) -> TransportStatistics:
         return await self._call(self._queue.statistics)
+
+    async def oldest_age(self) -> float | None:
+        return await self._call(listing.oldest_age, self._queue.name)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        async with self._database.another() as reader:
+            return await reader.call(listing.statistics_by_type, self._queue.name)
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        async with self._database.another() as reader:
+            return await reader.call(listing.peek, self._queue.name, state, type, limit, max_bytes)
+
+    async def purge(self, type: str | None = None) -> int:
+        try:
+            return await purge(self._database, self._queue.name, type)
+        finally:
+            self._announce()  # the next of a key may be ready now
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

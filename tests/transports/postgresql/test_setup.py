@@ -125,7 +125,7 @@ def grants(column):
     return [
         (privilege, name[1])
         for row in rows
-        if len(row) == 5 and (name := re.fullmatch(r" `(nexus_\w+)` ", row[0]))
+        if len(row) == 6 and (name := re.fullmatch(r" `(nexus_\w+)` ", row[0]))
         for privilege in re.findall("[A-Z]{5,}", row[at])
     ]
 
@@ -159,6 +159,16 @@ async def be_a_worker(broker, transport):
 
 async def be_stats(broker, transport):
     await transport.statistics()
+    assert (await transport.peek(), await transport.statistics_by_type()) == ([], {})
+    assert await transport.oldest_age() == 0
+
+
+async def be_purge(broker, transport):
+    await transport.purge()
+    async with broker.open() as worker:
+        await worker.send_many(notes(2), key=lambda _: "a")
+        await worker.release(await take(worker, 1))
+    assert await transport.purge() == 2
 
 
 async def be_failed(broker, transport):
@@ -175,6 +185,7 @@ async def be_failed(broker, transport):
         ("A sender", be_a_sender),
         ("A worker", be_a_worker),
         ("`stats`", be_stats),
+        ("`purge`", be_purge),
         ("`failed`", be_failed),
     ],
 )

@@ -1,0 +1,63 @@
+"""Deleting what waits in a queue, a slice at a time, so that other writers get their turn."""
+
+from contextlib import closing
+from typing import Any
+
+from .connection import Connection
+from .database import Database
+from .lock import Urgency
+from .schema import LEASED, NO_TIME
+from .sql import to_json
+from .sweeps import LAPSED, ROW_SIZE, SLICE_BYTES, SLICE_ROWS, moment
+
+# How many ids one step looks through.
+_REACH = 20_000
+
+_CHOSEN = "queue = :queue AND (:type IS NULL OR type = :type)"
+# A delayed message that falls due meanwhile gets a new id, but keeps its time.
+_WAITING = f"{_CHOSEN} AND (state != {LEASED} OR {LAPSED}) AND (id <= :newest OR due != {NO_TIME})"
+
+
+async def purge(database: Database, queue: str, type: str | None) -> int:
+    """It goes from the back, so that no message of a key is offered just before it is deleted."""
+    values = {"type": type, "newest": await database.call(_last_id, "nexus_messages")}
+    total = 0
+    # In this order, since rows move from the first table to the second.
+    for table, condition in (("nexus_delays", _CHOSEN), ("nexus_messages", _WAITING)):
+        start = await database.call(_last_id, table)
+        while start is not None:
+            count, start = await database.call(_step, queue, table, condition, values, start)
+            total += count
+    return total
+
+
+def _step(
+    db: Connection, queue: str, table: str, condition: str, values: dict[str, Any], start: int
+) -> tuple[int, int | None]:
+    """Returns how many it deleted, and the id to go on from."""
+    unwanted = f"{table} NOT INDEXED WHERE {condition}"
+    end = start - _REACH
+    ids: list[int] = []
+    size = 0
+    query = f"SELECT id, {ROW_SIZE} FROM {unwanted} AND id <= :start AND id > :end ORDER BY id DESC"
+    with closing(db.execute(query, values | moment(queue) | {"start": start, "end": end})) as rows:
+        for id, bytes_in_row in rows:
+            ids.append(id)
+            size += bytes_in_row
+            if len(ids) == SLICE_ROWS or size >= SLICE_BYTES:
+                end = id - 1
+                break
+    following = _last_id(db, table, end)
+    if not ids:
+        return 0, following
+    with db.transaction(Urgency.LOW):  # a worker may have taken some of them since
+        deleted = db.execute(
+            f"DELETE FROM {unwanted} AND id IN (SELECT value FROM json_each(:ids))",
+            values | moment(queue) | {"ids": to_json(ids)},
+        )
+    return deleted.rowcount, following
+
+
+def _last_id(db: Connection, table: str, at_most: int = 2**63 - 1) -> int | None:
+    [(id,)] = db.execute(f"SELECT max(id) FROM {table} WHERE id <= ?", (at_most,)).fetchall()
+    return None if id is None else int(id)

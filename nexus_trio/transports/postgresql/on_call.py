@@ -8,17 +8,6 @@ from .link import Link
 
 _LARGEST_ID = 2**63 - 1
 
-# As in `Session.statistics`, the condition on the state matches the two indexes.
-_BY_TYPE = """
-    SELECT type, count(*) FILTER (WHERE state NOT IN ('delayed', 'leased') OR due <= now()),
-        count(*) FILTER (WHERE state = 'delayed' AND due > now()),
-        count(*) FILTER (WHERE state = 'leased' AND due > now()), 0
-    FROM {0}.nexus_messages WHERE queue = %s
-        AND (state IN ('new', 'next', 'behind', 'returned') OR state IN ('delayed', 'leased'))
-    GROUP BY type
-    UNION ALL
-    SELECT type, 0, 0, 0, count(*) FROM {0}.nexus_failed WHERE queue = %s GROUP BY type"""
-
 
 class OnCall:
     def __init__(self, link: Link, installation: Installation, queue: str) -> None:
@@ -36,15 +25,11 @@ class OnCall:
         return float(age)
 
     async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
-        parts = _BY_TYPE.format(await self._schema_for(STATS))
-        [rows] = await self._link.call(
-            f"""SELECT json_agg(json_build_array(type, ready, delayed, in_flight, failed)) FROM (
-                SELECT type, sum(a), sum(b), sum(c), sum(d)
-                FROM ({parts}) AS parts (type, a, b, c, d) GROUP BY type
-            ) AS counts (type, ready, delayed, in_flight, failed)""",
-            [self._queue] * 2,
+        schema = await self._schema_for(STATS)
+        rows = await self._link.rows(
+            f"SELECT * FROM {schema}.nexus_count_by_type(%s)", [self._queue]
         )
-        return {type or None: TransportStatistics(*counts) for type, *counts in rows or ()}
+        return {type or None: TransportStatistics(*counts) for type, *counts in rows}
 
     async def peek(
         self, state: QueueState, type: str | None, limit: int, max_bytes: int

@@ -28,20 +28,22 @@ _SENDING = {**_BASICS, **_ADDING, "zadd": "KEY XX 0 a"}
 _COUNTING = {
     **_BASICS, **_GROUPS, **_READING,
     "xlen": "KEY", "xpending": "KEY group", "zcard": "KEY", "zcount": "KEY 0 0",
+    "hmget": "KEY a", "zrange": "KEY 0 0", "zrangebyscore": "KEY 0 0",
 }  # fmt: skip
 _REQUEUEING = {**_BASICS, **_ADDING, **_JOINING, **_READING, "xdel": "KEY 0"}
 _CONSUMING = {
     **_SENDING, **_COUNTING, **_REQUEUEING,
     "xack": "KEY group 0", "xclaim": "KEY group me 0 0", "xgroup|delconsumer": "KEY group me",
     "xinfo|consumers": "KEY group", "xread": "STREAMS KEY 0", "xtrim": "KEY MINID 0",
-    "xreadgroup": "GROUP group me STREAMS KEY >", "zmscore": "KEY a", "zrange": "KEY 0 0",
+    "xreadgroup": "GROUP group me STREAMS KEY >", "zmscore": "KEY a",
     "zrangebylex": "KEY - +", "zrevrangebylex": "KEY + -", "get": "KEY", "set": "KEY a XX",
-    "hdel": "KEY a", "hlen": "KEY", "hmget": "KEY a", "hrandfield": "KEY", "hset": "KEY a b c",
+    "hdel": "KEY a", "hlen": "KEY", "hrandfield": "KEY", "hset": "KEY a b c",
     "scard": "KEY", "smismember": "KEY a", "srandmember": "KEY",
     "sadd": "KEY a", "srem": "KEY a", "del": "KEY", "unlink": "KEY",  # the rest undo the first
 }  # fmt: skip
 
 SENDER, STATS, FAILED, WORKER = "sending", "counting messages", "the failed store", "a worker"
+PURGE = "a purge"
 READING_STATE, WRITING_STATE = "reading a reply or a pause", "a unique message or a pause"
 
 
@@ -53,6 +55,7 @@ class Permissions:
             STATS: _COUNTING,
             FAILED: _REQUEUEING,
             WORKER: _CONSUMING,
+            PURGE: _CONSUMING,  # it keeps the index as a worker does
             READING_STATE: {**_BASICS, "get": "KEY"},
             WRITING_STATE: {
                 **_BASICS,

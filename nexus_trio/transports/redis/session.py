@@ -18,6 +18,7 @@ from ..sends import Run
 from .connection import Connection
 from .consumer import Consumer
 from .link import Link, milliseconds
+from .on_call import OnCall
 from .permissions import SENDER, STATS, Permissions
 from .primary import Primary
 from .recovery import Recovery
@@ -55,6 +56,7 @@ class Session:
             self.link, self.recovery, self.permissions, settings.lease, on_recall
         )
         self.waiter = Waiter(self.link, self.new_link(), self.recovery, self.consumer.is_in_step)
+        self.on_call = OnCall(self.link, self.permissions)
         self._failed_mark, self._failed_count = b"", 0
 
     async def start(self) -> None:
@@ -102,17 +104,17 @@ class Session:
     async def statistics(self) -> TransportStatistics:
         await self.permissions.require(STATS, self.link)
         ready, delayed, in_flight, mark, uncounted = await self.link.run("statistics")
-        for key, after in uncounted:
-            ready += await self._count(key, after)
+        for key, after, last, sign in uncounted:
+            ready += sign * await self._count(key, after, last)
         if mark != self._failed_mark:  # groups share that stream, so counting means reading it
             self._failed_count = await self._count(self.link.failed, b"0-0")
             self._failed_mark = mark
         return TransportStatistics(ready, delayed, in_flight, self._failed_count)
 
-    async def _count(self, key: str | bytes, after: bytes) -> int:
+    async def _count(self, key: str | bytes, after: bytes, last: bytes = b"+") -> int:
         total = 0
         while after:
-            count, after = await self.link.run("count", key, after)
+            count, after = await self.link.run("count", key, after, last)
             total += count
         return total
 

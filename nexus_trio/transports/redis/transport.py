@@ -10,9 +10,10 @@ import trio
 from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.sends import ids_of, stamped
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, InTrio, Transport, id_set
+from ...messenger.transport import Abilities, InTrio, Transport, TransportStatistics, id_set
 from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from ..sends import Run, SendQueue
@@ -93,6 +94,20 @@ class RedisTransport(BridgedTransport):
 
     async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         return await self._call(self.session.defer, deliveries)
+
+    async def oldest_age(self) -> float:
+        return await self._call(self.session.on_call.oldest_age)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        return await self._call(self.session.on_call.statistics_by_type)
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        return await self._call(self.session.on_call.peek, state, type, limit, max_bytes)
+
+    async def purge(self, type: str | None = None) -> int:
+        return await self._call(self.session.on_call.purge, type)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -1,6 +1,7 @@
 """Several consumers do things at random, on Redis and on the memory broker, under one judge."""
 
 import random
+from collections import Counter
 
 import attrs
 import pytest
@@ -150,11 +151,29 @@ class History:
         late = self.random.choice([transport.ack, transport.defer, transport.renew])
         assert list(await late(list(stale.values()))) == list(stale.values())
 
+    async def purge(self, transport):
+        type = self.random.choice([*TYPES, None])
+        doomed = [
+            n for n, each in self.unsettled.items() if not each.holder and type in (None, each.type)
+        ]
+        if any(self.unsettled[number].suspect for number in doomed):
+            return  # they may still count as in flight
+        assert await transport.purge(type) == len(doomed)
+        for number in doomed:
+            del self.unsettled[number]
+
+    async def look(self, transport):
+        counts = await transport.statistics_by_type()
+        queued = {type: c.ready + c.delayed + c.in_flight for type, c in counts.items()}
+        assert Counter(queued) == Counter(each.type for each in self.unsettled.values())
+        for each in await transport.peek(limit=1000):
+            assert each.type == self.unsettled[int(each.body)].type
+
     async def run(self, transports):
         self.held = {transport: {} for transport in transports}
         steps = {
             self.send: 3, self.get: 10, self.ack: 4, self.hand_back: 4, self.record: 1,
-            self.park: 1, self.requeue: 1, self.freeze: 1,
+            self.park: 1, self.requeue: 1, self.freeze: 1, self.purge: 0.5, self.look: 0.5,
         }  # fmt: skip
         for step in self.random.choices(list(steps), list(steps.values()), k=300):
             await step(self.random.choice(transports))

@@ -3,12 +3,6 @@
 -- queued is added anew, if that loses nothing: no key order, no attempts, no other group.
 -- Takes the id to start after, and returns the id to go on from if there is more.
 
-local function php_reads_too()
-  for _, info in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
-    if not lease_of(field(info, 'name')) then return true end
-  end
-end
-
 if not our_group(stream) or is_shared() or not php_reads_too() then return '' end
 index.open()
 local queued = redis.call('XPENDING', stream, group, '(' .. args[1], '+', 500, HANDED_BACK)

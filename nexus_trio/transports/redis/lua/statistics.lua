@@ -1,6 +1,7 @@
 -- uses: common index
 -- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream;
--- and for each stream whose unread entries are too many to count here, its key and last read id.
+-- and for each stream whose entries are too many to count here, its key, a range of ids, and whether
+-- that range's count is to be added to the ready ones (1) or taken from them (-1).
 -- A group's own `lag` is no help: it is missing or wrong once entries have been deleted.
 
 -- Returns nil if there are more than about `most`.
@@ -28,8 +29,10 @@ for _, key in ipairs({stream, requeued}) do
       and count_range(key, '-', last, 20000)
     if unread or read then
       ready = ready + (unread or length - read)
+    elseif options.delete_after_ack and not is_shared() and field(info, 'pending') < length / 2 then
+      ready, uncounted[#uncounted + 1] = ready + length, {key, '0-0', last, -1} -- the shorter side
     else
-      uncounted[#uncounted + 1] = {key, last}
+      uncounted[#uncounted + 1] = {key, last, '+', 1}
     end
   else
     ready = ready + length

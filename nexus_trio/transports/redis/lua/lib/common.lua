@@ -139,6 +139,12 @@ local function state_under(consumer)
   return string.sub(consumer, 1, #DEFERRED) == DEFERRED and 'deferred' or 'held'
 end
 
+local function php_reads_too()
+  for _, info in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+    if not lease_of(field(info, 'name')) then return true end
+  end
+end
+
 -- The consumers that have pending entries, as {name, count}.
 local function holders(key)
   return redis.call('XPENDING', key, group)[4] or {}

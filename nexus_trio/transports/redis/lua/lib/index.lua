@@ -86,13 +86,20 @@ function index.begin_writing()
   index.exists = true
 end
 
-function index.open()
+-- This repairs nothing, and needs no `close`. Returns the summary, if there is an index.
+function index.open_to_read()
   index.exists = redis.call('EXISTS', records, lines, ready, deferred, held, summary) > 0
   if not index.exists then return end
   local stored = redis.call('HMGET', summary, 'format', 'sizes', 'sweep')
   if stored[1] and stored[1] ~= FORMAT then
     error('the index ' .. summary .. ' needs a newer version of nexus-trio', 0)
   end
+  return stored
+end
+
+function index.open()
+  local stored = index.open_to_read()
+  if not stored then return end
   index.sizes, index.sweep = table.concat(sizes(), ' '), stored[3] or nil
   index.stored_sweep = index.sweep
   if index.sizes ~= stored[2] then -- a part was deleted or evicted, or a script failed half way
@@ -122,14 +129,16 @@ end
 
 -- In the order of `names`, with false for one that is not indexed. `count` is the delivery count,
 -- `due` is when its retry may run, and `wakes` is the same unless it is to wait in a worker.
+-- `type_name` is there only if a worker has given it another type than its header does.
 function index.load(names)
   local entries = index.exists and call_with('HMGET', records, names) or {}
   for i = 1, #names do
     if entries[i] then
-      local place, key, type, size, count, crashes, due, wakes = cmsgpack.unpack(entries[i])
+      local place, key, type, size, count, crashes, due, wakes, type_name =
+        cmsgpack.unpack(entries[i])
       entries[i] = {
         name = names[i], place = place, key = key, type = type, size = size, count = count,
-        crashes = crashes, due = due, wakes = wakes,
+        crashes = crashes, due = due, wakes = wakes, type_name = type_name,
       }
     else
       entries[i] = false

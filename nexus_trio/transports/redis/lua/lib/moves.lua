@@ -5,7 +5,7 @@ local function save(entries)
   for i, e in ipairs(entries) do
     values[2 * i - 1] = e.name
     values[2 * i] =
-      cmsgpack.pack(e.place, e.key, e.type, e.size, e.count, e.crashes, e.due, e.wakes)
+      cmsgpack.pack(e.place, e.key, e.type, e.size, e.count, e.crashes, e.due, e.wakes, e.type_name)
   end
   call_with('HSET', records, values)
 end
@@ -141,7 +141,9 @@ local function apply_row(entry, row, now)
   local count, crashes, delay, type_name, waits_here = unpack(row)
   entry.count, entry.crashes, entry.due = count, crashes, delay > 0 and now + delay + 1 or 0
   entry.wakes = waits_here and entry.due or 0
-  if type_name ~= '' then entry.type = digest(type_name) end
+  if type_name ~= '' and digest(type_name) ~= entry.type then
+    entry.type, entry.type_name = digest(type_name), type_name
+  end
 end
 
 -- Stores changed fields. A ready entry must not change its type, or when it wakes.

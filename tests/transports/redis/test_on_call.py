@@ -1,0 +1,143 @@
+"""Looking and purging beside other groups and PHP, and over more than one step."""
+
+import pytest
+import trio
+
+from nexus_trio import ConfigurationError, Outgoing, TransportStatistics, open_transport
+from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
+from tests.transports.redis.test_permissions import LISTED, dsn_for
+
+
+def mixed(count, key=None):
+    return [Outgoing(b"%d" % n, {"type": "AB"[n % 2]}, key) for n in range(count)]
+
+
+def stored(broker):
+    return {key: broker.call("DUMP", key) for key in broker.call("KEYS", f"{broker.stream}*")}
+
+
+async def test_each_part_is_walked_in_several_steps(broker, transport):
+    await transport.publish(mixed(2500, b"a"))
+    assert not await transport.get(1, 1, ["A"])  # it sets some aside
+    await transport.publish([*mixed(4500), Outgoing(b"", {"type": "rare"})])
+    for n in range(0, 4500, 500):  # all with one due time
+        members = (
+            b'{"body":"%d","headers":{"type":"%c"}}' % (i, b"AB"[i % 2]) for i in range(n, n + 500)
+        )
+        broker.call("ZADD", f"{broker.stream}__queue", *(x for m in members for x in (2**45, m)))
+    half, one = TransportStatistics(3500, 2250, 0, 0), TransportStatistics(1, 0, 0, 0)
+    assert await transport.statistics_by_type() == {"A": half, "B": half, "rare": one}
+    assert len(await transport.peek(type="rare")) == 1
+    assert len({m.message_id for m in await transport.peek(type="B", limit=9999)}) == 5750
+    assert await transport.purge("A") == 5750
+    assert await transport.statistics_by_type() == {"B": half, "rare": one}
+    assert await transport.purge() == 5751
+    assert broker.call("KEYS", f"{broker.stream}__*") == broker.pending() == []
+
+
+@pytest.mark.parametrize(("type", "left"), [(None, []), ("A", [1, 3, 5]), ("C", range(6))])
+async def test_a_purge_leaves_other_groups_their_messages(broker, transport, caplog, type, left):
+    async with open_transport(f"{broker.dsn}-too", SERIALIZER) as other:
+        await other.prepare()
+        await transport.prepare()
+        await transport.publish(mixed(6, b"a"))
+        await transport.send(Note(1), delay=600)
+        assert await transport.purge(type) == 6 - len(left)
+        assert "1 delayed message(s) stay" in caplog.text
+        assert len(broker.pending()) == (3 if type == "A" else 0)
+        for each, expected in ((transport, left), (other, range(6))):
+            await assert_counts(each, ready=len(expected), delayed=1)
+            assert [int(d.body) for d in await take(each, len(expected))] == list(expected)
+
+
+async def test_a_purge_that_would_harm_others_is_refused(broker, transport):
+    broker.call("XGROUP", "CREATE", broker.stream, "other", 0, "MKSTREAM")
+    broker.call("XADD", broker.stream, "*", "body", "one")
+    with pytest.raises(ConfigurationError, match="no such group"):
+        await transport.purge()
+    await transport.prepare()
+    broker.call("XGROUP", "CREATECONSUMER", broker.stream, broker.group, "php")
+    with pytest.raises(ConfigurationError, match="PHP workers"):
+        await transport.purge("A")
+    assert await transport.purge() == 1
+    assert broker.call("XLEN", broker.stream) == 1
+
+
+async def test_a_purge_ends_although_more_is_sent_than_it_deletes(broker, transport):
+    run = transport.session.link.run
+
+    async def send_and_run(script, *args, **options):
+        if script == "purge":
+            broker.call("EVAL", flood, 2, broker.stream, f"{broker.stream}__queue")
+        return await run(script, *args, **options)
+
+    flood = """local time = redis.call('TIME')
+    for i = 1, 2100 do
+      redis.call('XADD', KEYS[1], '*', 'body', i)
+      redis.call('ZADD', KEYS[2], time[1] * 1000 + time[2] / 1000 + 1e6, time[2] .. ' ' .. i)
+    end"""
+    await transport.send(Note(1), delay=9000)
+    await transport.send(Note(2))
+    transport.session.link.run = send_and_run
+    with trio.fail_after(30):
+        assert await transport.purge() > 2
+    assert await transport.peek(type="Note") == []
+
+
+async def test_a_monitor_sees_foreign_entries_and_writes_nothing(broker):
+    async with broker.open() as transport:
+        await transport.send_many(notes(2), key="a")
+        await transport.release(await take(transport, 1))
+    broker.call("DEL", broker.key("ready"))  # a worker would rebuild the index
+    broker.call("XADD", broker.stream, "*", "message", b"\xff{")
+    broker.call("ZADD", f"{broker.stream}__queue", 1000, '{"body":"php","headers":{"type":"P"}}')
+    before = stored(broker)
+    async with open_transport(dsn_for(broker, LISTED["monitor"]), SERIALIZER) as monitor:
+        php, *ours, unreadable = await monitor.peek()
+        assert set(await monitor.statistics_by_type()) == {"Note", "P", None}
+        assert await monitor.oldest_age() > 1e9
+    assert (php.type, php.body, php.sent_at, php.state) == ("P", b"php", None, "ready")
+    assert ([each.key for each in ours], unreadable.body) == ([b"a"] * 2, b"\xff{")
+    assert stored(broker) == before
+
+
+async def test_a_retry_is_as_old_as_its_due_time(broker, transport):
+    broker.call("XADD", broker.stream, "1-0", "body", "ancient")
+    assert await transport.oldest_age() > 1e9
+    [delivery] = await take(transport, 1)
+    delivery.delay = 0.01
+    await transport.defer([delivery])
+    await assert_counts(transport, ready=1)
+    assert await transport.oldest_age() < 60
+    assert [each.state for each in await transport.peek()] == ["ready"]
+
+
+async def test_a_record_without_the_name_of_a_type_is_read(broker, transport):
+    await transport.send(Note(1), key="a")
+    await transport.release([delivery := (await take(transport, 1))[0]])
+    record = broker.call("HGET", broker.key("records"), delivery.id)
+    broker.call("HSET", broker.key("records"), delivery.id, record.removesuffix(b"\xc0"))
+    assert [each.type for each in await transport.peek()] == ["Note"]
+    assert numbers(await take(transport, 1)) == [1]
+
+
+@pytest.mark.parametrize("unread", [30, 21_000])
+async def test_the_counts_are_right_whichever_side_is_counted(broker, transport, unread):
+    fill = "for i = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', 'body', i) end"
+    read = "redis.call('XREADGROUP', 'GROUP', ARGV[1], 'php', 'STREAMS', KEYS[1], '>')"
+    await transport.prepare()
+    broker.call("EVAL", fill, 1, broker.stream, 20_100)
+    broker.call("EVAL", read, 1, broker.stream, broker.group)
+    broker.call("EVAL", fill, 1, broker.stream, unread)
+    assert await transport.statistics() == TransportStatistics(unread, 0, 20_100, 0)
+
+
+async def test_a_full_server_can_be_purged(own_broker):
+    async with own_broker.open() as transport:
+        await transport.publish(mixed(4, b"a"))
+        await transport.release(await take(transport, 1))
+        await transport.send(Note(1), delay=600)
+        own_broker.call("CONFIG", "SET", "maxmemory", 1)
+        async with own_broker.open() as operator:
+            assert len(await operator.peek()) == 5
+            assert (await operator.purge("A"), await operator.purge()) == (2, 3)

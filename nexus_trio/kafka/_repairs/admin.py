@@ -8,7 +8,7 @@ from typing import Any
 
 from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
@@ -77,6 +77,27 @@ class Admin(AIOKafkaAdminClient):  # type: ignore[misc]
         """Any broker checks the ACL before it finds that the heartbeat is from no member."""
         answer = await self._send_request(HeartbeatRequest(group, -1, ""))
         return bool(answer.error_code != errors.GroupAuthorizationFailedError.errno)
+
+    async def commit_for(
+        self, group: str, commits: Mapping[TopicPartition, tuple[int, str]]
+    ) -> None:
+        """Offsets and metadata, from outside the group. It tries for as long as that may help."""
+        topics: dict[str, list[tuple[int, int, str]]] = {}
+        for name, commit in commits.items():
+            topics.setdefault(name.topic, []).append((name.partition, *commit))
+        request = OffsetCommitRequest(group, -1, "", -1, list(topics.items()))
+        while True:
+            try:
+                answer = await self._send_request(request, await self.find_coordinator(group))
+                for topic, partitions in answer.topics:
+                    for _, code in partitions:
+                        if code:
+                            raise errors.for_code(code)(topic)
+                return
+            except errors.KafkaError as error:
+                if not error.retriable or isinstance(error, NoBrokerAnswers):
+                    raise
+            await asyncio.sleep(self._client._retry_backoff)
 
     async def offset_ranges(
         self, topic: Topic, names: Collection[TopicPartition], committed_only: bool

@@ -22,6 +22,7 @@ from .line import AlarmError, Line, spawn
 from .messages import Progress
 from .mover import Mover
 from .own_queues import OwnQueues
+from .purging import purge
 from .sender import Sender
 from .settings import Settings
 from .stranded import Stranded
@@ -231,6 +232,16 @@ class Session:
                 if consumer.line.alive:
                     logger.warning("Could not copy prefetched messages: %s", error)
                     await asyncio.sleep(self._settings.rpc_timeout)
+
+    # Purging
+
+    async def purge(self) -> int:
+        if not self._settings.consumed:
+            raise ConfigurationError("this DSN has no queues, so it can only send")
+        async with self.connections.open_extra() as line:
+            for queue in self.own:
+                await self._count_ready(line, queue)  # it sets up, or names, one that is missing
+            return await purge(line, self.own.values(), self._delays)
 
     # Counting
 

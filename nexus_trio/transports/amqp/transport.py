@@ -7,10 +7,12 @@ import aiormq  # noqa: F401 (first, so that a missing extra is reported under th
 import trio
 
 from ..._bridge.bridge import Bridge
+from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, id_set
+from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedReader
@@ -44,6 +46,25 @@ class AmqpTransport(BridgedTransport):
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait, timeout)
 
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        raise _would_harm("count messages by type", "use the plain counts")
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        raise _would_harm(
+            "list messages",
+            "see a worker's /running for what it runs, and `failed show` for what is parked",
+        )
+
+    async def purge(self, type: str | None = None) -> int:
+        if type is not None:
+            raise _would_harm(
+                "purge one type",
+                "purge all types, or deploy a handler that does nothing for this type",
+            )
+        return await self._call(self.session.purge)
+
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:
         wanted = None if ids is None else id_set(ids)
@@ -58,6 +79,14 @@ class AmqpTransport(BridgedTransport):
         finally:
             with trio.CancelScope(shield=True):  # it has its own time limit
                 await self._call(reader.close)
+
+
+def _would_harm(what: str, instead: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"RabbitMQ cannot {what} without harm: it shows a message only by delivering it, and one "
+        "that is put back becomes a suspect in a crash and counts towards a quorum queue's "
+        f"delivery limit; {instead}"
+    )
 
 
 @asynccontextmanager

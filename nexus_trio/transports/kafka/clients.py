@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from aiokafka import TopicPartition, errors
@@ -12,26 +12,33 @@ from ...messenger.errors import TransportError
 from .errors import CALL_SECONDS, NotAllowedError, talking_to
 from .ledger import Ledger
 from .metadata import restore
+from .records import Record
 from .settings import Settings
 
 #: The pauses in which a new topic or a new leader should show.
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _FORBIDDEN = errors.TopicAuthorizationFailedError.errno
+#: A gap of fewer offsets is quicker to read through.
+WORTH_A_SEEK = 10_000
+_SLICE_RECORDS, _FEW_RECORDS = 2000, 10
+#: A broker sends the first batch of records whole, however large that is.
+_FEW_BYTES = 4096
 
 
 class Clients:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.admin: Admin = settings.make(Admin)
-        self._reader: Consumer | None = None
-        self._reading = asyncio.Lock()
+        # Both by whether it reads ahead.
+        self._readers: dict[bool, Consumer] = {}
+        self._reading = {True: asyncio.Lock(), False: asyncio.Lock()}
 
     async def start(self) -> None:
         async with talking_to(self.settings):
             await self.admin.start()
 
     async def stop(self) -> None:
-        await asyncio.gather(*map(stop, filter(None, [self.admin, self._reader])))
+        await asyncio.gather(*map(stop, [self.admin, *self._readers.values()]))
 
     async def find_topic(self, name: str, needs: str = "Describe") -> Topic | None:
         """`needs` is what to ask for if the user may not even see the topic."""
@@ -86,23 +93,46 @@ class Clients:
             committed = await self.admin.list_consumer_group_offsets(group, partitions=names)
         return {tp: restore(*at) for tp, at in committed.items() if at.offset >= 0}
 
+    async def read(
+        self, name: TopicPartition, begin: int, end: int, *, read_ahead: bool = True
+    ) -> AsyncGenerator[Record, None]:
+        """Without `read_ahead`, each fetch is as small as the broker can make it."""
+        if begin >= end:
+            return
+        async with self._reader(read_ahead) as reader:
+            reader.assign([name])
+            reader.seek(name, begin)
+            most = _SLICE_RECORDS if read_ahead else _FEW_RECORDS
+            while begin < end:
+                async with talking_to(self.settings, needs=f"Read on the topic {name.topic}"):
+                    records: list[Record] = []
+                    while not records and begin < end:
+                        fetched = await reader.getmany(timeout_ms=100, max_records=most)
+                        records, begin = fetched.get(name, []), await reader.position(name)
+                for record in records:
+                    if record.offset < end:
+                        yield record
+                await asyncio.sleep(0)  # `getmany` does not yield when it has records at hand
+
     @asynccontextmanager
-    async def reader(self) -> AsyncIterator[Consumer]:
+    async def _reader(self, read_ahead: bool) -> AsyncIterator[Consumer]:
         """A consumer in no group, for one caller at a time."""
-        async with self._reading:
-            if self._reader is None:
+        async with self._reading[read_ahead]:
+            if read_ahead not in self._readers:
+                small = {} if read_ahead else {"max_partition_fetch_bytes": _FEW_BYTES}
                 made = self.settings.make(
-                    Consumer, auto_offset_reset="earliest", fetch_max_wait_ms=10
+                    Consumer, auto_offset_reset="earliest", fetch_max_wait_ms=10, **small
                 )
                 network_of(made).creates_topics = False
                 async with talking_to(self.settings):
-                    self._reader = await start(made)
+                    self._readers[read_ahead] = await start(made)
+            reader = self._readers[read_ahead]
             try:
-                yield self._reader
+                yield reader
             finally:
-                for name in self._reader.assignment():
-                    self._reader.free_prefetch(name)
-                self._reader.unsubscribe()  # or it would go on fetching
+                for name in reader.assignment():
+                    reader.free_prefetch(name)
+                reader.unsubscribe()  # or it would go on fetching
 
 
 def no_leader(names: Collection[TopicPartition]) -> str:

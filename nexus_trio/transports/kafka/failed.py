@@ -211,23 +211,8 @@ class FailedTopic:
         elif note.kind == "requeued":
             self._requeued.append(record.offset)
 
-    async def _read(self, begin: int, end: int) -> AsyncGenerator[Record, None]:
-        if begin >= end:
-            return
-        async with self._clients.reader() as reader:
-            reader.assign([self._name])
-            reader.seek(self._name, begin)
-            while begin < end:
-                async with talking_to(
-                    self._settings, needs=f"Read on the topic {self._name.topic}"
-                ):
-                    records: list[Record] = []
-                    while not records and begin < end:
-                        records = (await reader.getmany(timeout_ms=100)).get(self._name, [])
-                        begin = await reader.position(self._name)
-                for record in records:
-                    if record.offset < end:
-                        yield record
+    def _read(self, begin: int, end: int) -> AsyncGenerator[Record, None]:
+        return self._clients.read(self._name, begin, end)
 
     def _note(self, kind: Any, **fields: Any) -> Note:
         return Note(1, kind, self._settings.topic, self._settings.require_group(), **fields)

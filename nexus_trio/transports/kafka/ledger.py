@@ -61,6 +61,12 @@ class Ledger:
         ahead = max(end - max(self.frontier, begin), 0)
         return ahead + sum(begin <= offset < end for offset in self.pending)
 
+    def history(self, offset: int) -> History:
+        """Of an unfinished offset."""
+        if self.frontier <= offset < self.tail_end:
+            return self.tail
+        return self.histories.get(offset, NO_HISTORY)
+
     def record(self, offset: int, history: History) -> None:
         if history == NO_HISTORY:
             self.histories.pop(offset, None)

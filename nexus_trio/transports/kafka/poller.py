@@ -13,7 +13,7 @@ from aiokafka import TopicPartition, errors
 from ..._util.allocator import return_freed_memory
 from ..._util.logs import Logger
 from .assignment import Assignment
-from .clients import Clients
+from .clients import WORTH_A_SEEK, Clients
 from .failed import FailedTopic
 from .ledger import Ledger, origin_of
 from .partition import Partition
@@ -32,7 +32,6 @@ _SLICE_BYTES = 2**20
 _LARGE_BYTES = 4 * 2**20
 _POLL_SECONDS = 1
 _BLOCKED_POLL_SECONDS = 0.05
-_WORTH_A_SEEK = 10_000
 
 
 class Poller:
@@ -136,7 +135,7 @@ class Poller:
                 requeued = [r for r in records if r.offset < position and self._is_requeued(r)]
                 size += partition.receive(requeued, timestamps=False)
             partition.reached(position)
-            if partition.next_wanted > position + _WORTH_A_SEEK:
+            if partition.next_wanted > position + WORTH_A_SEEK:
                 self._consumer.seek(name, partition.next_wanted)
         for partition, stray in strays:
             await self._failed.write([parked_again(stray)])

@@ -7,12 +7,13 @@ from ...messenger.envelope import Delivery
 from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
 from .assignment import Settlement
+from .backlog import Backlog
 from .clients import Clients
 from .failed import FailedTopic
-from .ledger import Ledger, was_made_anew
 from .member import Member
 from .partition import Partition
 from .preparing import prepare
+from .purging import purge
 from .records import Draft
 from .settings import Settings
 from .writer import Writer
@@ -20,10 +21,10 @@ from .writer import Writer
 
 class Session:
     def __init__(self, settings: Settings, on_recall: Callable[[], None]) -> None:
-        self._settings = settings
         self._on_recall = on_recall
         self.clients = Clients(settings)
         self.failed = FailedTopic(self.clients)
+        self.backlog = Backlog(self.clients, self.failed)
         self._writer = Writer(self.clients, settings.topic)
         self._prepared = False
         # Made by the first fetch, so that sending or counting never causes a rebalance.
@@ -97,17 +98,10 @@ class Session:
         await self._settle(list(attempts), lambda p, its: p.record((d, attempts[d]) for d in its))
 
     async def statistics(self) -> TransportStatistics:
-        settings = self._settings
-        topic = await self.clients.topic(settings.topic)
-        ledgers = await self.clients.ledgers(list(topic.leaders)) if settings.group else {}
-        lag = 0
-        for name, offsets in (await self.clients.ranges(topic, topic.leaders)).items():
-            ledger = ledgers.get(name) or Ledger(settings.start_in(offsets))
-            if ledger.offset > offsets.stop or was_made_anew(ledger.origin, topic):
-                ledger = Ledger(0)  # it will be read from the start
-            lag += ledger.unfinished(offsets.start, offsets.stop)
-        parked, requeued = await self.failed.count() if settings.group else (0, 0)
-        return TransportStatistics(lag + requeued, 0, 0, parked)
+        return await self.backlog.statistics()
+
+    async def purge(self, type: str | None) -> int:
+        return await purge(self.clients, self.failed, type)
 
     async def _join(self) -> Member:
         await self.prepare()

@@ -10,8 +10,9 @@ from ..._util.errors import ConfigurationError
 from ...kafka._callbacks import TokenProviderInTrio
 from ...messenger.envelope import Outgoing
 from ...messenger.failed import FailedStore
+from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, id_set
+from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedPass
@@ -48,6 +49,28 @@ class KafkaTransport(BridgedTransport):
 
     def blocked_by(self) -> str | None:
         return self.session.blocked_by()
+
+    async def oldest_age(self) -> float | None:
+        return await self._call(self.session.backlog.oldest_age)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        return await self._call(self.session.backlog.statistics_by_type)
+
+    async def purge(self, type: str | None = None) -> int:
+        return await self._call(self.session.purge, type)
+
+    def _states_to_peek(self) -> Sequence[QueueState]:
+        return ["ready"]
+
+    async def _peek(
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+    ) -> Sequence[QueuedMessage]:
+        if state != "ready":
+            raise ConfigurationError(
+                f"Kafka has no {state} messages, since all that a group has not finished counts "
+                "as ready; peek without a state, and see a worker's /running for what it runs"
+            )
+        return await self._call(self.session.backlog.peek, type, limit, max_bytes)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

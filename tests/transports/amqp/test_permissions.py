@@ -21,6 +21,7 @@ WORKER = [
 SENDER = [("write", "X")]
 DELAYS = [(kind, "delay_X_*") for kind in ("configure", "write", "read")]
 FAILED = [("read", "Q.failed"), ("write", "amq.default")]
+PURGE = [("read", "Q"), ("read", "Q.held.*")]
 
 
 def allow(broker, role, grants):
@@ -84,3 +85,16 @@ async def test_a_missing_one_is_named_before_any_message_is_taken(broker, other_
         await assert_counts(transport, ready=1)
     assert "secret" not in str(caught.value)
     assert not other_client("basic_get", broker.queue, no_ack=True).delivery.redelivered
+
+
+async def test_a_purge_names_what_it_lacks_and_needs_no_more(broker):
+    async with open_transport(allow(broker, "admin", SETUP + WORKER + SENDER), SERIALIZER) as admin:
+        await admin.prepare()
+        await admin.send(Note(1))
+    dsn = f"{allow(broker, 'reader', PURGE[:1])}&auto_setup=no"
+    async with open_transport(dsn, SERIALIZER) as operator:
+        with pytest.raises(TransportError, match=f"access to queue '{broker.queue}.held."):
+            await operator.purge()
+    dsn = f"{allow(broker, 'purger', PURGE)}&auto_setup=no"
+    async with open_transport(dsn, SERIALIZER) as operator:
+        assert await operator.purge() == 1

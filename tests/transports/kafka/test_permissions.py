@@ -31,6 +31,8 @@ SENDER, WORKER = listed("A sender"), listed("A worker")
 CREATOR = listed("A worker, if the failed topic is missing")
 READER = listed("`stats` and `failed show`")
 OPERATOR = READER + listed("`failed retry` and `failed remove`, also")
+PEEKER = listed("`peek`, `stats --by-type` and the oldest age")
+PURGER = listed("`purge`")
 
 
 @pytest.fixture
@@ -145,3 +147,26 @@ async def test_an_operator_is_told_what_it_lacks_and_needs_no_more(topic, lackin
         assert (said, topic.watermarks(topic.failed_topic)) == ("", (3, 4))
     else:
         assert re.search(naming(topic, *lacking), said + caplog.text)
+
+
+async def test_looking_and_purging_name_what_they_lack_and_need_no_more(topic):
+    administrator = as_administrator(topic)
+    async with topic.open() as worker:
+        await worker.send_many(notes(2))
+        await worker.reject([Failure(*await take(worker, 1), "no")])
+    async with topic.open() as operator:
+        await operator.requeue_failed(None)
+    allow(topic, READER)
+    async with topic.open() as operator:
+        assert await operator.oldest_age() is None
+        with pytest.raises(TransportError, match=naming(topic, "topic", "Read")):
+            await operator.peek()
+    allow(administrator, READER + PEEKER)
+    async with topic.open() as operator:
+        assert len(await operator.peek()) == 2
+        assert await operator.oldest_age() > 0
+        assert (await operator.statistics_by_type())["Note"].ready == 2
+        with pytest.raises(TransportError, match=naming(topic, "group", "Read")):
+            await operator.purge()
+        allow(as_administrator(administrator), READER + PEEKER + PURGER)
+        assert await operator.purge() == 2

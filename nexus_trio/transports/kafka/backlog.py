@@ -1,0 +1,190 @@
+"""What the group has not finished, read from its commits without joining it."""
+
+import heapq
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
+
+import attrs
+from aiokafka import TopicPartition
+
+from ...kafka._repairs import Operation, Topic
+from ...messenger.envelope import text_or_bytes
+from ...messenger.queued import QueuedMessage
+from ...messenger.transport import TransportStatistics
+from .clients import WORTH_A_SEEK, Clients
+from .errors import NotAllowedError
+from .failed import FailedTopic
+from .ledger import Ledger, origin_of, was_made_anew
+from .records import Record, read_headers, take_note
+
+
+@attrs.frozen
+class Lag:
+    """The group's place in one partition, at one moment."""
+
+    name: TopicPartition
+    ledger: Ledger
+    #: Those that can be read. Later ones are left out, so that reading ends.
+    offsets: range
+
+    @property
+    def count(self) -> int:
+        return self.ledger.unfinished(self.offsets.start, self.offsets.stop)
+
+    def spans(self, begin: int) -> Iterator[range]:
+        """They cover the unfinished offsets from `begin` on, and leave out the long gaps."""
+        first = last = max(begin, self.offsets.start)
+        for offset in (*self.ledger.pending, self.ledger.frontier):
+            if first == last or offset > last + WORTH_A_SEEK:
+                yield range(first, last)
+                first = last = max(offset, last)
+            last = max(last, min(offset + 1, self.offsets.stop))
+        yield range(first, self.offsets.stop)
+
+
+def type_of(record: Record) -> str | None:
+    name = text_or_bytes(dict(record.headers).get("type"))
+    return name if isinstance(name, str) else None
+
+
+class Backlog:
+    """A commit does not tell what is in flight, so all of it is `ready`."""
+
+    def __init__(self, clients: Clients, failed: FailedTopic) -> None:
+        self._clients = clients
+        self._settings = clients.settings
+        self._failed = failed
+
+    async def statistics(self) -> TransportStatistics:
+        lag = sum(each.count for each in await self._of_the_topic())
+        parked, requeued = await self._failed.count() if self._settings.group else (0, 0)
+        return TransportStatistics(lag + requeued, 0, 0, parked)
+
+    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+        ready, parked = Counter[str | None](), Counter[str | None]()
+        for lag in await self.lags():
+            async with aclosing(self.unfinished(lag)) as records:
+                async for record in records:
+                    if self.is_message(record):
+                        ready[type_of(record)] += 1
+        if self._settings.group:
+            offsets = await self._failed.find(None)
+            while offsets:
+                names = [each.headers.get("type") for each in await self._failed.read_page(offsets)]
+                parked.update(name if isinstance(name, str) else None for name in names)
+        return {n: TransportStatistics(ready[n], 0, 0, parked[n]) for n in ready + parked}
+
+    async def oldest_age(self) -> float | None:
+        """Counting needs no right to read the topic, and must work without."""
+        if (await self._clients.topic(self._settings.topic)).forbids(Operation.Read):
+            return None
+        try:
+            ages = [await self._oldest_age_in(lag) for lag in await self.lags()]
+        except NotAllowedError:
+            return None  # a broker before 2.8 does not list permissions
+        return None if None in ages else max([0.0, *filter(None, ages)])
+
+    async def _oldest_age_in(self, lag: Lag) -> float | None:
+        """The commit has the due times of retries, so only the first other message is read."""
+        ledger = lag.ledger
+        dues = [each.due for at, each in ledger.histories.items() if each.due and at in lag.offsets]
+        overdue = time.monotonic() - min(dues) if dues else 0
+        begin = next((at for at in ledger.pending if not ledger.history(at).due), ledger.frontier)
+        async with aclosing(self.unfinished(lag, begin, read_ahead=False)) as records:
+            async for record in records:
+                if self.is_message(record) and not ledger.history(record.offset).due:
+                    # A requeued message has waited since it was requeued.
+                    is_requeued = record.topic != self._settings.topic
+                    since = _timestamp(record) if is_requeued else _queued(record, ledger).sent_at
+                    return None if since is None else max(overdue, time.time() - since)
+        return overdue
+
+    async def peek(self, type: str | None, limit: int, max_bytes: int) -> list[QueuedMessage]:
+        """Each partition keeps its order, and the times of sending decide between them."""
+        found: list[QueuedMessage] = []
+        for lag in await self.lags():
+            its: list[QueuedMessage] = []
+            size = 0
+            async with aclosing(self.unfinished(lag)) as records:
+                async for record in records:
+                    if self.is_message(record) and (type is None or type_of(record) == type):
+                        its.append(_queued(record, lag.ledger))
+                        size += len(record.value or b"")
+                        if len(its) >= limit or size >= max_bytes:
+                            break
+            merged = heapq.merge(found, its, key=lambda message: message.sent_at or 0)
+            found = _first(merged, limit, max_bytes)
+        return found
+
+    async def lags(self) -> list[Lag]:
+        """Of the partitions that have anything, and of the failed topic if any is requeued."""
+        lags = await self._of_the_topic()
+        if self._settings.group and (await self._failed.count())[1]:
+            topic = await self._clients.topic(self._settings.failed_topic)
+            name = TopicPartition(topic.name, 0)
+            offsets = (await self._clients.ranges(topic, [name]))[name]
+            ledger = (await self._clients.ledgers([name])).get(name)
+            ledger = ledger or await self._failed.copied_ledger() or Ledger(offsets.start)
+            lags.append(_lag(topic, name, ledger, offsets))
+        return [lag for lag in lags if lag.count]
+
+    async def _of_the_topic(self) -> list[Lag]:
+        settings = self._settings
+        topic = await self._clients.topic(settings.topic)
+        ledgers = await self._clients.ledgers(list(topic.leaders)) if settings.group else {}
+        return [
+            _lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(offsets)), offsets)
+            for name, offsets in sorted((await self._clients.ranges(topic, topic.leaders)).items())
+        ]
+
+    async def unfinished(
+        self, lag: Lag, begin: int = 0, *, read_ahead: bool = True
+    ) -> AsyncGenerator[Record, None]:
+        for span in lag.spans(begin):
+            reading = self._clients.read(lag.name, span.start, span.stop, read_ahead=read_ahead)
+            async with aclosing(reading) as records:
+                async for record in records:
+                    if not lag.ledger.is_finished(record.offset):
+                        yield record
+
+    def is_message(self, record: Record) -> bool:
+        """Of the failed topic only a requeued record is one, and this takes its note off."""
+        if record.topic == self._settings.topic:
+            return True
+        note = take_note(record, self._settings.topic, self._settings.require_group())
+        return note is not None and note.kind == "requeued"
+
+
+def _lag(topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
+    if ledger.offset > offsets.stop or was_made_anew(ledger.origin, topic):
+        ledger = Ledger(0)  # it will be read from the start
+    ledger.origin = origin_of(topic)
+    return Lag(name, ledger, offsets)
+
+
+def _timestamp(record: Record) -> float | None:
+    return record.timestamp / 1000 if (record.timestamp or 0) > 0 else None
+
+
+def _queued(record: Record, ledger: Ledger) -> QueuedMessage:
+    _, message_id, sent_at = read_headers(record.headers)
+    history = ledger.history(record.offset)
+    wait = history.due - time.monotonic()
+    return QueuedMessage(
+        message_id=message_id or f"{record.topic}-{record.partition}-{record.offset}",
+        type=type_of(record), state="ready", sent_at=sent_at or _timestamp(record),
+        due=time.time() + wait if wait > 0 else None, attempts=history.attempts,
+        key=record.key, body=record.value,
+    )  # fmt: skip
+
+
+def _first(messages: Iterable[QueuedMessage], limit: int, max_bytes: int) -> list[QueuedMessage]:
+    first: list[QueuedMessage] = []
+    for message in messages:
+        if len(first) >= limit or max_bytes <= 0:
+            break
+        first.append(message)
+        max_bytes -= len(message.body or b"")
+    return first

@@ -47,7 +47,7 @@ class AmqpTransport(BridgedTransport):
         await self._call(self.session.wait, timeout)
 
     async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
-        raise _would_harm("count messages by type", "use the plain counts")
+        raise _no_types()
 
     async def _peek(
         self, state: QueueState, type: str | None, limit: int, max_bytes: int
@@ -59,10 +59,7 @@ class AmqpTransport(BridgedTransport):
 
     async def purge(self, type: str | None = None) -> int:
         if type is not None:
-            raise _would_harm(
-                "purge one type",
-                "purge all types, or deploy a handler that does nothing for this type",
-            )
+            raise _no_types()
         return await self._call(self.session.purge)
 
     @asynccontextmanager
@@ -79,6 +76,14 @@ class AmqpTransport(BridgedTransport):
         finally:
             with trio.CancelScope(shield=True):  # it has its own time limit
                 await self._call(reader.close)
+
+
+def _no_types() -> ConfigurationError:
+    """One for both, since the command counts before it purges."""
+    return _would_harm(
+        "count or purge by type",
+        "leave the type out, or be rid of one type by deploying a handler that does nothing",
+    )
 
 
 def _would_harm(what: str, instead: str) -> ConfigurationError:

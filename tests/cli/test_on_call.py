@@ -96,7 +96,7 @@ def test_stats_show_the_age_the_pauses_the_types_and_the_schedules(cli, project)
 def test_peek_shows_bodies_and_keys_as_text_and_changes_nothing(cli, project):
     assert cli("peek", APP).stdout == "No messages are queued\n"
     odd = Outgoing(b"\x1b[2J\n\xff" + b"x" * 1000, {"type": "Odd"}, b"\x1b]0;title\x07")
-    project.on_queue(lambda transport: transport.publish([odd], delay=7200))
+    project.on_queue(lambda transport: transport.publish([odd], delay=7300))
     project.fill(30)
     lines = cli("peek", APP).stdout.splitlines()
     assert (len(lines), lines[1].endswith('{"order_id": 0}')) == (21, True)

@@ -74,7 +74,7 @@ def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
         require_no_errors(visit(worker, names, count))
         # What is sent to a queue that was empty was not part of the question.
         if names := [each for each in names if counts[each]]:
-            confirm_removal(_amount(counts))
+            confirm_removal(f"about {_amount(counts)}")
     counts.clear()
     errors = visit(worker, names, delete)
     if counts or not errors:

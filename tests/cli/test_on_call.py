@@ -116,11 +116,11 @@ def test_peek_shows_bodies_and_keys_as_text_and_changes_nothing(cli, project):
 def test_purge_asks_first(cli, project, answer, code, left):
     project.fill(3)
     project.on_queue(lambda transport: transport.publish([Outgoing(b"{}", {"type": "Other"})]))
-    assert "would remove 4 queued messages" in cli("purge", APP, code=2).stderr
+    assert "would remove about 4 queued messages" in cli("purge", APP, code=2).stderr
     ours, theirs = pty.openpty()
     with open(ours, "wb", buffering=0) as keyboard, open(theirs, "rb") as stdin:
         terminal = project.start_on_terminal("purge", APP, "--type", "OrderPlaced", stdin=stdin)
-        wait_until(lambda: "Remove 3 queued messages for good?" in terminal.text)
+        wait_until(lambda: "Remove about 3 queued messages for good?" in terminal.text)
         keyboard.write(answer)
         assert (terminal.wait(), project.counts().ready) == (code, left)
 

@@ -36,6 +36,7 @@ async def test_a_message_whose_lease_ran_out_is_ready(broker, transport):
     await transport.publish([junk(b"a")])
     held = await take(transport, 1)
     await transport.send(Note(1), key="a")
+    assert not await transport.get(10, 2**20)  # it finds the second one behind the first
     assert await transport.purge("Junk") == 0
     await broker.lose_leases(transport)
     assert [(m.type, m.state) for m in await transport.peek()] == [

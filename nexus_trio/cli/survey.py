@@ -62,19 +62,15 @@ def _as_object(found: Survey | NexusError) -> dict[str, object]:
     return fields
 
 
-def as_table(surveys: Surveys, more: Mapping[str, Mapping[str, str]] | None = None) -> list[str]:
-    """`more` has further columns, each with a cell for every endpoint."""
-    more = more or {}
-    rows: list[Sequence[object]] = [("TRANSPORT", *_COUNTS, "OLDEST", "PAUSED", *more)]
+def as_table(surveys: Surveys) -> list[str]:
+    rows: list[Sequence[object]] = [("TRANSPORT", *_COUNTS, "OLDEST", "PAUSED")]
     for name, found in surveys.items():
         if isinstance(found, NexusError):
             rows.append((name, *"??????"))
             continue
         age = "?" if found.oldest_age is None else duration(found.oldest_age)
-        rows.append((
-            name, *attrs.astuple(found.counts), age if found.counts.ready else "-",
-            found.paused or "-", *(cells[name] for cells in more.values()),
-        ))  # fmt: skip
+        oldest = age if found.counts.ready else "-"
+        rows.append((name, *attrs.astuple(found.counts), oldest, found.paused or "-"))
         for type, counts in _busiest(found.by_type or {}):
             rows.append((f"  {type or '(no type)':.60}", *attrs.astuple(counts)))
     lines = columns(rows)

@@ -15,7 +15,7 @@ from .._util.nurseries import open_plain_nursery
 from ..messenger.errors import TransportError
 from ..worker.worker import Worker
 from .logs import default_logging
-from .output import emit
+from .output import columns, emit
 from .survey import Survey, as_json, as_table, survey
 from .trend import Trend
 
@@ -59,16 +59,14 @@ class _Watch:
                 await trio.sleep(REDRAW_SECONDS)
 
     def text(self) -> str:
-        more = {
-            heading: {name: cell(trend) for name, trend in self._trends.items()}
-            for heading, cell in [
-                ("CHANGE", Trend.rate_in_words),
-                ("EMPTY IN", Trend.time_to_drain),
-                ("TREND", Trend.sparkline),
-            ]
-        }
+        trends = [
+            (name, each.rate_in_words(), each.time_to_drain(), each.sparkline())
+            for name, each in self._trends.items()
+        ]
+        # A table of its own, since one with all the columns would not fit 80 of a terminal's.
+        table = columns([("TRANSPORT", "CHANGE", "EMPTY IN", "TREND"), *trends])
         errors = [f"{name}: {e}" for name, e in self.surveys.items() if isinstance(e, NexusError)]
-        return "\n".join([*as_table(self.surveys, more), *map(printable, errors)])
+        return "\n".join([*table, "", *as_table(self.surveys), *map(printable, errors)])
 
     async def _follow(self, name: str) -> None:
         while True:

@@ -34,8 +34,9 @@ def visit(worker: Worker, names: Iterable[str], job: Job) -> dict[str, NexusErro
 
 def handled_endpoints(worker: Worker, name: str | None) -> list[str]:
     """The one that is named, or else those whose messages the worker's own handlers take."""
-    handled = [n for n, each in worker.endpoints.items() if each.consume and not each.forward_to]
-    return handled if handled and name is None else [choose_endpoint(worker.endpoints, name)]
+    if name is not None:
+        return [choose_endpoint(worker.endpoints, name)]
+    return [n for n, each in worker.endpoints.items() if each.consume and not each.forward_to]
 
 
 def require_no_errors(errors: dict[str, NexusError]) -> None:

@@ -46,6 +46,14 @@ def _parse_text(text: str) -> str:
     return text
 
 
+def _parse_type(text: str) -> str:
+    try:
+        _parse_text(text).encode()
+    except UnicodeEncodeError:
+        raise ValueError("it is not UTF-8") from None
+    return text
+
+
 TEXT = Parsed("text", _parse_text)
 COUNT = Parsed("count", _parse_count)
 SECONDS = Parsed("seconds", parse_seconds)
@@ -59,5 +67,7 @@ format_option = click.option(
     show_default=True,
     help="A table for people, or JSON for programs.",
 )
-type_option = click.option("--type", type=TEXT, help="Only messages of this type.")
+type_option = click.option(
+    "--type", type=Parsed("text", _parse_type), help="Only messages of this type."
+)
 name_option = click.option("--transport", "name", type=TEXT, help="Only this endpoint.")

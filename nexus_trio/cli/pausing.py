@@ -10,6 +10,7 @@ from ..messenger.pauses import Paused
 from ..messenger.state import no_state
 from ..messenger.transport import Transport
 from ..messenger.type_names import type_name
+from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
 from .endpoints import handled_endpoints, require_no_errors, visit
 from .options import app_argument, name_option, type_option
@@ -43,7 +44,7 @@ def _change(
     # A misspelt name would pause nothing, and say that it had.
     if change is Transport.pause and type is not None and type not in known:
         raise ConfigurationError(f"no handler takes {type!r}; the types are: {', '.join(known)}")
-    names = handled_endpoints(worker, name)
+    names = handled_endpoints(worker, name) or [choose_endpoint(endpoints, None)]
     for each in names:
         if not endpoints[each].keeps_state:
             raise no_state("a pause", f"that of the endpoint {each!r}")

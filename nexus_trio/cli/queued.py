@@ -3,11 +3,12 @@
 import json
 import time
 from datetime import UTC, datetime
+from itertools import chain
 from typing import get_args
 
 import click
 
-from .._util.errors import printable
+from .._util.errors import ConfigurationError, printable
 from .._util.logs import duration
 from ..messenger.queued import QueuedMessage, QueueState
 from ..messenger.transport import Transport
@@ -20,6 +21,8 @@ from .output import columns, confirm_removal, count_of, emit, output_width
 
 _LONGEST_CELL = 40
 _LONGEST_BODY = 200
+#: Another producer may have stored any number as a due time.
+_END_OF_CALENDAR = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 
 
 @click.command()
@@ -46,7 +49,7 @@ def peek(
     elif found:
         headings = ("TRANSPORT", "ID", "TYPE", "STATE", "AGE", "ATTEMPTS", "KEY", "BODY")
         rows = [headings, *(_as_row(*each, now) for each in found)]
-        emit("\n".join(columns([row[len(names) == 1 :] for row in rows], output_width())))
+        emit("\n".join(_table([row[len(names) == 1 :] for row in rows], output_width())))
     elif not errors:
         emit("No queued message matches" if state or type else "No messages are queued")
     require_no_errors(errors)
@@ -60,7 +63,11 @@ def peek(
 def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
     """Delete the ready and the delayed messages for good, after asking."""
     worker, counts = load_worker_quietly(app), dict[str, int]()
-    names = handled_endpoints(worker, name)
+    if not (names := handled_endpoints(worker, name)):
+        raise ConfigurationError(
+            "each endpoint is an outbox or is only sent to, so its messages are for others; "
+            f"to purge one anyway, name it with --transport: {', '.join(worker.endpoints)}"
+        )
 
     async def count(name: str, transport: Transport) -> None:
         found = await transport.statistics() if type is None else None
@@ -89,14 +96,14 @@ def _amount(counts: dict[str, int]) -> str:
 
 
 def _as_object(name: str, message: QueuedMessage, now: float) -> dict[str, object]:
-    due = None if message.due is None else datetime.fromtimestamp(message.due, UTC)
+    due = message.due and datetime.fromtimestamp(min(message.due, _END_OF_CALENDAR), UTC)
     return {
         "transport": name,
         "message_id": message.message_id,
         "type": message.type,
         "state": message.state,
         "age": None if message.sent_at is None else round(max(now - message.sent_at, 0), 3),
-        "due": due and due.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "due": due.strftime("%Y-%m-%dT%H:%M:%SZ") if due else None,
         "attempts": message.attempts,
         **lossless("key", message.key),
         **lossless("body", message.body),
@@ -112,6 +119,16 @@ def _as_row(name: str, message: QueuedMessage, now: float) -> tuple[str, ...]:
         name, _short(message.message_id), _short(message.type), state, age, str(message.attempts),
         _short(message.key), _short(message.body, _LONGEST_BODY),
     )  # fmt: skip
+
+
+def _table(rows: list[tuple[str, ...]], width: int | None) -> list[str]:
+    """Where a terminal leaves the bodies too little room, each gets a line of its own."""
+    lines = columns(rows, width)
+    headings, *others = columns([row[:-1] for row in rows], width)
+    if width is None or lines == columns(rows) or width - len(headings) >= _LONGEST_CELL:
+        return lines
+    bodies = columns([("", row[-1]) for row in rows[1:]], width)
+    return [headings, *chain.from_iterable(zip(others, bodies, strict=True))]
 
 
 def _short(value: str | bytes | None, longest: int = _LONGEST_CELL) -> str:

@@ -5,8 +5,9 @@ from datetime import datetime
 
 import attrs
 
-from .._util.errors import NexusError
+from .._util.errors import NexusError, printable
 from .._util.logs import duration
+from ..messenger.errors import TransportError
 from ..messenger.pauses import Paused
 from ..messenger.transport import Transport, TransportStatistics
 from ..worker.schedules import ScheduleStatus, status_of
@@ -19,7 +20,7 @@ _COUNTS = ("READY", "DELAYED", "IN FLIGHT", "FAILED")
 @attrs.frozen
 class Survey:
     counts: TransportStatistics
-    oldest_age: float | None
+    oldest_age: float | TransportError | None
     paused: Paused
     by_type: Mapping[str | None, TransportStatistics] | None
     schedules: Sequence[ScheduleStatus]
@@ -32,11 +33,19 @@ Surveys = Mapping[str, Survey | NexusError]
 async def survey(worker: Worker, name: str, transport: Transport, *, by_type: bool) -> Survey:
     return Survey(
         await transport.statistics(),
-        await transport.oldest_age(),
+        await _oldest_age(transport),
         await transport.paused(),
         await transport.statistics_by_type() if by_type else None,
         [await status_of(each, transport) for each in worker.schedules if each.endpoint == name],
     )
+
+
+async def _oldest_age(transport: Transport) -> float | TransportError | None:
+    """Unlike a count it may have to read a message, and a bad one must not hide the counts."""
+    try:
+        return await transport.oldest_age()
+    except TransportError as error:
+        return error
 
 
 def as_json(surveys: Surveys) -> dict[str, object]:
@@ -53,10 +62,12 @@ def _as_object(found: Survey | NexusError) -> dict[str, object]:
         return {"error": str(found)}
     age, paused = found.oldest_age, found.paused
     fields = attrs.asdict(found.counts) | {
-        "oldest_age": None if age is None else round(age, 3),
+        "oldest_age": round(age, 3) if isinstance(age, int | float) else None,
         "paused": paused.everything,
         "paused_types": sorted(paused.types),
     }
+    if isinstance(age, TransportError):
+        fields["oldest_age_error"] = str(age)
     if found.by_type is not None:
         fields["by_type"] = [{"type": n, **attrs.asdict(c)} for n, c in _busiest(found.by_type)]
     return fields
@@ -68,12 +79,16 @@ def as_table(surveys: Surveys) -> list[str]:
         if isinstance(found, NexusError):
             rows.append((name, *"??????"))
             continue
-        age = "?" if found.oldest_age is None else duration(found.oldest_age)
+        age = duration(found.oldest_age) if isinstance(found.oldest_age, int | float) else "?"
         oldest = age if found.counts.ready else "-"
         rows.append((name, *attrs.astuple(found.counts), oldest, found.paused or "-"))
         for type, counts in _busiest(found.by_type or {}):
             rows.append((f"  {type or '(no type)':.60}", *attrs.astuple(counts)))
-    lines = columns(rows)
+    lines = columns(rows) + [
+        printable(f"{name}: the oldest age is unknown: {found.oldest_age}")
+        for name, found in surveys.items()
+        if isinstance(found, Survey) and isinstance(found.oldest_age, TransportError)
+    ]
     if schedules := [
         (s.name, s.expression, s.tz, _time(s.last) or "never", _time(s.next))
         for s in _schedules(surveys)

@@ -74,9 +74,13 @@ class _Watch:
                 await self._count_again_and_again(name)
             except Exception as raised:
                 error = bare(raised)
-                if isinstance(error, ConfigurationError) or not isinstance(error, NexusError):
+                if not isinstance(error, NexusError):
                     raise
                 self.surveys[name], self._trends[name] = error, Trend()
+                if all(isinstance(each, ConfigurationError) for each in self.surveys.values()):
+                    raise
+                if isinstance(error, ConfigurationError):
+                    return  # it would refuse again
             await trio.sleep(REDRAW_SECONDS)
 
     async def _count_again_and_again(self, name: str) -> None:

@@ -1,13 +1,16 @@
 """The commands for being on call."""
 
 import json
+import math
 import pty
 import signal
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
-from nexus_trio import Outgoing
+from nexus_trio import Outgoing, TransportError
 from nexus_trio.cli.trend import Trend
 from tests.support.monitoring import Probe
 from tests.support.processes import wait_until
@@ -154,3 +157,64 @@ def test_the_oldest_age_is_a_metric_that_workers_do_not_add_up(project):
     )
     wait_until(lambda: probe.total("nexus_messenger_oldest_age_seconds"))
     assert 3600 <= probe.total("nexus_messenger_oldest_age_seconds") < 3700
+
+
+@pytest.mark.parametrize(
+    "endpoints",
+    [
+        "Endpoint('sqlite:///orders.db', consume=False)",
+        "{'default': Endpoint('sqlite:///orders.db', forward_to='out'),"
+        " 'out': Endpoint('sqlite:///out.db', consume=False)}",
+    ],
+    ids=["only sent to", "an outbox"],
+)
+def test_purge_empties_a_queue_that_no_handler_reads_only_if_it_is_named(cli, project, endpoints):
+    project.write("orders.py", "from nexus_trio import *", f"worker = Worker({endpoints})")
+    project.fill(3)
+    assert "--transport" in cli("purge", APP, "--force", code=2).stderr
+    assert "Removed 3" in cli("purge", APP, "--force", "--transport", "default").stdout
+
+
+def test_peek_shows_the_body_on_a_narrow_terminal(project):
+    project.fill(1)
+    terminal = project.start_on_terminal("peek", APP, columns=80)
+    assert (terminal.wait(), '{"order_id": 0}' in terminal.text) == (0, True)
+    assert max(map(len, terminal.text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("due", [1.8e12, math.inf])
+def test_peek_lists_a_due_time_that_no_calendar_has(cli, project, due):
+    project.on_queue(lambda transport: transport.publish([Outgoing(b"{}", {})], delay=60))
+    with closing(sqlite3.connect(project.folder / "orders.db")) as db, db:
+        db.execute("UPDATE nexus_delays SET due = ?", (due,))
+    [found] = json.loads(cli("peek", APP, "--format", "json").stdout)
+    assert found["due"] == "9999-12-31T23:59:59Z"
+
+
+@pytest.mark.parametrize("command", [["peek"], ["purge", "--force"]])
+def test_a_type_that_is_not_utf_8_is_refused(cli, command):
+    assert "UTF-8" in cli(*command, APP, "--type", "\udcff", code=2).stderr
+
+
+def test_stats_give_the_counts_when_the_oldest_message_cannot_be_read(cli, project, monkeypatch):
+    async def fail(self):
+        raise TransportError("a corrupt batch\x1b[2J")
+
+    monkeypatch.setattr("nexus_trio.transports.sqlite.transport.SqliteTransport.oldest_age", fail)
+    project.fill(3)
+    _, counts, cause = cli("stats", APP).stdout.splitlines()
+    assert counts.split() == ["default", "3", "0", "0", "0", "?", "-"]
+    assert cause == "default: the oldest age is unknown: a corrupt batch\\x1b[2J"
+    found = json.loads(cli("stats", APP, "--format", "json").stdout)["transports"]["default"]
+    assert (found["oldest_age"], found["oldest_age_error"]) == (None, "a corrupt batch\x1b[2J")
+
+
+def test_the_watch_ends_only_if_every_endpoint_refuses(project):
+    project.fill(1)
+    with closing(sqlite3.connect(project.folder / "orders.db")) as db, db:
+        db.execute("UPDATE nexus_schema SET version = 99")
+    assert "version 99" in project.run("stats", APP, "--watch", code=2).stderr
+    project.app(dsn={"default": "sqlite:///orders.db", "other": "sqlite:///other.db"})
+    watch = project.start("stats", APP, "--watch")
+    wait_until(lambda: watch.poll() is not None or "+0.0/s" in project.read("stdout"))
+    assert (watch.poll(), "version 99" in project.read("stdout")) == (None, True)

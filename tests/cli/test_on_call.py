@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -130,7 +131,9 @@ def test_purge_asks_first(cli, project, answer, code, left):
 
 def test_the_watch_redraws_with_the_trend_until_ctrl_c(project):
     project.fill(100)
-    terminal = project.start_on_terminal("stats", APP, "--watch")
+    # A test run that was started in the background inherits an ignored SIGINT.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    terminal = project.start_on_terminal("stats", APP, "--watch", preexec_fn=heed_ctrl_c)
     wait_until(lambda: "EMPTY IN" in terminal.text)
     project.fill(100)
     wait_until(lambda: "never" in terminal.text and "▁█" in terminal.text)

@@ -310,3 +310,12 @@ async def test_a_send_waits_for_the_transaction_that_has_its_value(postgresql, c
                 assert results == []
                 db.commit() if commits else db.rollback()
     assert [id is None for id in results] == [commits]
+
+
+def test_the_first_send_ever_works_in_a_transaction_with_an_older_snapshot(postgresql):
+    broker = Postgresql(postgresql)
+    with broker.connect() as db, Producer(broker.dsn) as producer:
+        db.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        db.execute("SELECT 1")
+        id = producer.send(Note(1), connection=db)
+    assert broker.sql("SELECT message_id FROM nexus_messages") == [(id,)]

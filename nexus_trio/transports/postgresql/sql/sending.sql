@@ -38,7 +38,8 @@ CREATE FUNCTION @schema@nexus_send_batch(
 LANGUAGE plpgsql @path@ SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF _installation IS NOT NULL THEN
-        IF _installation IS DISTINCT FROM nexus_installation() THEN
+        -- Null means that the tables are newer than this transaction's snapshot, as on first use.
+        IF _installation <> nexus_installation() THEN
             RAISE 'this connection is to another database than the queue''s' USING ERRCODE = 'NX001';
         END IF;
     END IF;

@@ -21,7 +21,8 @@ def install(session: nox.Session, *groups: str, also: Sequence[str] = ()) -> Non
 
 
 def run_tests(session: nox.Session) -> None:
-    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "worksteal"]), env=COMPILED)
+    # One more than two cores, since many tests spend their time waiting for a server.
+    session.run("pytest", *(session.posargs or ["-n", "3", "--dist", "worksteal"]), env=COMPILED)
 
 
 @nox.session

@@ -51,7 +51,7 @@ def test_a_wrong_command_line_is_wrong_usage(cli, command, expected):
     ("dsn", "expected"),
     [
         ("orders.db", "scheme"),
-        ("postgres://me:secret@db/shop", "sqlite://"),
+        ("mysql://me:secret@db/shop", "sqlite://"),
         ("sqlite://orders.db", "three slashes"),
         ("sqlite:///orders.db?colour=red", "redeliver_timeout"),
         ("sqlite:///no/such/folder.db", "folder does not exist"),

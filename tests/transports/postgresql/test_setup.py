@@ -160,7 +160,7 @@ async def be_a_worker(broker, transport):
 async def be_stats(broker, transport):
     await transport.statistics()
     assert (await transport.peek(), await transport.statistics_by_type()) == ([], {})
-    assert await transport.oldest_age() == 0
+    assert (await transport.oldest_age(), bool(await transport.paused())) == (0, False)
 
 
 async def be_purge(broker, transport):

@@ -18,9 +18,16 @@ LISTED = {
     role: re.findall(r"\+[a-z|]+", rules)
     for role, rules in re.findall(r"^ACL SETUSER (\w+) (.*(?:\n  .*)*)", PAGE, re.MULTILINE)
 }
+
+
+async def as_stats_does(transport):
+    await transport.statistics()
+    await transport.paused()
+
+
 FIRST_CALLS = {
     "sender": lambda transport: transport.send(Note(1)),
-    "monitor": lambda transport: transport.statistics(),
+    "monitor": as_stats_does,
     "operator": lambda transport: transport.requeue_failed(None),
     "worker": lambda transport: transport.prepare(),
 }

@@ -86,7 +86,14 @@ class RedisServer(_Node):
             listed = f"port={self.port},state=online" in str(primary.info("replication"))
             return listed and self.info("replication").get("master_link_status") == "up"
 
+        def gets_writes():
+            """After a sync, the primary holds writes back until the replica's next ack."""
+            primary.call("PUBLISH", "caught-up", "")  # it is replicated, and stores nothing
+            return int(self.info("replication")["slave_repl_offset"]) > synced
+
         wait_until(follows, "the replica to catch up")
+        synced = int(primary.info("replication")["master_repl_offset"])
+        wait_until(gets_writes, "the replica to get writes")
 
     def promote(self):
         self.call("REPLICAOF", "NO", "ONE")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import trio
 
+from ..._util.allocator import LARGE_BLOCK, return_large_blocks
 from ..envelope import Delivery
 from .blockage import Blockage
 from .intake import Intake
@@ -94,6 +95,9 @@ class Fetcher:
         found: Collection[Pool] = ()
         if deliveries:
             self.fetched += len(deliveries)
+            # A fetch ends with the message that reaches `max_bytes`, so a large one tends to be last.
+            if deliveries[-1].size >= LARGE_BLOCK:
+                return_large_blocks()
             intake.leases.taken(lease)
             found = self._admit(deliveries, fetch)
         usable = intake.window.common_busy > busy

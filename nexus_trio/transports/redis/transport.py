@@ -8,7 +8,6 @@ from functools import partial
 import trio
 
 from ..._bridge.bridge import Bridge
-from ..._util.allocator import LARGE_BLOCK, return_large_blocks
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
 from ...messenger.queued import QueuedMessage, QueueState
@@ -88,11 +87,7 @@ class RedisTransport(BridgedTransport):
     async def get(
         self, limit: int, max_bytes: int, skip: Collection[str] = ()
     ) -> Sequence[Delivery]:
-        deliveries = await self._call(self.session.consumer.get, limit, max_bytes, list(skip))
-        # A fetch ends with the message that reaches `max_bytes`, so a large one tends to be last.
-        if deliveries and deliveries[-1].size >= LARGE_BLOCK:
-            return_large_blocks()
-        return deliveries
+        return await self._call(self.session.consumer.get, limit, max_bytes, list(skip))
 
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.waiter.wait, timeout, list(skip))

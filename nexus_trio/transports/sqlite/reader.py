@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from ..._util.allocator import LARGE_BLOCK, return_large_blocks
 from ...messenger.envelope import Delivery
 from . import clock
 from .sql import among, read_headers
@@ -57,8 +56,6 @@ class Reader:
     ) -> bool:
         """True if the batch is full."""
         size = len(headers) + (len(body) if body else 0) + (len(key) if key else 0)
-        if size >= LARGE_BLOCK:
-            return_large_blocks()
         message_id = name.decode("utf-8", "replace") if name else None
         if (decoded := self._headers.get(headers)) is None:
             decoded = self._headers[headers] = read_headers(headers)

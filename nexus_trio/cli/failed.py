@@ -12,7 +12,7 @@ from ..messenger.failed import FailedStore
 from ..worker.worker import Worker
 from .app import load_worker_quietly
 from .listings import DetailListing, JsonListing, Listing
-from .options import TEXT, app_argument, format_option
+from .options import TEXT, app_argument, format_option, name_option
 from .output import confirm_removal, count_of, emit, output_width
 from .selection import Page, Selection, Walk
 
@@ -20,7 +20,7 @@ from .selection import Page, Selection, Walk
 def selection_options(command: Callable[..., None]) -> Callable[..., None]:
     """One for each field of `Selection`."""
     for add in (
-        click.option("--transport", type=TEXT, metavar="NAME", help="Only this endpoint."),
+        name_option,
         click.option("--error", type=TEXT, help="Only those whose error contains this."),
         click.option("--type", type=TEXT, metavar="NAME", help="Only those of this type."),
         click.option("--all", "everything", is_flag=True, help="Every parked message."),

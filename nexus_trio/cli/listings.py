@@ -25,12 +25,12 @@ class DetailListing:
     def add(self, name: str, page: Sequence[FailedMessage]) -> None:
         for message in page:
             fields = {
-                "Transport": name if self._named else None,
+                "Endpoint": name if self._named else None,
                 "Id": message.id,
                 "Type": message.type,
                 "Key": _text(message.key),
                 "Attempts": message.attempts,
-                "Failed at": failure_time(message),
+                "Parked at": failure_time(message),
                 "Error": message.error,
                 "Body": _text(message.body),
             }

@@ -70,4 +70,7 @@ format_option = click.option(
 type_option = click.option(
     "--type", type=Parsed("text", _parse_type), help="Only messages of this type."
 )
-name_option = click.option("--transport", "name", type=TEXT, help="Only this endpoint.")
+# Symfony's commands, and our JSON, call an endpoint a transport.
+name_option = click.option(
+    "--endpoint", "--transport", "name", type=TEXT, metavar="NAME", help="Only this endpoint."
+)

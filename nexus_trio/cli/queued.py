@@ -47,7 +47,7 @@ def peek(
         objects = ",\n".join(json.dumps(_as_object(*each, now)) for each in found)
         emit(f"[\n{objects}\n]" if found else "[]")
     elif found:
-        headings = ("TRANSPORT", "ID", "TYPE", "STATE", "AGE", "ATTEMPTS", "KEY", "BODY")
+        headings = ("ENDPOINT", "ID", "TYPE", "STATE", "AGE", "ATTEMPTS", "KEY", "BODY")
         rows = [headings, *(_as_row(*each, now) for each in found)]
         emit("\n".join(_table([row[len(names) == 1 :] for row in rows], output_width())))
     elif not errors:
@@ -66,7 +66,7 @@ def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
     if not (names := handled_endpoints(worker, name)):
         raise ConfigurationError(
             "each endpoint is an outbox or is only sent to, so its messages are for others; "
-            f"to purge one anyway, name it with --transport: {', '.join(worker.endpoints)}"
+            f"to purge one anyway, name it with --endpoint: {', '.join(worker.endpoints)}"
         )
 
     async def count(name: str, transport: Transport) -> None:

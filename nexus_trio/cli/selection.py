@@ -23,7 +23,8 @@ class Selection:
 
     ids: tuple[str, ...]
     everything: bool
-    transport: str | None
+    #: The endpoint, if only one is meant.
+    name: str | None
     type: str | None
     error: str | None
 
@@ -35,8 +36,8 @@ class Selection:
         return self.type in (None, message.type) and (self.error or "") in message.error
 
     def endpoints(self, worker: Worker) -> list[str]:
-        if self.transport is not None:
-            return [choose_endpoint(worker.endpoints, self.transport)]
+        if self.name is not None:
+            return [choose_endpoint(worker.endpoints, self.name)]
         names = [name for name, endpoint in worker.endpoints.items() if endpoint.consume]
         if not names:
             problem = "no endpoint is consumed"
@@ -45,7 +46,7 @@ class Selection:
         else:
             return names
         known = ", ".join(names or worker.endpoints)
-        raise ConfigurationError(f"{problem}, so name one with --transport: {known}")
+        raise ConfigurationError(f"{problem}, so name one with --endpoint: {known}")
 
 
 class Walk:

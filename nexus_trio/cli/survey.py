@@ -14,7 +14,7 @@ from ..worker.schedules import ScheduleStatus, status_of
 from ..worker.worker import Worker
 from .output import columns
 
-_COUNTS = ("READY", "DELAYED", "IN FLIGHT", "FAILED")
+_COUNTS = ("READY", "DELAYED", "IN FLIGHT", "PARKED")
 
 
 @attrs.frozen
@@ -74,7 +74,7 @@ def _as_object(found: Survey | NexusError) -> dict[str, object]:
 
 
 def as_table(surveys: Surveys) -> list[str]:
-    rows: list[Sequence[object]] = [("TRANSPORT", *_COUNTS, "OLDEST", "PAUSED")]
+    rows: list[Sequence[object]] = [("ENDPOINT", *_COUNTS, "OLDEST", "PAUSED")]
     for name, found in surveys.items():
         if isinstance(found, NexusError):
             rows.append((name, *"??????"))

@@ -10,8 +10,8 @@ from ..messenger.failed import FailedMessage
 from .listings import failure_time
 from .output import emit
 
-_HEADINGS = ("TRANSPORT", "ID", "TYPE", "ATTEMPTS", "FAILED AT", "ERROR")
-_TRANSPORT, _ID, _TYPE, _ATTEMPTS, _FAILED_AT, _ERROR = range(6)
+_HEADINGS = ("ENDPOINT", "ID", "TYPE", "ATTEMPTS", "PARKED AT", "ERROR")
+_ENDPOINT, _ID, _TYPE, _ATTEMPTS, _PARKED_AT, _ERROR = range(6)
 _LONGEST_TYPE = 60
 _SHORTEST_TYPE = 12
 _SHORTEST_ERROR = 30
@@ -22,7 +22,7 @@ class TableListing:
 
     def __init__(self, named: bool, width: int | None) -> None:
         self._width = width or sys.maxsize
-        self._widths = dict.fromkeys(range(_TRANSPORT if named else _ID, _ERROR), 0)
+        self._widths = dict.fromkeys(range(_ENDPOINT if named else _ID, _ERROR), 0)
         self._heading: list[str] = []
 
     def add(self, name: str, page: Sequence[FailedMessage]) -> None:
@@ -44,7 +44,7 @@ class TableListing:
     def _fitted(self) -> dict[int, int]:
         """Give up the time, the attempts and the end of the type, but never what finds a row."""
         widths = {**self._widths, _TYPE: min(self._widths[_TYPE], _LONGEST_TYPE)}
-        for column in (_FAILED_AT, _ATTEMPTS):
+        for column in (_PARKED_AT, _ATTEMPTS):
             if _span(widths) > self._width:
                 del widths[column]
         if (excess := _span(widths) - self._width) > 0:

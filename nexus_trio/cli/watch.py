@@ -64,7 +64,7 @@ class _Watch:
             for name, each in self._trends.items()
         ]
         # A table of its own, since one with all the columns would not fit 80 of a terminal's.
-        table = columns([("TRANSPORT", "CHANGE", "EMPTY IN", "TREND"), *trends])
+        table = columns([("ENDPOINT", "CHANGE", "EMPTY IN", "TREND"), *trends])
         errors = [f"{name}: {e}" for name, e in self.surveys.items() if isinstance(e, NexusError)]
         return "\n".join([*table, "", *as_table(self.surveys), *map(printable, errors)])
 

@@ -86,8 +86,8 @@ def test_parked_messages_name_their_endpoint_and_an_id_is_never_guessed(cli, pro
     shown = json.loads(cli("failed", "show", APP, "--format", "json").stdout)
     assert [(each["transport"], each["id"]) for each in shown] == [("default", "1"), ("b", "1")]
     table = cli("failed", "show", APP).stdout.splitlines()
-    assert [line.split()[0] for line in table] == ["TRANSPORT", "default", "b"]
+    assert [line.split()[0] for line in table] == ["ENDPOINT", "default", "b"]
     for command in (["show"], ["retry"], ["remove", "--force"]):
-        assert "--transport" in cli("failed", *command, APP, "1", code=2).stderr
+        assert "--endpoint" in cli("failed", *command, APP, "1", code=2).stderr
     cli("failed", "remove", APP, "1", "--transport", "b", "--force")
     assert cli("failed", "retry", APP, "--all").stdout == "Requeued 1 message (default: 1)\n"

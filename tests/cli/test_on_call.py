@@ -174,8 +174,8 @@ def test_the_oldest_age_is_a_metric_that_workers_do_not_add_up(project):
 def test_purge_empties_a_queue_that_no_handler_reads_only_if_it_is_named(cli, project, endpoints):
     project.write("orders.py", "from nexus_trio import *", f"worker = Worker({endpoints})")
     project.fill(3)
-    assert "--transport" in cli("purge", APP, "--force", code=2).stderr
-    assert "Removed 3" in cli("purge", APP, "--force", "--transport", "default").stdout
+    assert "--endpoint" in cli("purge", APP, "--force", code=2).stderr
+    assert "Removed 3" in cli("purge", APP, "--force", "--endpoint", "default").stdout
 
 
 def test_peek_shows_the_body_on_a_narrow_terminal(project):

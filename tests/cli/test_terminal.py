@@ -29,12 +29,22 @@ def test_the_live_line_shows_progress_and_leaves_prints_and_logs_whole(project):
     project.fill(4)
     limits = ["-l", "4", "-m", "1G", "-t", "3600", "-f", "5"]
     terminal = project.start_on_terminal("consume", "orders:worker", *limits, columns=160)
-    line = r"\d/s  2 done  [12] in flight  0 failed  limit \S+ 50%  memory .*time .*failures \S+ 0%"
+    line = r"\d/s  2 processed  [12] in flight  limit \S+ 50%  memory .*time .*failures \S+ 0%"
     wait_until(lambda: re.search(line, uncoloured(terminal.text)), "the live line")
     project.write("go", "")
     assert terminal.wait() == 0
     work = [row for n in range(4) for row in (f"shipping {n}", "sent")]
     assert left_on_screen(terminal.text) == ["Consumin", *work, "Recyclin", "Stopped:", ""]
+
+
+def test_the_live_line_tells_failed_attempts_from_parked_messages(project):
+    body = """from nexus_trio import UnrecoverableError
+    raise UnrecoverableError if order.order_id else ValueError"""
+    project.app(body)
+    project.fill(2)
+    terminal = project.start_on_terminal("consume", "orders:worker", columns=80)
+    line = "[23] failed attempts  1 parked"
+    wait_until(lambda: re.search(line, uncoloured(terminal.text)), "the live line")
 
 
 def test_the_live_line_fits_a_narrow_terminal_and_prints_stay_on_standard_output(project):

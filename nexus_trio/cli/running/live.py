@@ -56,9 +56,9 @@ def _render(
     for cells, gap in [(BAR_CELLS, "  "), (0, "  "), (0, " ")]:  # the first layout that fits
         parts = [
             Text(f"{rate:,.{1 if rate < 10 else 0}f}/s", "bold"),
-            Text(f"{counts.processed:,} done"),
+            Text(f"{counts.processed:,} processed"),
             Text(f"{counts.in_flight:,} in flight"),
-            Text(f"{counts.failed_attempts:,} failed", "red" if counts.failed_attempts else ""),
+            *(Text(trouble, "red") for trouble in _troubles(counts)),
             *(_gauge(name, share, cells) for name, share in gauges),
         ]
         line = Text(gap).join(parts)
@@ -68,6 +68,14 @@ def _render(
     with console.capture() as capture:
         console.print(line, end="", soft_wrap=True)
     return capture.get()
+
+
+def _troubles(counts: ReceiverStatistics) -> Iterator[str]:
+    """Counts of zero are left out, which leaves room for the gauges."""
+    if attempts := counts.failed_attempts:
+        yield f"{attempts:,} failed {'attempt' if attempts == 1 else 'attempts'}"
+    if counts.parked:
+        yield f"{counts.parked:,} parked"
 
 
 def _gauge(name: str, share: float, cells: int) -> Text:

@@ -13,7 +13,7 @@ from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-from .coordinator import check_offsets_answer
+from .coordinator import COMMIT_RETENTION_MS, check_offsets_answer
 from .network import Network, NoBrokerAnswers
 from .topics import Topic, TopicRequest
 
@@ -85,7 +85,7 @@ class Admin(AIOKafkaAdminClient):  # type: ignore[misc]
         topics: dict[str, list[tuple[int, int, str]]] = {}
         for name, commit in commits.items():
             topics.setdefault(name.topic, []).append((name.partition, *commit))
-        request = OffsetCommitRequest(group, -1, "", -1, list(topics.items()))
+        request = OffsetCommitRequest(group, -1, "", COMMIT_RETENTION_MS, list(topics.items()))
         while True:
             try:
                 answer = await self._send_request(request, await self.find_coordinator(group))

@@ -5,7 +5,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.consumer import fetcher, group_coordinator
 
-from .coordinator import Coordinator
+from .coordinator import COMMIT_RETENTION_MS, Coordinator
 from .fetcher import Fetcher
 from .network import Network
 
@@ -39,6 +39,10 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
     def give_raw_records(self, topic: str) -> None:
         """Once started. They are not deserialized, are read-only, and name no partition."""
         self._fetcher.raw_topic = topic
+
+    def keep_commits(self) -> None:
+        """Once started. Its commits then outlast the broker's `offsets.retention.minutes`."""
+        self._coordinator.retention_ms = COMMIT_RETENTION_MS
 
     async def confirm_membership(self, lease: float, timeout: float) -> bool:
         """See `Coordinator.confirm`."""

@@ -7,9 +7,13 @@ from typing import Any
 
 from aiokafka import errors
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 
 from .network import forget
+
+#: A century. Kafka forgets the commits of a group that has had no member for a week, unless they
+#: say how long to keep them. Versions 2 to 4 of the request can, and aiokafka speaks 2 and 3.
+COMMIT_RETENTION_MS = 100 * 365 * 24 * 3600 * 1000
 
 
 def check_offsets_answer(answer: Any, group: str) -> None:
@@ -19,6 +23,7 @@ def check_offsets_answer(answer: Any, group: str) -> None:
 
 
 class Coordinator(GroupCoordinator):  # type: ignore[misc]
+    retention_ms: int = OffsetCommitRequest.DEFAULT_RETENTION_TIME
     #: When the last heartbeat that found no rebalance was sent, by each clock.
     _confirmed_at = (-math.inf, -math.inf)
 
@@ -27,6 +32,8 @@ class Coordinator(GroupCoordinator):  # type: ignore[misc]
         plain.__class__ = cls
 
     async def _send_req(self, request: Any) -> Any:
+        if isinstance(request, OffsetCommitRequest):
+            request._retention_time = self.retention_ms
         answer = await super()._send_req(request)
         if isinstance(request, OffsetFetchRequest):
             try:

@@ -70,6 +70,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             async with talking_to(self._settings):
                 await start(self._consumer)
+            self._consumer.keep_commits()
             self._consumer.give_raw_records(self._settings.topic)
             topics = [self._settings.topic, self._settings.failed_topic]
             self._consumer.subscribe(topics, listener=self)
@@ -128,7 +129,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self.assignment.notify()
 
     async def _copy_commit(self, seconds: float) -> None:
-        """Once requeued messages are handled, say so where Kafka will not forget it."""
+        """Once requeued messages are handled, say so where it outlasts the group."""
         partition = self.assignment.partitions.get(TopicPartition(self._settings.failed_topic, 0))
         if partition is None or not partition.finishes or partition.committed is None:
             return

@@ -42,8 +42,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     failed_at: float = 0
     #: aiokafka cannot write a record with neither key nor value, so its value is made empty.
     null: bool = False
-    #: On a "removed" that ends nothing: a copy of the group's commit for the failed topic. Kafka
-    #: forgets the commits of a group that is idle, and the requeued messages would run again.
+    #: On a "removed" that ends nothing: a copy of the group's commit for the failed topic. Without
+    #: it, a group that is deleted to replay its topic would get the requeued messages twice.
     commit: tuple[int, str] | None = None
 
 

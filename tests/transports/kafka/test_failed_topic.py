@@ -103,7 +103,7 @@ async def test_a_failed_topic_that_is_deleted_comes_back_without_a_retention_lim
     assert topic.configuration(topic.failed_topic)["retention.ms"] == "-1"
 
 
-async def test_a_handled_requeue_does_not_run_again_when_kafka_forgets_the_group(topic):
+async def test_a_handled_requeue_does_not_run_again_when_the_group_is_deleted(topic):
     async with topic.open() as transport:
         await transport.send_many(notes(3))
         await park(transport, 3)

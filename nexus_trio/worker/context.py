@@ -19,7 +19,6 @@ from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
 from .transactions.once import OnceKey, Records
-from .transactions.sends import WriteLock
 
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
@@ -44,7 +43,7 @@ class Services:
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_lock", "_recorded", "_services", "_unconfirmed", "envelopes", "state")
+    __slots__ = ("_recorded", "_services", "_unconfirmed", "envelopes", "state")
 
     def __init__(self, envelopes: Sequence[Envelope], state: S, services: Services) -> None:
         #: One for each message of a batch.
@@ -53,7 +52,6 @@ class HandlerContext(Generic[S]):
         self.state = state
         self._services = services
         self._recorded: set[str] | None = None
-        self._lock: WriteLock | None = None
         self._unconfirmed = 0
 
     @property
@@ -84,7 +82,7 @@ class HandlerContext(Generic[S]):
         options["headers"] = self._with_carried(options.get("headers") or {})
         if connection is not None:
             return self._perform(connection, sender.inserting(message, to, options))
-        send = self._when_unlocked(message, to, partial(sender.send, message, to=to, **options))
+        send = partial(sender.send, message, to=to, **options)
         if (sending := self._on_trio(send)) is not None:
             return sending
         return cast(Awaitable[str], self._done(self._from_thread(partial(_then_settle, send))))
@@ -111,10 +109,9 @@ class HandlerContext(Generic[S]):
             async with services.own_asks.waiting(services.handler, self.envelopes, question):
                 return await sender.answer_to(question)
 
-        work = self._when_unlocked(message, to, ask)
-        if (asking := self._on_trio(work)) is not None:
+        if (asking := self._on_trio(ask)) is not None:
             return asking
-        return self._from_thread(work if services.is_async else partial(_out_of_turn, work))
+        return self._from_thread(ask if services.is_async else partial(_out_of_turn, ask))
 
     def once(self, connection: object, key: OnceKey = None) -> Awaitable[None]:
         """Record this message, or `key`, for this handler in the transaction on `connection`.
@@ -136,15 +133,6 @@ class HandlerContext(Generic[S]):
                 "the handler returned before its send or its record was made: "
                 "`await ctx.send(...)` and `await ctx.once(...)`"
             )
-
-    def _when_unlocked(
-        self, message: object, to: str | None, work: Callable[[], Awaitable[T]]
-    ) -> Callable[[], Awaitable[T]]:
-        if self._lock is None:
-            return work
-        return partial(
-            self._lock.send_when_free, self._services.sender.table_for(message, to), work
-        )
 
     def _on_trio(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T] | None:
         """`None` if the caller is in a thread, and so cannot await."""
@@ -173,8 +161,7 @@ class HandlerContext(Generic[S]):
 
     def _perform(self, connection: object, operation: Operation[T]) -> Awaitable[T]:
         """On a blocking connection it is done at once, awaited or not."""
-        self._lock = self._lock or WriteLock()
-        work: Callable[[], Any] = partial(perform, connection, partial(self._lock.take, operation))
+        work: Callable[[], Any] = partial(perform, connection, operation)
         if not is_async(connection):
             return cast(Awaitable[T], self._done(work()))
         if not self._services.is_async and not _a_loop_runs():

@@ -6,13 +6,17 @@ from typing import Any, Unpack
 import trio
 
 from .._util.errors import ConfigurationError
+from .._util.logs import duration
 from ..messenger.asks import ASK_SECONDS, Ask, AskCounters
-from ..messenger.sends import MessageOptions, SendOptions, encode_send
-from ..messenger.tables import QueueTable, Steps, Transaction
+from ..messenger.errors import TransportError
+from ..messenger.sends import MessageOptions, Send, SendOptions, encode_send
+from ..messenger.tables import Steps, Transaction
 from ..messenger.transport import Transport
 from .endpoint import Endpoint, endpoint_for, require_replies
 from .transactions.drivers import Operation, perform_any
 from .transactions.sends import insert, require_table
+
+LOCK_SECONDS = 10
 
 
 class Sender:
@@ -41,7 +45,9 @@ class Sender:
         if connection is not None:
             return await perform_any(connection, self.inserting(message, to, options))
         _require_trio()
-        return await self.transports[self.endpoint_for(message, to)].send(message, **options)
+        transport = self.transports[self.endpoint_for(message, to)]
+        [id] = await _send(transport, encode_send(transport.serializer, [message], **options))
+        return id
 
     async def ask(
         self,
@@ -71,7 +77,7 @@ class Sender:
         transport = self.transports[ask.endpoint]
         with ask.traced():
             with trio.move_on_after(ask.timeout) as sending:
-                await transport.send_encoded(ask.question)
+                await _send(transport, ask.question)
             if sending.cancelled_caught:
                 return ask.answer(None)
             ask.sent()
@@ -80,9 +86,6 @@ class Sender:
 
     def endpoint_for(self, message: object, to: str | None) -> str:
         return endpoint_for(self._endpoints, type(message), to)
-
-    def table_for(self, message: object, to: str | None) -> QueueTable | None:
-        return self.transports[self.endpoint_for(message, to)].table()
 
     def inserting(
         self, message: object, to: str | None, options: SendOptions
@@ -97,6 +100,18 @@ class Sender:
             return id
 
         return operation
+
+
+async def _send(transport: Transport, send: Send) -> list[str | None]:
+    """Nobody can tell whose a SQLite file's lock is, and the caller's own would never be freed."""
+    if (table := transport.table()) is None or table.file is None:
+        return await transport.send_encoded(send)
+    with trio.move_on_after(LOCK_SECONDS):
+        return await transport.send_encoded(send)
+    raise TransportError(
+        f"the send has waited {duration(LOCK_SECONDS)} for {table.file}. If the handler's own "
+        "transaction has locked that file, give the send connection=, or send after the commit"
+    )
 
 
 def _require_trio() -> None:

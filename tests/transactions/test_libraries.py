@@ -18,7 +18,7 @@ from nexus_trio import (
     RetryPolicy,
     Worker,
 )
-from nexus_trio.worker.transactions import sends
+from nexus_trio.worker import sending
 from tests.support.brokers import Note, Postgresql, Sqlite, assert_counts, notes, numbers, take
 from tests.support.connections import ASYNC, BLOCKING, with_asyncpg, with_psycopg, with_sqlite3
 from tests.support.messages import Order
@@ -245,19 +245,23 @@ async def test_a_pipeline_counts_only_with_a_transaction(postgresql, in_transact
     assert (sent, refused) == (([1], []) if in_transaction else ([], [True, True]))
 
 
-async def test_a_plain_send_does_not_wait_for_the_handlers_own_lock(tmp_path, monkeypatch):
-    monkeypatch.setattr(sends, "LOCK_SECONDS", 0.1)
+@pytest.mark.parametrize("how", ["send", "ask"])
+@pytest.mark.parametrize("first", ["once", "write"])
+async def test_a_plain_send_does_not_wait_for_the_handlers_own_lock(
+    tmp_path, monkeypatch, first, how
+):
+    monkeypatch.setattr(sending, "LOCK_SECONDS", 0.1)
     worker = Worker((broker := Sqlite(tmp_path)).dsn, retry=RetryPolicy(max_retries=0))
 
     @worker.handler
     def ship(order: Order, ctx: HandlerContext):
         with with_sqlite3(broker) as db:
-            ctx.once(db)
-            ctx.send(Note(1))
+            ctx.once(db) if first == "once" else db.execute("BEGIN IMMEDIATE")
+            getattr(ctx, how)(Note(1))
 
     await send(worker, [Order(1)])
     await drain(worker, poll_interval=0.01)
-    assert "connection=" in (await parked(worker))[0].error
+    assert ["connection=" in each.error for each in await parked(worker)] == [True]
 
 
 async def test_a_send_after_the_commit_waits_for_the_connections_next_user(tmp_path):

@@ -95,7 +95,7 @@ class Fetcher:
         found: Collection[Pool] = ()
         if deliveries:
             self.fetched += len(deliveries)
-            # A fetch ends with the message that reaches `max_bytes`, so a large one tends to be last.
+            # A fetch ends with the message that reaches `max_bytes`, so a large one is often last.
             if deliveries[-1].size >= LARGE_BLOCK:
                 return_large_blocks()
             intake.leases.taken(lease)

@@ -142,6 +142,10 @@ class TransportStatistics:
 class Transport(Receiver, abc.ABC):
     """A queue on a broker. Get one from `open_transport`."""
 
+    #: What its workers read, named alike on every machine and unlike what other groups read.
+    #: `ctx.once` stores these names. They have no host, which a failover may change.
+    subscriptions: Sequence[tuple[str, ...]] = [("memory",)]
+
     def __init__(self, serializer: Serializer, max_message_size: int) -> None:
         self.serializer = serializer
         self.max_message_size = max_message_size

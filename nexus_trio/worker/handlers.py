@@ -53,6 +53,8 @@ class RunResources:
     #: The asyncio loop that async code runs on, unless it runs on Trio.
     host: HostedLoop | None
     remember: float
+    #: Of every endpoint that its handlers may read, in this run or another.
+    subscriptions: Collection[tuple[str, ...]]
     own_asks: OwnAsks
 
 
@@ -104,7 +106,12 @@ class _Run:
         self._next_turn = -math.inf
         name, signature = ctx.self.path.rpartition("/")[2], handler.signature
         self._durations = resources.measurements.durations_for(name)
-        records = Records(lasting_name, resources.remember, takes_batch=signature.takes_batch)
+        records = Records(
+            lasting_name,
+            resources.subscriptions,
+            resources.remember,
+            takes_batch=signature.takes_batch,
+        )
         answerer = Answerer(name, handler.options)
         resources.own_asks.answerers |= dict.fromkeys(map(class_of, signature.types), answerer)
         self._services = Services(

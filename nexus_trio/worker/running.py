@@ -149,6 +149,7 @@ class Run:
             resources = RunResources(
                 state, handle, self._group, self._recycle_timeout, progress, measurements,
                 plan.middleware, {name.lower() for name in plan.carry_headers}, host, plan.remember,
+                _subscriptions(plan, transports),
                 OwnAsks({name: transports[name] for name in self._names}, self._group, system),
             )  # fmt: skip
             self._spawn(system, resources, transports)
@@ -257,6 +258,11 @@ def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> tuple[list[str
     if not chosen and not outboxes:
         raise ConfigurationError("there is no endpoint to consume")
     return chosen, outboxes
+
+
+def _subscriptions(plan: Plan, transports: Mapping[str, Transport]) -> list[tuple[str, ...]]:
+    names = (name for name, each in plan.endpoints.items() if each.consume and not each.forward_to)
+    return [each for name in names for each in transports[name].subscriptions]
 
 
 def _require_memory_to_spare(limits: LifecycleThresholds) -> None:

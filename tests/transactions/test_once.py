@@ -118,6 +118,38 @@ async def test_handlers_of_one_name_keep_their_own_records_in_whichever_order(db
     assert sorted(seen) == ["Order", "Refund", "Refund"]
 
 
+async def ship_by_key(db, endpoints, ids, to=None, **options):
+    """Run an application whose handler always has the same name. Returns what it shipped."""
+    worker, seen = Worker(endpoints, retry=NEVER_AGAIN), []
+
+    @worker.handler(batch_wait=0)
+    async def ship(batch: list[Order], ctx: HandlerContext):
+        await ctx.once(db, key=lambda order: order.id)
+        db.commit()
+        seen.extend(order.id for order in batch)
+
+    async with worker.connect(to) as transport:
+        await transport.send_many(map(Order, ids))
+    await drain(worker, poll_interval=0.01, **options)
+    return sorted(seen)
+
+
+@pytest.mark.parametrize("other", ["queue.db?queue=billing", "billing.db"])
+async def test_two_applications_with_the_same_names_keep_their_own_records(any_db, tmp_path, other):
+    one, other = f"sqlite:///{tmp_path}/queue.db", f"sqlite:///{tmp_path}/{other}"
+    runs = [await ship_by_key(any_db, dsn, [1]) for dsn in (one, other, one + "?queue=default")]
+    assert runs == [[1], [1], []]
+
+
+async def test_records_hold_across_the_endpoints_of_a_worker_as_those_change(any_db, tmp_path):
+    a, b, c = (f"sqlite:///{tmp_path}/queue.db?queue={name}" for name in "abc")
+    assert await ship_by_key(any_db, a, [1]) == [1]
+    assert await ship_by_key(any_db, {"a": a, "b": b}, [1, 2, 3], "b", names=["b"]) == [2, 3]
+    assert await ship_by_key(any_db, a, [2, 4]) == [4]
+    assert await ship_by_key(any_db, {"b": b, "c": c}, [3, 5], "c") == [5]
+    assert await ship_by_key(any_db, {"a": Endpoint(a, consume=False), "c": c}, [1], "c") == [1]
+
+
 def test_a_handler_has_the_same_records_in_a_script_as_under_the_command(tmp_path):
     with Project(tmp_path) as project:
         project.write("shop.py", SCRIPT)
@@ -232,7 +264,8 @@ async def test_a_use_that_would_lose_the_message_is_an_error(db, batch, keys, co
 async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
     def id_of(place, message_id, sent_at, body=b""):
         delivery = Delivery(place, body, {}, message_id=message_id, sent_at=sent_at)
-        return Records("ship", 1, takes_batch=False).ids_for([Envelope(None, delivery)], None)
+        records = Records("ship", [("memory",)], 1, takes_batch=False)
+        return records.ids_for([Envelope(None, delivery)], None)
 
     assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)
     assert id_of("0-17", "stock-0-17", 5) != id_of("0-17", "stock-0-17", 900)

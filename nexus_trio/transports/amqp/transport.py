@@ -30,6 +30,7 @@ class AmqpTransport(BridgedTransport):
             "messaging.system": "rabbitmq",
             "messaging.destination.name": ",".join(settings.consumed),
         }
+        self.subscriptions = [("rabbitmq", settings.vhost, queue) for queue in settings.consumed]
         self.lease = settings.lease
         self._settings = settings
         self.session = self._consumer = bridge.call_now(Session, settings, self._on_recall)

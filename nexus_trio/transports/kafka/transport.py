@@ -33,6 +33,7 @@ class KafkaTransport(BridgedTransport):
             "messaging.destination.name": settings.topic,
             **({"messaging.consumer.group.name": settings.group} if settings.group else {}),
         }
+        self.subscriptions = [("kafka", settings.topic, settings.group or "")]
         settings = _with_tokens_from_trio(settings, bridge)
         self.session = self._consumer = bridge.call_now(Session, settings, self._on_recall)
 

@@ -34,6 +34,8 @@ class PostgresqlTransport(BridgedTransport):
             "messaging.system": "postgresql",
             "messaging.destination.name": settings.queue,
         }
+        place = settings.libpq.get("dbname", ""), settings.schema or "public", settings.queue
+        self.subscriptions = [("postgresql", *place)]
         self.session = bridge.call_now(Session, settings)
         self._consumer = self.session.consumer
         self.state = BridgedState(bridge, self.session.state)

@@ -40,6 +40,7 @@ class RedisTransport(BridgedTransport):
             "messaging.destination.name": settings.stream,
             "messaging.consumer.group.name": settings.group,
         }
+        self.subscriptions = [("redis", str(settings.database), settings.stream, settings.group)]
         self.session = bridge.call_now(Session, settings, self._on_recall)
         self._consumer = self.session.consumer
         self.state = BridgedState(bridge, self.session.state)

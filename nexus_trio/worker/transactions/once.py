@@ -1,9 +1,10 @@
 """`ctx.once`: a record, in the program's transaction, that a handler has dealt with a message."""
 
 import hashlib
+import json
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import trio
@@ -42,29 +43,44 @@ def means_handled(error: BaseException) -> bool:
 
 
 class Records:
-    """Those of one handler. Its calls use this from any thread."""
+    """Those of one handler. Its calls use this from any thread.
 
-    def __init__(self, handler: str, remember: float, *, takes_batch: bool) -> None:
+    Two applications may have handlers of one name, so a record also names what its worker reads.
+    A message gets one for each subscription, and is old if any is found. That way it stays old
+    when the worker gains or loses an endpoint.
+    """
+
+    def __init__(
+        self,
+        handler: str,
+        subscriptions: Collection[tuple[str, ...]],
+        remember: float,
+        *,
+        takes_batch: bool,
+    ) -> None:
         self._handler = handler
+        self._scopes = [json.dumps([handler, *each]).encode() for each in set(subscriptions)]
         self._remember = min(remember, 1e12)
         self._takes_batch = takes_batch
         # The first call prunes, or a worker that is recycled often never would.
         self._since_prune = _RECORDS_BETWEEN_PRUNES
         self._virtual_clock = trio.lowlevel.current_clock() if time_is_virtual() else None
 
-    def ids_for(self, envelopes: Sequence[Envelope], key: OnceKey) -> list[str]:
-        """In order, so that two batches cannot deadlock over their records."""
+    def ids_for(self, envelopes: Sequence[Envelope], key: OnceKey) -> list[set[str]]:
+        """The ids of each message's records."""
         if self._takes_batch and not (key is None or callable(key)):
             raise ConfigurationError(
                 "a batch may be put together differently next time, so its key must be a function "
                 "of one message: ctx.once(connection, key=lambda order: order.id)"
             )
         names = (_name(each, key(each.message) if callable(key) else key) for each in envelopes)
-        scope = self._handler.encode() + b"\0"
-        return sorted(hashlib.blake2b(scope + name, digest_size=16).hexdigest() for name in names)
+        return [{_id(scope + name) for scope in self._scopes} for name in names]
 
-    def record(self, ids: list[str], own: set[str], transaction: Transaction) -> Steps[None]:
-        """`own` has those that this call has recorded so far."""
+    def record(
+        self, messages: list[set[str]], own: set[str], transaction: Transaction
+    ) -> Steps[None]:
+        """`messages` is from `ids_for`. `own` has the ids that this call has recorded so far."""
+        ids = sorted(id for each in messages for id in each)
         if len(set(ids)) < len(ids):
             raise _PartlyHandledError("this batch has a message or a key twice")
         self._since_prune += len(ids)
@@ -78,10 +94,14 @@ class Records:
         elif not own.isdisjoint(ids):
             # That record may be uncommitted, and then an ack would lose the message.
             raise ConfigurationError("ctx.once was called twice for one message or key")
-        elif found < len(ids):
+        elif any(found.isdisjoint(each) for each in messages):
             raise _PartlyHandledError("some messages of this batch were handled before")
         else:
             raise AlreadyHandledError("this was handled before")
+
+
+def _id(name: bytes) -> str:
+    return hashlib.blake2b(name, digest_size=16).hexdigest()
 
 
 def _name(envelope: Envelope, key: Key) -> bytes:

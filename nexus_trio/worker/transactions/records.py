@@ -55,36 +55,37 @@ class Addition(NamedTuple):
     to_prune: int
 
 
-def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[int]:
-    """Gives how many were there already. Only if that is 0 has it changed any record."""
+def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[set[str]]:
+    """Gives the ids that were there already. Only if there are none has it changed any record."""
     add = _on_sqlite if transaction.dialect == "SQLite" else _on_postgresql
     return add(transaction, new)
 
 
-def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[int]:
+def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     ids = _to_json(new.ids)
     yield from creating_if_missing(
         _SQLITE_TABLE, f"DELETE {_SQLITE_FROM} AND expires <= ?", (ids, new.now)
     )
     _require_open(transaction)
-    [(found,)] = yield f"SELECT count(*) {_SQLITE_FROM}", (ids,)
+    found = yield f"SELECT id {_SQLITE_FROM}", (ids,)
     if not found:
         yield _SQLITE_ADD, (new.now + new.remember, new.handler, ids)
         if new.to_prune:
             yield _SQLITE_PRUNE, (new.now, new.to_prune)
-    return int(found)
+    return {id for (id,) in found}
 
 
-def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[int]:
+def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     # It looks first, since an error would end the program's transaction.
     [(is_missing,)] = yield "SELECT to_regclass('nexus_once') IS NULL", ()
     _require_open(transaction)
     if is_missing:
         yield from _create_on_postgresql()
-    added = yield _POSTGRESQL_ADD, (float(new.remember), new.handler, _to_json(new.ids))
-    found = len(new.ids) - len(added)
+    rows = yield _POSTGRESQL_ADD, (float(new.remember), new.handler, _to_json(new.ids))
+    added = [id.replace("-", "") for (id,) in rows]
+    found = set(new.ids).difference(added)
     if found and added:
-        yield _POSTGRESQL_TAKE_BACK, (_to_json([id for (id,) in added]),)
+        yield _POSTGRESQL_TAKE_BACK, (_to_json(added),)
     elif added and new.to_prune:
         yield _POSTGRESQL_PRUNE.format(new.to_prune), ()
     return found

@@ -93,7 +93,7 @@ async def test_a_purge_leaves_parked_messages_and_other_groups_alone(topic):
         await assert_counts(another_group, ready=10)
 
 
-async def test_purged_requeued_messages_stay_so_when_kafka_forgets_the_group(topic):
+async def test_purged_requeued_messages_stay_so_when_the_group_is_deleted(topic):
     await fill(topic)
     async with topic.open() as operator:
         await operator.purge()

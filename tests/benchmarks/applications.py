@@ -2,7 +2,7 @@
 
 from . import ours
 from .brokers import fresh, open_brokers
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 from .meter import Meter, order
 
 APP = "tests.benchmarks.asyncio_app:worker"
@@ -36,7 +36,7 @@ def one_by_one(send):
         meter.tick()
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("Redis", "PostgreSQL") as brokers:
         redis, database = brokers["Redis"], brokers["PostgreSQL"].server.url
         port = redis.server.port
@@ -72,4 +72,4 @@ def run(rounds):
             calling(SEND, SENDS, "applications:send", redis()),
             calling(XADD, SENDS, "applications:xadd", port, fresh()),
         ]
-        compare("Applications", contenders, [*goals, Goal(SEND, XADD, 1 / 3)], rounds)
+        yield Comparison("Applications", contenders, [*goals, Goal(SEND, XADD, 1 / 3)])

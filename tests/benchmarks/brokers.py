@@ -3,6 +3,7 @@
 import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 import attrs
@@ -29,9 +30,14 @@ _KINDS = {
 
 @attrs.frozen
 class Broker:
-    server: object
+    start: object
     template: str
     folder: Path
+
+    @cached_property
+    def server(self):
+        """It starts when it is first needed, so a run of a few contenders starts only theirs."""
+        return self.start(self.folder)
 
     def __call__(self, name=None):
         """The DSN of a queue; with no name, of a fresh one."""
@@ -46,9 +52,13 @@ def fresh():
 @contextmanager
 def open_brokers(*names):
     with ExitStack() as stack:
+
+        def start(make, folder):
+            return make and stack.enter_context(make(folder))
+
         brokers = {}
         for name in names:
             make, template = _KINDS[name]
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            brokers[name] = Broker(make and stack.enter_context(make(folder)), template, folder)
+            brokers[name] = Broker(partial(start, make), template, folder)
         yield brokers

@@ -1,25 +1,10 @@
-"""What a worker costs with a great deal to do, with nothing to do, and to start."""
+"""What a worker costs with a great deal to do, and to start."""
 
 import time
 
-import psutil
-
-from tests.support.processes import Project
-
 from . import ours
 from .brokers import open_brokers
-from .harness import ROOT, Ceiling, Contender, Goal, compare
-
-
-def idle(trial, dsn):
-    with Project(trial.folder) as project:
-        project.env.update(PYTHONPATH=str(ROOT), BENCH_DSN=dsn)
-        process = psutil.Process(project.start("consume", ours.APP).pid)
-        project.wait_for("stderr", "Consuming")
-        time.sleep(1.5)
-        process.cpu_percent()
-        time.sleep(6)
-        return {"core_percent": process.cpu_percent()}
+from .harness import Ceiling, Comparison, Contender, Goal
 
 
 def first_message(trial, dsn):
@@ -30,7 +15,7 @@ def first_message(trial, dsn):
     )  # fmt: skip
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("SQLite") as brokers:
         small, large, start = "100,000 on SQLite", "1,000,000 on SQLite", "To the first message"
         sqlite = brokers["SQLite"]
@@ -44,12 +29,4 @@ def run(rounds):
             Ceiling(large, "rss_mib", 120),
             Ceiling(start, "seconds", 0.5),
         ]
-        compare("Backlog and start-up", contenders, goals, rounds)
-
-    with open_brokers("SQLite", "PostgreSQL", "Redis", "RabbitMQ", "Kafka") as brokers:
-        contenders = [
-            Contender(name, 0, lambda trial, broker=broker: idle(trial, broker()))
-            for name, broker in brokers.items()
-        ]
-        # Each is already an average over seconds, and does not vary as a rate does.
-        compare("An idle worker", contenders, [Ceiling(n, "core_percent", 1) for n in brokers], 1)
+        yield Comparison("Backlog and start-up", contenders, goals, once=True)

@@ -1,7 +1,8 @@
-"""Runs contenders in turn, each in a fresh process, and prints medians and ratios."""
+"""Runs contenders in turn, each in a fresh process, and judges their medians."""
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,6 @@ from pathlib import Path
 import attrs
 
 ROOT = Path(__file__).parents[2]
-RESULTS = ROOT / ".cache" / "benchmarks"
 FIGURES = {
     "rate": "Messages a second",
     "cpu_us": "CPU µs each",
@@ -27,6 +27,7 @@ FIGURES = {
     "last_tenth": "Last tenth, a second",
     "last_to_first": "Last / first",
     "commits": "Commits a second",
+    "proxy_percent": "Proxy, % of a core",
 }
 
 
@@ -79,6 +80,10 @@ class Goal:
     ratio: float
     figure: str = "rate"
 
+    @property
+    def needs(self):
+        return {self.ours, self.peer}
+
     def judge(self, medians):
         found = medians[self.ours][self.figure] / medians[self.peer][self.figure]
         if self.figure == "rate":
@@ -95,6 +100,10 @@ class Ceiling:
     figure: str
     limit: float
 
+    @property
+    def needs(self):
+        return {self.ours}
+
     def judge(self, medians):
         found = medians[self.ours][self.figure]
         name = f"{FIGURES[self.figure]}: {self.ours}"
@@ -109,43 +118,32 @@ class Floor(Ceiling):
         return name, found, f"≥ {self.limit:g}", found >= self.limit
 
 
-def compare(title, contenders, goals, rounds):
-    """Rounds are interleaved, so that a slow minute of the machine hits everyone."""
-    runs = {contender.name: [] for contender in contenders}
-    for _ in range(rounds):
-        for contender in contenders:
-            with tempfile.TemporaryDirectory() as folder:
-                runs[contender.name].append(contender.measure(Trial(Path(folder), contender.count)))
-    medians = {
-        name: {figure: statistics.median(run[figure] for run in its) for figure in its[0]}
-        for name, its in runs.items()
-    }
-    result = {"title": title, "medians": medians, "goals": [goal.judge(medians) for goal in goals]}
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    (RESULTS / f"{title}.json").write_text(json.dumps(result))
-    print(f"\n{title} (median of {rounds})\n\n{tables(result)}", flush=True)
+@attrs.frozen
+class Comparison:
+    """Contenders that are measured together, and make one table."""
 
+    title: str
+    contenders: list
+    goals: list = attrs.Factory(list)
+    #: For trials that last so long that each is already an average.
+    once: bool = False
+    #: The names read "row: column", and the page shows only the rates.
+    grid: bool = False
 
-def tables(result):
-    """The figures and the goals, in Markdown that also reads well in a terminal."""
-    medians = result["medians"]
-    shown = [figure for figure in FIGURES if any(figure in each for each in medians.values())]
-    figures = [["", *(FIGURES[figure] for figure in shown)]] + [
-        [name, *(_number(each[figure]) if figure in each else "" for figure in shown)]
-        for name, each in medians.items()
-    ]
-    goals = [["Goal", "Found", "Wanted", ""]] + [
-        [name, _number(found), wanted, "reached" if reached else "**missed**"]
-        for name, found, wanted, reached in result["goals"]
-    ]
-    return "\n".join(map(_table, [figures, goals] if len(goals) > 1 else [figures]))
+    def measure(self, rounds, only=""):
+        """Rounds are interleaved, so that a slow minute of the machine hits everyone."""
+        chosen = [each for each in self.contenders if re.search(only, each.name)]
+        runs = {contender.name: [] for contender in chosen}
+        for _ in range(rounds):
+            for contender in chosen:
+                with tempfile.TemporaryDirectory() as folder:
+                    trial = Trial(Path(folder), contender.count)
+                    runs[contender.name].append(contender.measure(trial))
+        return {
+            name: {figure: statistics.median(run[figure] for run in its) for figure in its[0]}
+            for name, its in runs.items()
+        }
 
-
-def _number(value):
-    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _table(rows):
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)
+    def judge(self, medians):
+        """For each goal that was measured: its name, what was found and wanted, and the verdict."""
+        return [goal.judge(medians) for goal in self.goals if goal.needs <= medians.keys()]

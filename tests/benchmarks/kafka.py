@@ -1,11 +1,11 @@
 from . import ours
 from .brokers import fresh, open_brokers
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 
 BATCHES = "FastStream, batches of 500"
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("Kafka") as brokers:
         broker = brokers["Kafka"]
 
@@ -30,4 +30,4 @@ def run(rounds):
             Goal(ours.AWAITING, "FastStream, awaiting once", 5),
             Goal(ours.KEYED, ours.PLAIN, 0.5),
         ]
-        compare("Kafka", contenders, goals, rounds)
+        yield Comparison("Kafka", contenders, goals)

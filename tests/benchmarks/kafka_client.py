@@ -10,7 +10,7 @@ import trio
 
 from tests.support.kafka_server import KafkaServer
 
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 from .meter import Meter
 
 COUNT = 100_000
@@ -60,7 +60,7 @@ def measure(package, work, address, topic):
         trio.run(WORK[work], *arguments)
 
 
-def compare_on(address, rounds):
+def comparison(address):
     topic = uuid.uuid4().hex  # The sends come first, and fill it for the readers.
 
     def contender(name, work):
@@ -69,12 +69,12 @@ def compare_on(address, rounds):
 
     contenders = [contender(name, work) for work in WORK for name in PACKAGES]
     goals = [Goal(f"nexus-trio {work}", f"aiokafka {work}", 0.5) for work in WORK]
-    compare("Kafka client", contenders, goals, rounds)
+    return Comparison("Kafka client", contenders, goals)
 
 
-def run(rounds):
+def comparisons():
     with (
         tempfile.TemporaryDirectory() as folder,
         KafkaServer(Path(folder), tuned_for_tests=False) as server,
     ):
-        compare_on(server.address, rounds)
+        yield comparison(server.address)

@@ -8,7 +8,7 @@ from functools import partial
 
 from . import ours
 from .brokers import fresh, open_brokers
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 from .meter import NOTE
 
 COUNT = 500
@@ -75,7 +75,7 @@ def on_kafka(broker, trial, peer):
         return nexus_trio(trial, broker(topic))
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("Redis", "Kafka") as brokers:
         contenders, goals = [], []
         for name, measure in (("Redis", on_redis), ("Kafka", on_kafka)):
@@ -85,4 +85,4 @@ def run(rounds):
                     Contender(title, COUNT, partial(measure, brokers[name], peer=peer))
                 )
             goals += [Goal(*pair, 1, figure) for figure in ("median_ms", "p99_ms")]
-        compare("Latency", contenders, goals, rounds)
+        yield Comparison("Latency", contenders, goals)

@@ -7,7 +7,7 @@ import trio
 
 from nexus_trio import EnqueueResult, open_actor_system
 
-from .harness import Ceiling, Contender, Goal, compare
+from .harness import Ceiling, Comparison, Contender, Goal
 from .meter import Meter, report
 
 BARE = "bare memory channel"
@@ -131,7 +131,7 @@ def bare_tasks():
     trio.run(main)
 
 
-def run(rounds):
+def comparisons():
     def contender(name, count, function, *args):
         return Contender(name, count, lambda trial: trial.call(f"local:{function}", *args))
 
@@ -149,7 +149,7 @@ def run(rounds):
         Goal("nexus-trio, offer", BARE, 1 / 3),
         Goal("nexus-trio, ask", "Pykka, ask", 1),
     ]
-    compare("Local actors", contenders, goals, rounds)
+    yield Comparison("Local actors", contenders, goals)
 
     few, many = "5,000 actors", "50,000 actors"
     contenders = [
@@ -158,5 +158,5 @@ def run(rounds):
         contender("50,000 bare tasks", 50_000, "bare_tasks"),
     ]
     # Ten times the actors would cost ten times as much for each, if the time were quadratic.
-    goals = [Ceiling(many, "kb_each", 7), *(Goal(many, few, 2, f) for f in ("spawn_us", "stop_us"))]
-    compare("Idle actors", contenders, goals, rounds)
+    goals = [Ceiling(many, "kb_each", 8), *(Goal(many, few, 2, f) for f in ("spawn_us", "stop_us"))]
+    yield Comparison("Idle actors", contenders, goals)

@@ -1,17 +1,28 @@
 """The part of a benchmark that runs inside the contender's process."""
 
+import itertools
 import json
 import os
 import statistics
+import threading
 import time
 
 import psutil
 
 NOTE = "x" * 168  # makes an order about 200 bytes of JSON
+WAIT = 0.005  # as for a quick query
 
 
 def order(number):
     return {"order_id": number, "note": NOTE}
+
+
+_attempts = itertools.count(1)
+
+
+def fail_one_in_ten():
+    if next(_attempts) % 10 == 0:
+        raise ConnectionError("the warehouse is not answering")
 
 
 class Meter:
@@ -21,6 +32,7 @@ class Meter:
         self.count = int(os.environ.get("BENCH_COUNT", "0"))
         self.seen = 0
         self.exit_when_done = exit_when_done
+        self._lock = threading.Lock()
 
     def tick(self, messages=1):
         if not self.seen:
@@ -36,6 +48,10 @@ class Meter:
             )
             if self.exit_when_done:
                 os._exit(0)
+
+    def tick_in_thread(self):
+        with self._lock:
+            self.tick()
 
     @property
     def done(self):

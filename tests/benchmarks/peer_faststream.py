@@ -3,9 +3,10 @@
 import asyncio
 import json
 
+import uvloop
 from faststream import AckPolicy, FastStream
 
-from .meter import Meter, Stopwatch, order
+from .meter import WAIT, Meter, Stopwatch, order
 
 meter, stopwatch = Meter(exit_when_done=True), Stopwatch()
 
@@ -21,6 +22,15 @@ async def count_batch(orders):
 async def await_once(order):
     await asyncio.sleep(0)
     meter.tick()
+
+
+async def wait(order):
+    await asyncio.sleep(WAIT)
+    meter.tick()
+
+
+def plain(order):
+    meter.tick_in_thread()
 
 
 async def time_arrival(order):
@@ -62,12 +72,20 @@ def wrap(order):
         return done.value
 
 
-def redis(port, stream, handler):
+def redis(port, stream, handler, concurrency=1):
     from faststream.redis import RedisBroker, StreamSub
 
-    broker = RedisBroker(f"redis://127.0.0.1:{port}", logger=None, apply_types=False)
+    broker = RedisBroker(
+        f"redis://127.0.0.1:{port}", max_connections=1000, logger=None, apply_types=False
+    )
     source = StreamSub(
         stream, group="bench", consumer="one", batch=handler == "count_batch", max_records=500
     )
-    broker.subscriber(stream=source, ack_policy=AckPolicy.ACK)(globals()[handler])
-    asyncio.run(FastStream(broker, logger=None).run())
+
+    async def send_on(order):
+        await broker.publish(order, stream="onward")
+        meter.tick()
+
+    subscribe = broker.subscriber(stream=source, ack_policy=AckPolicy.ACK, max_workers=concurrency)
+    subscribe(send_on if handler == "send_on" else globals()[handler])
+    uvloop.run(FastStream(broker, logger=None).run())

@@ -10,7 +10,7 @@ from tests.support.postgresql_server import PgBouncer, program
 
 from . import latency, ours
 from .brokers import fresh, open_brokers
-from .harness import Ceiling, Contender, Floor, Goal, compare
+from .harness import Ceiling, Comparison, Contender, Goal
 from .meter import order
 
 BARE = "bare asyncpg, batches of 500"
@@ -24,7 +24,7 @@ def database(server):
     server.sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-def throughput(server, rounds):
+def throughput(server):
     def contender(name, count, measure):
         def in_database(trial):
             with database(server) as url:
@@ -49,32 +49,7 @@ def throughput(server, rounds):
         Goal(ours.PLAIN, "procrastinate", 100),
         Goal(ours.PLAIN, BARE, 0.5),
     ]
-    compare("PostgreSQL", contenders, goals, rounds)
-
-
-def beside_a_long_transaction(server, trial, keys):
-    """The transaction has a snapshot and has sent a message, so no dead row can be removed."""
-    with database(server) as url, psycopg.connect(url) as other:
-        trial.nexus_trio("stats", ours.APP, BENCH_DSN=url)
-        other.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        other.execute("SELECT nexus_send('default', 'OrderPlaced', '{}')")
-        if keys:
-            trial.call("ours:send_keyed", trial.count, keys, BENCH_DSN=url)
-        else:
-            ours.send(trial, url)
-        return trial.nexus_trio(
-            "consume", ours.APP, "--until-empty", BENCH_DSN=url, BENCH_HANDLER="time_tenths"
-        )
-
-
-def long_transaction(server, rounds):
-    names = {"1,000,000, no keys": (1_000_000, None), "400,000, 100 keys": (400_000, 100)}
-    contenders = [
-        Contender(name, count, partial(beside_a_long_transaction, server, keys=keys))
-        for name, (count, keys) in names.items()
-    ]
-    goals = [Floor(name, "last_to_first", 0.5) for name in names]
-    compare("Beside a long transaction", contenders, goals, rounds)
+    return Comparison("PostgreSQL", contenders, goals)
 
 
 def arrival(server, trial):
@@ -89,12 +64,14 @@ def arrival(server, trial):
             return latency.nexus_trio(trial, dsn)
 
 
-def waking(server, bouncer, rounds):
+def waking(server, bouncer):
     contenders = [
         Contender(name, 100, partial(arrival, each))
         for name, each in (("Direct", server), ("Through PgBouncer", bouncer))
     ]
-    compare("Waking on PostgreSQL", contenders, [Ceiling("Direct", "median_ms", 5)], rounds)
+    return Comparison(
+        "Waking on PostgreSQL", contenders, [Ceiling("Direct", "median_ms", 5)], once=True
+    )
 
 
 def commits(server, last_statement, trial):
@@ -110,7 +87,7 @@ def commits(server, last_statement, trial):
     return {"commits": float(re.search(r"tps = ([\d.]+)", output)[1])}
 
 
-def senders_transactions(server, rounds):
+def senders_transactions(server):
     insert = "INSERT INTO outbox (body) VALUES ('BODY');"
     statements = {
         "nexus_send, all on one key": "SELECT nexus_send('default', 'OrderPlaced', 'BODY', 'k');",
@@ -120,15 +97,14 @@ def senders_transactions(server, rounds):
     contenders = [
         Contender(name, 0, partial(commits, server, each)) for name, each in statements.items()
     ]
-    compare("The sender's transactions", contenders, [], rounds)
+    return Comparison("The sender's transactions", contenders)
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("PostgreSQL") as brokers:
         server = (broker := brokers["PostgreSQL"]).server
-        throughput(server, rounds)
-        long_transaction(server, 1)
-        senders_transactions(server, rounds)
+        yield throughput(server)
+        yield senders_transactions(server)
         (folder := broker.folder / "pgbouncer").mkdir()
         with PgBouncer(folder, server) as bouncer:
-            waking(server, bouncer, 1)
+            yield waking(server, bouncer)

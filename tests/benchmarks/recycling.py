@@ -12,7 +12,7 @@ from tests.support.fleet import Job
 from tests.support.processes import Project
 
 from .brokers import open_brokers
-from .harness import Ceiling, Contender, compare
+from .harness import Ceiling, Comparison, Contender
 
 APP = """
     import contextlib, os, time
@@ -37,14 +37,14 @@ APP = """
 """
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("SQLite", "Redis", "Kafka") as brokers:
         contenders = [
             Contender(name, 0, lambda _, dsn=dsn: {"seconds": longest_pause(dsn())})
             for name, dsn in brokers.items()
         ]
         goals = [Ceiling(name, "seconds", 0.25) for name in ("SQLite", "Redis")]
-        compare("The longest pause at a recycle", contenders, goals, rounds)
+        yield Comparison("The longest pause at a recycle", contenders, goals)
 
 
 def longest_pause(dsn):

@@ -2,13 +2,13 @@ from tests.support import symfony
 
 from . import ours
 from .brokers import fresh, open_brokers
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 
 BARE = "bare redis.asyncio, batches of 500"
 BATCHES = "FastStream, batches of 500"
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("Redis") as brokers:
         broker = brokers["Redis"]
         port = broker.server.port
@@ -36,13 +36,15 @@ def run(rounds):
             peer("taskiq", "peer_taskiq", 5000),
             peer("taskiq, awaiting once", "peer_taskiq", 5000, "await_once"),
             peer("Dramatiq", "peer_dramatiq", 5000),
+            peer("Celery", "peer_celery", 2000),
             symfony.contender(broker, 5000),
         ]
         goals = [
             *(Goal(ours.PLAIN, name, 20) for name in ("FastStream", "taskiq", "Dramatiq")),
+            Goal(ours.PLAIN, "Celery", 20),
             Goal(ours.PLAIN, "Symfony", 15),
             Goal(ours.PLAIN, BATCHES, 1),
-            Goal(ours.PLAIN, BARE, 0.5),
+            Goal(ours.PLAIN, BARE, 0.8),
             *(
                 Goal(ours.AWAITING, f"{name}, awaiting once", 5)
                 for name in ("FastStream", "taskiq")
@@ -50,4 +52,4 @@ def run(rounds):
             Goal(ours.KEYED, ours.PLAIN, 0.5),
             Goal(ours.OBSERVED, ours.PLAIN, 0.7),
         ]
-        compare("Redis", contenders, goals, rounds)
+        yield Comparison("Redis", contenders, goals)

@@ -7,7 +7,7 @@ import trio
 from tests.support.proxy import Proxy
 
 from .brokers import open_brokers
-from .harness import Contender, Floor, Goal, compare
+from .harness import Comparison, Contender, Floor, Goal
 from .meter import order, report
 
 SECONDS = 3
@@ -41,19 +41,19 @@ def contender(name, new_dsn, tasks):
     )
 
 
-def run(rounds):
+def comparisons():
     with (
         open_brokers("SQLite", "PostgreSQL", "Redis", "RabbitMQ", "Kafka") as brokers,
         Proxy((redis := brokers["Redis"]).server.port, delay=0.025) as proxy,
     ):
         queues = {**brokers, FAR: lambda: redis().replace(redis.server.address, proxy.address)}
         contenders = [
-            contender(f"{name}, {label}", new_dsn, tasks)
+            contender(f"{name}: {label}", new_dsn, tasks)
             for name, new_dsn in queues.items()
             for label, tasks in (("1 task", 1), ("100 tasks", 100))
         ]
         goals = [
-            Goal("SQLite, 100 tasks", "SQLite, 1 task", 10),
-            Floor(f"{FAR}, 100 tasks", "rate", 1000),
+            Goal("SQLite: 100 tasks", "SQLite: 1 task", 10),
+            Floor(f"{FAR}: 100 tasks", "rate", 1000),
         ]
-        compare("Sending", contenders, goals, rounds)
+        yield Comparison("Sending", contenders, goals, once=True, grid=True)

@@ -1,6 +1,6 @@
 from . import ours
 from .brokers import open_brokers
-from .harness import Contender, Goal, compare
+from .harness import Comparison, Contender, Goal
 
 WHOLE = "nexus-trio, with start-up and exit"
 
@@ -10,7 +10,7 @@ def huey(trial, fsync):
     return trial.call("peer_huey:consume", BENCH_FSYNC=fsync)
 
 
-def run(rounds):
+def comparisons():
     with open_brokers("SQLite") as brokers:
         broker = brokers["SQLite"]
         contenders = [
@@ -28,4 +28,4 @@ def run(rounds):
             Goal(ours.KEYED, ours.PLAIN, 0.5),
             Goal(ours.OBSERVED, ours.PLAIN, 0.7),
         ]
-        compare("SQLite", contenders, goals, rounds)
+        yield Comparison("SQLite", contenders, goals)

@@ -86,7 +86,11 @@ def pykka(asking):
 
 
 def idle_actors():
+    started = 0
+
     async def idle(ctx):
+        nonlocal started
+        started += 1
         async for _ in ctx:
             pass
 
@@ -95,8 +99,8 @@ def idle_actors():
         async with open_actor_system() as system:
             before, began = process.memory_info().rss, time.perf_counter()
             for _ in range(count):
-                last = system.spawn(idle)
-            while not last.slots:
+                system.spawn(idle)
+            while started < count:
                 await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
             spawned, size = time.perf_counter(), process.memory_info().rss - before

@@ -4,7 +4,7 @@ from collections import Counter
 
 import trio
 
-from nexus_trio.messenger.receiver.rules.stages import DONE, OFFERED, PAUSED, READY, WAITING
+from nexus_trio.messenger.receiver.rules.stages import DONE, OFFERED, READY, STANDING_BY, WAITING
 
 
 class Auditor(trio.abc.Instrument):
@@ -33,7 +33,7 @@ def audit(scheduler):
             yield "the bytes do not add up"
         if intake.packed != [j for j in intake.jobs if j.stage == WAITING and not j.is_decoded]:
             yield "the packed messages are not those that wait unread"
-        if set(intake.paused) != {job for job in intake.jobs if job.stage == PAUSED}:
+        if set(intake.standing_by) != {job for job in intake.jobs if job.stage == STANDING_BY}:
             yield "the paused messages are not those in that stage"
         if len(intake.timetable) != sum(job in intake.timetable for job in intake.jobs):
             yield "the timetable has a message that is no longer held"
@@ -42,7 +42,7 @@ def audit(scheduler):
                 yield f"{job.message} counts {job.blockers} blockers"
             if job.stage == WAITING and not job.blockers and job not in intake.packed:
                 yield f"{job.message} waits for nothing"
-            if PAUSED <= job.stage <= OFFERED and job.blockers:
+            if STANDING_BY <= job.stage <= OFFERED and job.blockers:
                 yield f"{job.message} does not wait for its blockers"
 
 

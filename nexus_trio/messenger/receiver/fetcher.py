@@ -119,7 +119,7 @@ class Fetcher:
         intake, scheduler = self.intake, self._scheduler
         if intake.closed or intake.fatal or scheduler.priority.outranks(intake.rank):
             return 0
-        if intake.paused_by_operator.everything:
+        if intake.paused.everything:
             return 0
         if intake.packed or intake.must_wait_for_returns:
             return 0  # whatever came would overtake them
@@ -142,7 +142,7 @@ class Fetcher:
 
     async def _wait_for_room(self) -> None:
         intake = self.intake
-        if intake.paused_by_operator.everything:
+        if intake.paused.everything:
             self._expect_more(False)
         elif self._scheduler.priority.outranks(intake.rank):
             self._expect_more(True)  # it must have its look before a lower one goes on

@@ -80,7 +80,7 @@ class ReceiverGroup:
                 len(intake.jobs),
                 intake.broker.trouble(),
                 fetcher.blockage.reason(trio.current_time()),
-                intake.paused_by_operator,
+                intake.paused,
             )
             for fetcher in self.fetchers
         ]

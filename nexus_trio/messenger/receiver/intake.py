@@ -63,12 +63,13 @@ class Intake:
         #: The end of the last fetch, which waits unread until there is room to unpack it.
         self.packed: list[Job] = []
         self.timetable = Timetable[Job]()
-        self.paused: dict[Job, None] = {}
+        self.standing_by: dict[Job, None] = {}
         self.refusing: dict[Adapter, None] = {}
         self.closed = False
         #: The ids of the messages whose replies this worker's own calls wait for.
         self.awaited: set[str] = set()
-        self.paused_by_operator = Paused()
+        #: By an operator.
+        self.paused = Paused()
         #: The types that are paused, and those whose messages could overtake them on a key.
         self.withheld_types: frozenset[str] = frozenset()
 
@@ -123,7 +124,7 @@ class Intake:
         return self.config.max_bytes_in_flight - read
 
     def withholds(self, job: Job) -> bool:
-        return self.paused_by_operator.everything or job.labels[1] in self.withheld_types
+        return self.paused.everything or job.labels[1] in self.withheld_types
 
     def can_defer(self, job: Job) -> bool:
         return can_wait_in_broker(

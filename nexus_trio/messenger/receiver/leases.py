@@ -33,6 +33,7 @@ class Leases:
         self._held = held
         self._on_checked = on_checked
         self._log = log
+        self._now = trio.lowlevel.current_clock().current_time
         self._seconds = broker.receiver.lease
         #: When the oldest lease ends, by each clock. No timer runs while nothing is held.
         self.ends = self.ends_by_wall = math.inf
@@ -44,7 +45,8 @@ class Leases:
 
     @property
     def in_doubt(self) -> bool:
-        return trio.current_time() >= self.ends or time.time() >= self.ends_by_wall
+        """Any thread may ask."""
+        return self._now() >= self.ends or time.time() >= self.ends_by_wall
 
     def from_now(self) -> tuple[float, float]:
         """When a lease that is asked for now will end at the earliest."""

@@ -28,7 +28,7 @@ class PauseWatch:
         if self._pauses is None:
             return
         paused = await self._intake.broker.read_pauses(self._pauses)
-        if paused != self._intake.paused_by_operator:
+        if paused != self._intake.paused:
             logger.info("Paused on %s: %s", self._intake.path, paused)
             self._scheduler.pause(self._intake, paused)
         self._has_looked.set()

@@ -26,6 +26,8 @@ class Reading(NamedTuple):
     errors: dict[Job, Exception]
     #: How many bytes they grew by.
     unpacked: int
+    #: Whether the sender of any waits for a reply.
+    has_asks: bool
 
 
 class Reader:
@@ -38,14 +40,13 @@ class Reader:
         self._targets = targets
         self._retry_unreadable = retry_unreadable
         self._replies = state_of(receiver) is not None
-        self.has_seen_asks = False
 
     def read(self, jobs: Sequence[Job], room: float) -> Reading:
         """It stops at a packed message once `room` bytes have been unpacked."""
         decode, size_limit = self._receiver.serializer.decode, self._receiver.max_message_size
         known, route = self._targets.by_class, self._targets.route
         errors: dict[Job, Exception] = {}
-        unpacked = 0
+        unpacked, has_asks = 0, False
 
         def grow(size: int) -> None:
             nonlocal unpacked
@@ -57,14 +58,14 @@ class Reader:
             body = delivery.body
             if CORRELATION_HEADER in delivery.headers and self._replies and is_ask(delivery):
                 job.is_ask, job.max_batch = True, 1  # one call gives one reply
-                self.has_seen_asks = True
+                has_asks = True
             try:
                 if body and len(body) <= size_limit and body[0] != _GZIP_BEGINS:
                     message = job.message = decode(body, delivery.headers)
                 elif unpacked < room:
                     message = job.message = self.message_in(delivery, grow)
                 else:
-                    return Reading(jobs[: jobs.index(job)], errors, unpacked)
+                    return Reading(jobs[: jobs.index(job)], errors, unpacked, has_asks)
                 job.destination = to = known.get(type(message)) or route(message, delivery)
                 job.pool = to.pool
                 if to.key is not None:
@@ -75,7 +76,7 @@ class Reader:
                 job.pool = self._targets.unrouted
                 if not job.is_decoded:
                     job.message = UnknownMessage(delivery.headers.get("type"), body)
-        return Reading(jobs, errors, unpacked)
+        return Reading(jobs, errors, unpacked, has_asks)
 
     def message_in(self, delivery: Delivery, on_unpacked: Callable[[int], object] = bool) -> Any:
         """A fresh copy of the message."""

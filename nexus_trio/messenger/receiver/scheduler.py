@@ -37,10 +37,10 @@ from .rules.stages import (
     DONE,
     OFFERED,
     PARKING,
-    PAUSED,
     READY,
     RETURNING,
     RUNNING,
+    STANDING_BY,
     WAITING,
 )
 from .rules.suspects import Isolation, Verdict
@@ -152,7 +152,7 @@ class Scheduler(Source[Job]):
     def pause(self, intake: Intake, paused: Paused) -> None:
         """What an operator has paused goes back to the broker, or does so if its attempt fails."""
         keyed = types_of(intake.window.keyed)
-        intake.paused_by_operator = paused
+        intake.paused = paused
         intake.withheld_types = (
             paused.types if keyed.isdisjoint(paused.types) else paused.types | keyed
         )
@@ -202,10 +202,10 @@ class Scheduler(Source[Job]):
         self._note_idle_time()
         line, waiting = self._line, intake.count(WAITING)
         returns = jobs.copy() if intake.must_wait_for_returns else []
-        read, errors, unpacked = intake.reader.read(jobs, room)
+        read, errors, unpacked, has_asks = intake.reader.read(jobs, room)
         intake.bytes += unpacked
-        self.has_seen_asks |= intake.reader.has_seen_asks
-        if intake.paused_by_operator:  # they were on their way, or the broker did not know the type
+        self.has_seen_asks |= has_asks
+        if intake.paused:  # they were on their way, or the broker did not know the type
             returns += filter(intake.withholds, read)
         for job in read:
             delivery = job.delivery
@@ -273,8 +273,8 @@ class Scheduler(Source[Job]):
         # Key order comes before rank, so a lower message at the front of the lane must run.
         if self._ranked and job.route_key is not None:
             first = self.lanes.first(job.keys[-1])
-            if first.stage == PAUSED:
-                del self.intakes[first.intake_number].paused[first]
+            if first.stage == STANDING_BY:
+                del self.intakes[first.intake_number].standing_by[first]
                 self._line_up(first)
 
     def _take_up_history(self, intake: Intake, job: Job) -> bool:
@@ -318,7 +318,7 @@ class Scheduler(Source[Job]):
                     break
                 job = line.popleft()
                 if self._ranked and self._is_outranked(job):
-                    self._pause(job)
+                    self._stand_by(job)
                 elif job.history is not None and self._isolate(job):
                     held_back, budget = self._give_turns(), self.budget
                 else:
@@ -375,9 +375,11 @@ class Scheduler(Source[Job]):
             pool.refusing = any(adapter.backlog[0].pool is pool for adapter in intake.refusing)
         for job in intake.timetable.pop_due(self._now()):
             self._retry_is_due(intake, job)
-        if intake.paused and not (self.priority.outranks(intake.rank) or intake.leases.in_doubt):
-            paused, intake.paused = intake.paused, {}
-            for job in paused:
+        if intake.standing_by and not (
+            self.priority.outranks(intake.rank) or intake.leases.in_doubt
+        ):
+            jobs, intake.standing_by = intake.standing_by, {}
+            for job in jobs:
                 self._line_up(job)
             intake.supply.look_again()  # only an empty fetch flushes the batch that they begin
         self._advance()
@@ -450,7 +452,7 @@ class Scheduler(Source[Job]):
     def review_rank(self, intake: Intake) -> None:
         if intake.rank is not None:
             expects_more = intake.supply.expects_more and not intake.closed
-            has_work = expects_more or intake.count(PAUSED, OFFERED) > 0
+            has_work = expects_more or intake.count(STANDING_BY, OFFERED) > 0
             if self.priority.update(intake, intake.rank, has_work=has_work):
                 for each in self.intakes.values():
                     each.timer.set()
@@ -464,11 +466,11 @@ class Scheduler(Source[Job]):
         ranks = (self.intakes[each.intake_number].rank for each in lane)
         return not any(other is not None and other < rank for other in ranks)
 
-    def _pause(self, job: Job) -> None:
+    def _stand_by(self, job: Job) -> None:
         intake = self.intakes[job.intake_number]
         intake.telemetry.close_span(job, "released")
-        self._move(job, PAUSED)
-        intake.paused[job] = None
+        self._move(job, STANDING_BY)
+        intake.standing_by[job] = None
         intake.changed()
 
     # 3. An actor takes it, if it is still ours.
@@ -481,8 +483,8 @@ class Scheduler(Source[Job]):
         if item.delivery.recalled or (item.history is not None and item.must_return):
             self._move(item, WAITING)
             self.answer_recall(intake)
-        elif self._now() >= leases.ends or time.time() >= leases.ends_by_wall:
-            self._pause(item)
+        elif self._now() >= leases.ends or time.time() >= leases.ends_by_wall:  # `in_doubt`
+            self._stand_by(item)
             leases.renew_now()
         elif not self._ranked:
             counts = item.pool.counts
@@ -491,7 +493,7 @@ class Scheduler(Source[Job]):
             item.stage = RUNNING
             return True
         elif item.stage == OFFERED and self._is_outranked(item):
-            self._pause(item)
+            self._stand_by(item)
         else:
             self._move(item, RUNNING)
             return True
@@ -502,7 +504,7 @@ class Scheduler(Source[Job]):
         intake = self.intakes.get(item.intake_number)
         if intake is None or intake.closed or item.stage != RUNNING or item.must_return:
             return False
-        return self._now() < intake.leases.ends and time.time() < intake.leases.ends_by_wall
+        return not intake.leases.in_doubt
 
     def put_back(self, item: Job) -> bool:
         if item.stage == RUNNING:
@@ -719,7 +721,7 @@ class Scheduler(Source[Job]):
         if lost:
             intake.telemetry.leases_lost(len(lost))
             self.hand_back(intake, lost)
-        if intake.paused:
+        if intake.standing_by:
             intake.timer.set()
 
     def hand_back_surplus(self, intake: Intake, jobs: list[Job]) -> None:
@@ -746,7 +748,7 @@ class Scheduler(Source[Job]):
         for job in returned:
             self._leave_lanes(job)
             intake.telemetry.close_span(job, "released")
-            intake.paused.pop(job, None)
+            intake.standing_by.pop(job, None)
             waits = job.history is not None and job.history.due > now
             if job.history is not None:
                 intake.timetable.discard(job)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from .intake import Intake
 from .job import Job
-from .rules.stages import COUNTING, PAUSED, RUNNING, WAITING
+from .rules.stages import COUNTING, RUNNING, STANDING_BY, WAITING
 from .rules.window import SURPLUS_SECONDS, Pool
 from .scheduler import Scheduler
 
@@ -54,7 +54,9 @@ class Surplus:
                 spare.append(job)
         # Each such retry in line has let one new message in, and that one must get its turn.
         in_line = (
-            job for job in self._intake.jobs if job.pool is pool and PAUSED <= job.stage < RUNNING
+            job
+            for job in self._intake.jobs
+            if job.pool is pool and STANDING_BY <= job.stage < RUNNING
         )
         return spare[: max(len(spare) - sum(map(self._must_retry_here, in_line)), 0)]
 

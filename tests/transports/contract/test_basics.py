@@ -434,5 +434,5 @@ async def test_a_subscription_has_a_name_that_lasts_and_that_no_other_has(kind, 
         pytest.skip("nothing but the place of its file tells such a queue from another")
     other = kind(request.getfixturevalue(kind.fixture))
     async with broker.open() as first, broker.open() as again, other.open() as second:
-        assert first.subscriptions == again.subscriptions
-        assert first.subscriptions and set(first.subscriptions).isdisjoint(second.subscriptions)
+        assert first.subscriptions == again.subscriptions != []
+        assert set(first.subscriptions).isdisjoint(second.subscriptions)

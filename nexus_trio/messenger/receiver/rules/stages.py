@@ -8,7 +8,7 @@ from typing import Final
 
 WAITING: Final = 0  # for its retry, an earlier message of its key, a suspect's turn, or unpacking
 COUNTING: Final = 1  # a suspect, until the broker has counted the crash that it may cause
-PAUSED: Final = 2  # for a receiver of a higher rank, or for its lease to be renewed
+STANDING_BY: Final = 2  # for a receiver of a higher rank, or for its lease to be renewed
 READY: Final = 3  # in line for its target
 OFFERED: Final = 4  # in a mailbox, or next for a place in one
 RUNNING: Final = 5

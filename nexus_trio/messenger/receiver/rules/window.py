@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ...transport import Abilities
-from .stages import ACKING, COUNTING, DONE, PAUSED, RUNNING, WAITING
+from .stages import ACKING, COUNTING, DONE, RUNNING, STANDING_BY, WAITING
 
 MAX_FETCH = 1000
 # Four fetches ahead keep any handler fed. More would only be more to recover after a crash.
@@ -62,7 +62,7 @@ class Pool:
     @property
     def extra(self) -> int:
         """How many could run now, but have no slot. It is negative if slots are free."""
-        return sum(self.counts[PAUSED : RUNNING + 1]) - self.slots
+        return sum(self.counts[STANDING_BY : RUNNING + 1]) - self.slots
 
     @property
     def is_overfull(self) -> bool:

@@ -56,7 +56,7 @@ class OwnAsks:
         if (transport := self._endpoints.get(ask.endpoint)) is None:
             yield
             return
-        with self._no_deadlock(asker, envelopes, ask), self._group.making_way(transport, ask.id):
+        with self._no_deadlock(asker, envelopes, ask), self._group.making_way(transport, ask):
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(self._give_up_at_a_stop, asker, ask)
                 yield

@@ -16,6 +16,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio.testing import Faults, open_worker, simulate
+from nexus_trio.transports.memory import MemoryBroker
 from tests.support.messages import Order, Refund, orders
 from tests.support.telemetry import Recording
 from tests.support.workers import drain, left, parked, send, started
@@ -222,6 +223,20 @@ async def test_questions_do_not_count_towards_the_message_limit(autojump_clock, 
     await send(worker, orders(300))
     await drain(worker, thresholds=LifecycleThresholds(message_limit=limit))
     assert (sorted(answers), await left(worker)) == (list(range(limit)), {"ready": 300 - limit})
+
+
+@pytest.mark.parametrize("backlog", [0, 300])
+async def test_a_suspect_that_runs_alone_gets_its_reply(autojump_clock, caplog, backlog):
+    broker = MemoryBroker()
+    worker, answers = asking_itself(Endpoint("memory://", options={"broker": broker}))
+    await send(worker, orders(1 + backlog))
+    [delivery] = broker.take(1, 2**30, 0)
+    entry = broker.entries[delivery.id]
+    entry.crashes, entry.suspect = 3, True
+    broker.hand_back(entry)
+    await drain(worker)
+    assert "alone" in caplog.text
+    assert (sorted(answers), await left(worker)) == (list(range(1 + backlog)), {})
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 """Receivers that act as one worker, and the view of them from outside."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import attrs
 import trio
 
 from ..._util.checks import require
+from ..asks import Ask
 from ..envelope import Envelope
 from ..pauses import Paused
 from ..transport import Receiver
+from ..type_names import type_name
 from .fetcher import Fetcher
 from .job import jobs_in_hand
 from .rules.stages import OFFERED, RUNNING
@@ -125,12 +127,18 @@ class ReceiverGroup:
         for job in jobs_in_hand():
             self.scheduler.reply(job, value)
 
-    def making_way(self, receiver: Receiver, question_id: str) -> AbstractContextManager[None]:
-        """For a call that waits until that message of `receiver` has been handled."""
-        for intake in self.scheduler.intakes.values():
-            if intake.broker.receiver is receiver:
-                return self.scheduler.making_way(intake, question_id)
-        return nullcontext()
+    @contextmanager
+    def making_way(self, receiver: Receiver, ask: Ask) -> Iterator[None]:
+        """A running call waits for that question, so no rank, limit or suspect may hold it back."""
+        with ExitStack() as undo:
+            for intake in self.scheduler.intakes.values():
+                if intake.broker.receiver is receiver:
+                    intake.awaited[ask.id] = type_name(type(ask.question.messages[0]))
+                    undo.callback(intake.awaited.pop, ask.id)
+                    self.scheduler.priority.awaited.append(intake.rank)
+                    undo.callback(self.scheduler.priority.awaited.remove, intake.rank)
+                    intake.timer.set()
+            yield
 
     def report_stuck(self, task: trio.lowlevel.Task) -> None:
         """The call does not end, and the process will be ended for it. That uses an attempt."""

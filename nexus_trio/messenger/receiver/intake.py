@@ -66,8 +66,8 @@ class Intake:
         self.standing_by: dict[Job, None] = {}
         self.refusing: dict[Adapter, None] = {}
         self.closed = False
-        #: The ids of the messages whose replies this worker's own calls wait for.
-        self.awaited: set[str] = set()
+        #: The messages whose replies this worker's own calls wait for: the type of each, by id.
+        self.awaited: dict[str, str] = {}
         #: By an operator.
         self.paused = Paused()
         #: The types that are paused, and those whose messages could overtake them on a key.

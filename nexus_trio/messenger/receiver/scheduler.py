@@ -9,8 +9,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 
 import trio
 
@@ -105,29 +104,6 @@ class Scheduler(Source[Job]):
         if self._message_limit is None:
             return math.inf
         return self._message_limit - self._spent - self.count(OFFERED, RUNNING)
-
-    @contextmanager
-    def making_way(self, intake: Intake, question_id: str) -> Iterator[None]:
-        """A running call waits for that message, so no rank or limit may hold it back."""
-        intake.awaited.add(question_id)
-        self.priority.awaited.append(intake.rank)
-        if self._ranked or self._message_limit is not None:
-            intake.timer.set()
-        try:
-            yield
-        finally:
-            intake.awaited.remove(question_id)
-            self.priority.awaited.remove(intake.rank)
-
-    def _exempt_from_limit(self, intake: Intake, jobs: Iterable[Job]) -> None:
-        """Those that a call waits for. Their askers may hold all that is left of the limit."""
-        for job in jobs:
-            if job.is_ask and job.delivery.message_id in intake.awaited:
-                self._spent -= 1
-                intake.reports.leave_one_out()
-                if job.stage == READY:
-                    self._line.remove(job)
-                    self._line.appendleft(job)
 
     # Receivers come and go
 
@@ -236,6 +212,16 @@ class Scheduler(Source[Job]):
             for inbox in intake.targets.inboxes():
                 inbox.wake_batch()  # they may be companions for it
 
+    def _exempt_from_limit(self, intake: Intake, jobs: Iterable[Job]) -> None:
+        """Those that a call waits for. Their askers may hold all that is left of the limit."""
+        for job in jobs:
+            if job.is_ask and job.delivery.message_id in intake.awaited:
+                self._spent -= 1
+                intake.reports.leave_one_out()
+                if job.stage == READY:
+                    self._line.remove(job)
+                    self._line.appendleft(job)
+
     def _keep_packed(self, intake: Intake, jobs: list[Job]) -> None:
         for job in jobs:
             job.pool = intake.targets.unrouted
@@ -314,7 +300,7 @@ class Scheduler(Source[Job]):
             line, isolation, budget = self._line, self.isolation, self.budget
             held_back = isolation.active and self._give_turns()
             while line and (budget > 0 or (budget := self.budget) > 0):
-                if held_back and not isolation.has_turn(line[0]):
+                if held_back and not self._passes_isolation(line[0]):
                     break
                 job = line.popleft()
                 if self._ranked and self._is_outranked(job):
@@ -440,7 +426,16 @@ class Scheduler(Source[Job]):
         if isolation.changes_at != changes_at:
             for intake in self.intakes.values():
                 intake.timer.set()
+        if isolation.holds_others_back and self.priority.awaited:
+            in_order = sorted(self._line, key=self._passes_isolation, reverse=True)
+            self._line.clear()
+            self._line.extend(in_order)
         return isolation.holds_others_back
+
+    def _passes_isolation(self, job: Job) -> bool:
+        """A handler that a running call has asked goes on, or that call could never end."""
+        asked = self.intakes[job.intake_number].awaited.values()
+        return self.isolation.has_turn(job) or not job.pool.types.isdisjoint(asked)
 
     def _count_ahead(self, intake: Intake, job: Job) -> None:
         job.ensure_history().counted_ahead = True

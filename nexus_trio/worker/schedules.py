@@ -72,9 +72,23 @@ class Schedule:
 class _Mark:
     """What the workers share of one schedule."""
 
-    #: No time up to this is still to be sent.
+    #: No time up to this is still to be sent, apart from the `skipped` ones.
     through: float
     last_sent: float | None = None
+    #: Recent times that a worker passed over at its start. One that was up then still sends them.
+    skipped: tuple[float, ...] = ()
+
+    def has_passed(self, due: float) -> bool:
+        return due <= self.through and due not in self.skipped
+
+    def past(self, due: float, cron: Cron, *, is_sent: bool) -> "_Mark":
+        oldest = _now() - _LATE_SECONDS
+        skipped = [each for each in self.skipped if oldest <= each != due]
+        between = self.through
+        while oldest <= (between := cron.after(between)) < due:
+            skipped.append(between)
+        last_sent = max(self.last_sent or due, due) if is_sent else self.last_sent
+        return _Mark(max(self.through, due), last_sent, tuple(skipped))
 
 
 @attrs.frozen
@@ -141,17 +155,19 @@ class _Keeper:
             return
         cron, mark, now = self._cron, _read_mark(old), _now()
         self._check_the_clock(mark, now)
-        if (due := cron.after(mark.through)) > now:
+        if owed := [each for each in mark.skipped if each >= self._up_since]:
+            due = owed[0]
+        elif (due := cron.after(mark.through)) > now:
             longest = math.inf if time_is_virtual() else _LONGEST_SLEEP
             await trio.sleep(min(max(due - now, 1e-6), longest))
             return
-        if due < now - _LATE_SECONDS:
+        elif due < now - _LATE_SECONDS:
             due = max(due, cron.latest(now))
         elif due < self._up_since:
             due = max(due, cron.latest(self._up_since))
         is_sent = await self._send(due, old)
         # A send to the mark's own endpoint has moved it already, and then this changes nothing.
-        await self._state.swap(self._swap(old, _Mark(due, due if is_sent else mark.last_sent)))
+        await self._state.swap(self._swap(old, mark.past(due, cron, is_sent=is_sent)))
 
     def _check_the_clock(self, mark: _Mark, now: float) -> None:
         """Nobody knows which clock was right, and going back could send a time twice."""
@@ -187,9 +203,10 @@ class _Keeper:
         transport = self._sender.transports[endpoint]
         if endpoint != self._schedule.endpoint:
             [old] = await transport.require_state("a schedule").read([self._schedule.entry])
-            if old is not None and _read_mark(old).through >= due:
-                return
-        await transport.send_encoded(send._replace(swaps=[self._swap(old, _Mark(due, due))]))
+        mark = _Mark(0) if old is None else _read_mark(old)
+        if not mark.has_passed(due):
+            swap = self._swap(old, mark.past(due, self._cron, is_sent=True))
+            await transport.send_encoded(send._replace(swaps=[swap]))
 
     async def _make(self, due: float) -> object:
         """In a thread, so that a function which blocks holds up nothing else."""

@@ -89,6 +89,21 @@ async def test_an_outage_delays_times_and_a_long_one_counts_as_downtime(autojump
     assert "The schedule tick cannot reach its broker" in caplog.text
 
 
+async def test_a_worker_that_starts_after_an_outage_skips_no_time_of_another(autojump_clock):
+    worker, seen = ticking("* * * * * *")
+
+    async def refuse(send):
+        raise TransportError("it is away")
+
+    async with started(worker) as handle:
+        handle.transports["default"].send_encoded = refuse
+        await trio.sleep(20.5)
+        del handle.transports["default"].send_encoded
+        async with started(worker):
+            await trio.sleep(10)
+    assert sorted(seconds(seen)) == list(range(1, 31))
+
+
 def test_crashes_neither_repeat_nor_miss_a_time(caplog):
     caplog.set_level(logging.CRITICAL, "nexus_trio")
 

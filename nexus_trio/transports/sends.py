@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from .._util.nurseries import open_plain_nursery
+from .._util.slices import slices
 
 #: A message as the broker takes it. Its length is its size in bytes.
 M = TypeVar("M", bound=Sized)
@@ -69,14 +70,8 @@ class SendQueue(Generic[M]):
         """If this is cancelled, the messages go only if they were on their way."""
         if not messages:
             await trio.lowlevel.checkpoint()
-        start = size = 0
-        for end, message in enumerate(messages):
-            if end > start and not self._fits(end - start + 1, size + len(message)):
-                await self._send((delay, messages[start:end]), size)
-                start, size = end, 0
-            size += len(message)
-        if messages:
-            await self._send((delay, messages[start:]), size)
+        for part, size in slices(messages, len, self._max_size, self._max_count):
+            await self._send((delay, part), size)
 
     async def serve(self, write: Write[M]) -> None:
         """Make trips over one connection, until `close`. Several tasks may each do so."""

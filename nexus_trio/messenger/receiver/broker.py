@@ -4,13 +4,14 @@ import enum
 import logging
 import math
 import operator
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import trio
 
 from ..._util.errors import describe
+from ..._util.slices import slices
 from ..._util.throttle import ThrottledLog
 from ..envelope import Delivery, UnknownMessage
 from ..pauses import Paused, Pauses
@@ -127,7 +128,7 @@ class Broker:
     async def _reply(self, request: Request, jobs: list[Job]) -> None:
         """Replies that cannot be stored hold the settlements up, but not for good."""
         try:
-            for part in _in_parts(jobs):
+            for part, _ in slices(jobs, lambda job: len(job.reply or b""), _REPLY_BYTES):
                 await self._store_replies(request, part)
         except Exception as error:
             self._replies_fail_since = min(self._replies_fail_since, now := trio.current_time())
@@ -137,7 +138,7 @@ class Broker:
         else:
             self._replies_fail_since = math.inf
 
-    async def _store_replies(self, request: Request, jobs: list[Job]) -> None:
+    async def _store_replies(self, request: Request, jobs: Sequence[Job]) -> None:
         assert self.state is not None
         replies = {reply_name(job.envelope.message_id): _reply_to(job, request) for job in jobs}
         await self._call(request.value, self.state.write, replies, REPLY_SECONDS)
@@ -170,17 +171,6 @@ class Broker:
             for settled in (what, *_PASSING):
                 self._errors.pop(settled, None)
         return result
-
-
-def _in_parts(jobs: list[Job]) -> Iterator[list[Job]]:
-    """Each has few enough bytes of replies for one call to the broker."""
-    start = size = 0
-    for index, job in enumerate(jobs):
-        size += (length := len(job.reply or b""))
-        if size > _REPLY_BYTES and index > start:
-            yield jobs[start:index]
-            start, size = index, length
-    yield jobs[start:]
 
 
 def _reply_to(job: Job, request: Request) -> bytes:

@@ -17,6 +17,7 @@ from .._bridge.portal import Portal, Verdict, wait_in_thread
 from .._bridge.postbox import Letter, postbox_of_trio
 from .._util.errors import bare, describe
 from .._util.logs import Logger, duration
+from .._util.nurseries import open_plain_nursery
 from ..messenger.errors import TransportError
 from ..messenger.sends import Send
 from ..messenger.transport import Transport
@@ -25,6 +26,10 @@ logger = Logger("nexus_trio.worker")
 
 T = TypeVar("T")
 Connect: TypeAlias = Callable[[str], AbstractAsyncContextManager[Transport]]
+
+
+class ForkedError(Exception):
+    """The connection was closed for a fork, before the work had ended."""
 
 
 class Connections:
@@ -41,13 +46,20 @@ class Connections:
         use: Callable[[Transport], Awaitable[T]],
         verdict: Verdict[T],
         deadline: float | None = None,
+        *,
+        gives_way_to_a_fork: bool = False,
     ) -> Letter:
-        """Await `use` with that endpoint's transport. Returns how to call that off."""
+        """Await `use` with that endpoint's transport. Returns how to call that off.
+
+        A fork waits for it, unless it `gives_way_to_a_fork` with a `ForkedError`.
+        """
         _require_threads()
         deadline = deadline or time.monotonic() + self._timeout
         with _lock:
             if self._thread is None or not self._thread.is_open:
                 self._thread = _Thread(self._connect, self._timeout)
+            if gives_way_to_a_fork:
+                use = partial(self._thread.until_a_fork, use)
             return self._thread.begin(name, use, verdict, deadline)
 
     def publish(self, name: str, send: Send) -> list[str | None]:
@@ -104,6 +116,7 @@ class _Thread:
         self._timeout = timeout
         self._attempts: dict[str, _Attempt] = {}
         self._closing = trio.Event()
+        self._forking = trio.Event()
         self._pid = os.getpid()
         self._is_closing = False
         #: Held during a send in the caller's own thread, which is then `_caller`.
@@ -136,6 +149,11 @@ class _Thread:
         if self.is_ours:  # once more, since a signal may have interrupted the first time
             self._is_closing = True
             self._post(self._closing.set)
+
+    def close_for_a_fork(self) -> None:
+        self.close()
+        if self.is_ours:
+            self._post(self._forking.set)
 
     def begin(
         self, name: str, use: Callable[[Transport], Awaitable[T]], verdict: Verdict[T], by: float
@@ -204,6 +222,20 @@ class _Thread:
             f"{duration(self._timeout)}; the message may still arrive"
         )
 
+    async def until_a_fork(
+        self, use: Callable[[Transport], Awaitable[T]], transport: Transport
+    ) -> T:
+        async def watch() -> None:
+            await self._forking.wait()
+            nursery.cancel_scope.cancel()
+
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(watch)
+            result = await use(transport)
+            nursery.cancel_scope.cancel()
+            return result
+        raise ForkedError
+
     async def _hold(self, name: str, attempt: _Attempt) -> None:
         try:
             async with self._connect(name) as attempt.transport:
@@ -229,7 +261,7 @@ _lock = threading.RLock()
 def _end_all() -> None:
     _lock.acquire()
     for each in (threads := list(_threads)):
-        each.close()
+        each.close_for_a_fork()
     for each in threads:
         if each.can_be_waited_for:
             each.thread.join()

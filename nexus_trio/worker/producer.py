@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, Unpack, cast
@@ -12,22 +12,19 @@ import anyio
 import trio
 
 from .._bridge.clock import hold_the_clock
-from .._bridge.portal import Begin, Verdict, wait_in_asyncio, wait_in_thread, wait_in_trio
-from .._bridge.postbox import Letter
+from .._bridge.portal import Begin, wait_in_asyncio, wait_in_thread, wait_in_trio
 from .._util.checks import require_positive
 from .._util.errors import ConfigurationError
 from ..messenger.asks import ASK_SECONDS, Ask, AskCounters
-from ..messenger.errors import WrongDatabaseError
 from ..messenger.replies import pauses_within, reply_name
 from ..messenger.sends import MessageOptions, Send, SendOptions, encode_send
 from ..messenger.serializer import JsonSerializer, Serializer
 from ..messenger.state import no_state
-from ..messenger.tables import QueueTable, Steps, Transaction
+from ..messenger.tables import QueueTable
 from ..messenger.transport import Transport
-from ..transports.dsn import POSTGRESQL
 from ..transports.memory import MemoryTransport
 from ..transports.opening import open_transport, parse_dsn
-from .connections import Connections
+from .connections import Connections, ForkedError
 from .endpoint import (
     Endpoint,
     EndpointsGiven,
@@ -36,8 +33,9 @@ from .endpoint import (
     name_endpoints,
     require_replies,
 )
-from .transactions.drivers import is_async, perform, perform_any
-from .transactions.sends import insert, require_table
+from .transactions.drivers import Operation, is_async, perform, perform_any
+from .transactions.finder import TableFinder
+from .transactions.sends import require_table
 
 T = TypeVar("T")
 
@@ -82,10 +80,11 @@ class _Producer:
             for name, each in self.endpoints.items()
             if (parsed := parse_dsn(each.dsn, each.options)).scheme == "memory"
         }
-        self._tables: dict[str, QueueTable] = {}
         self._timeout = timeout
         self._ask_counters = AskCounters()
-        self._connections = Connections(partial(_connect, self.endpoints), timeout)
+        new_connections = partial(Connections, partial(_connect, self.endpoints), timeout)
+        self._connections = new_connections()
+        self._tables = TableFinder(self.endpoints, new_connections)
         weakref.finalize(self, self._connections.abandon).atexit = False
 
     @classmethod
@@ -146,47 +145,24 @@ class _Producer:
         return None if queue is None else partial(queue.broker.state.look_up, reply_name(ask.id))
 
     def _awaiting_reply(self, ask: Ask, name: str, began: float) -> Begin[bytes | str | None]:
+        """A fork ends the wait with `ForkedError`, and then it is to begin again."""
+
         async def wait(transport: Transport) -> bytes | str | None:
             return await transport.replies.wait(ask.id, max(ends - time.monotonic(), 0))
 
         ends = began + ask.timeout
-        return partial(self._connections.begin, name, wait, deadline=ends + self._timeout)
+        begin = self._connections.begin
+        return partial(begin, name, wait, deadline=ends + self._timeout, gives_way_to_a_fork=True)
 
     # Sends on the program's own connection
 
     def _known_table(self, name: str) -> QueueTable | None:
-        """`None` if the server must be asked first."""
-        endpoint = self.endpoints[name]
         if (stand_in := self._stand_in) is not None:
             return require_table(stand_in.table(name), self.endpoints, name)
-        if name not in self._tables:
-            dsn = parse_dsn(endpoint.dsn, endpoint.options)
-            if dsn.scheme in POSTGRESQL:
-                return None
-            from ..transports.sqlite.transport import table_at  # on use, like every transport
+        return self._tables.known(name)
 
-            table = table_at(dsn) if dsn.scheme == "sqlite" else None
-            self._tables[name] = require_table(table, self.endpoints, name)
-        return self._tables[name]
-
-    def _asking_for_table(self, name: str, verdict: Verdict[QueueTable]) -> Letter:
-        """It disconnects afterwards, since such a program may never need a connection of ours."""
-
-        async def ask(transport: Transport) -> QueueTable:
-            table = self._tables[name] = require_table(transport.table(), self.endpoints, name)
-            return table
-
-        connections = Connections(partial(_connect, self.endpoints), self._timeout)
-        call_off = connections.begin(name, ask, verdict)
-        connections.abandon()
-        return call_off
-
-    def _inserting(self, table: QueueTable, part: Part, on: Transaction) -> Steps[list[str | None]]:
-        try:
-            return (yield from insert(table, part.send, on))
-        except WrongDatabaseError:
-            self._tables.pop(part.endpoint, None)  # the database may have been made anew
-            raise
+    def _inserting(self, table: QueueTable, part: Part) -> Operation[list[str | None]]:
+        return partial(self._tables.insert, part.endpoint, table, part.send)
 
 
 class Producer(_Producer):
@@ -246,8 +222,10 @@ class Producer(_Producer):
             began = time.monotonic()
             self._send(part, None)
             ask.sent()
-            if (look := self._look_in_memory(ask, part.endpoint)) is None:
-                return ask.answer(wait_in_thread(self._awaiting_reply(ask, part.endpoint, began)))
+            while (look := self._look_in_memory(ask, part.endpoint)) is None:
+                with suppress(ForkedError):
+                    awaiting = self._awaiting_reply(ask, part.endpoint, began)
+                    return ask.answer(wait_in_thread(awaiting))
             for pause in takewhile(lambda _: look() is None, pauses_within(timeout)):
                 time.sleep(pause)
             return ask.answer(look())
@@ -257,12 +235,12 @@ class Producer(_Producer):
             return self._post_in_memory(part) or self._connections.publish(part.endpoint, part.send)
         if is_async(connection):
             raise ConfigurationError("to send on an async connection, use AsyncProducer")
-        ask = partial(self._asking_for_table, part.endpoint)
+        ask = partial(self._tables.ask_the_server, part.endpoint)
         table = self._known_table(part.endpoint) or wait_in_thread(ask)
-        return cast(list[str | None], perform(connection, partial(self._inserting, table, part)))
+        return cast(list[str | None], perform(connection, self._inserting(table, part)))
 
     def close(self) -> None:
-        """Wait for the sends that are under way, and disconnect. A later send connects again."""
+        """Wait for the sends and asks under way, and disconnect. A later send connects again."""
         wait_in_thread(self._connections.close)
 
     def __enter__(self) -> Self:
@@ -329,8 +307,9 @@ class AsyncProducer(_Producer):
             began = time.monotonic()
             await self._send(part, None)
             ask.sent()
-            if (look := self._look_in_memory(ask, part.endpoint)) is None:
-                return ask.answer(await _wait(self._awaiting_reply(ask, part.endpoint, began)))
+            while (look := self._look_in_memory(ask, part.endpoint)) is None:
+                with suppress(ForkedError):
+                    return ask.answer(await _wait(self._awaiting_reply(ask, part.endpoint, began)))
             for pause in takewhile(lambda _: look() is None, pauses_within(timeout)):
                 await anyio.sleep(pause)
             return ask.answer(look())
@@ -338,13 +317,13 @@ class AsyncProducer(_Producer):
     async def _send(self, part: Part, connection: object) -> list[str | None]:
         if connection is None:
             return self._post_in_memory(part) or await _wait(self._publishing(part))
-        ask = partial(self._asking_for_table, part.endpoint)
+        ask = partial(self._tables.ask_the_server, part.endpoint)
         known = self._known_table(part.endpoint)
         table: QueueTable = await _wait(ask) if known is None else known
-        return await perform_any(connection, partial(self._inserting, table, part))
+        return await perform_any(connection, self._inserting(table, part))
 
     async def aclose(self) -> None:
-        """Wait for the sends that are under way, and disconnect. A later send connects again."""
+        """Wait for the sends and asks under way, and disconnect. A later send connects again."""
         with trio.CancelScope(shield=True) if trio.lowlevel.in_trio_task() else nullcontext():
             await _wait(self._connections.close)
 

@@ -268,3 +268,43 @@ def test_a_trio_block_that_is_cancelled_still_closes_the_producer(tmp_path):
 
     assert trio.run(main)
     assert [each.name for each in tmp_path.iterdir() if each.name.endswith("-wal")] == []
+
+
+FORKING_DURING_AN_ASK = """
+import asyncio, os, sys, threading, trio
+from nexus_trio import LifecycleThresholds, Worker
+from tests.support.messages import Order
+
+worker = Worker(sys.argv[1])
+
+@worker.handler
+async def double(order: Order):
+    return 2 * order.id
+
+async def wait_for_both_questions():
+    async with worker.connect() as queue:
+        while (await queue.statistics()).ready < 2:
+            await trio.sleep(0.01)
+
+replies = []
+for ask in (
+    lambda: worker.producer().ask(Order(1)),
+    lambda: asyncio.run(worker.async_producer().ask(Order(2))),
+):
+    threading.Thread(target=lambda ask=ask: replies.append(ask())).start()
+trio.run(wait_for_both_questions)
+if not os.fork():
+    trio.run(lambda: worker.run(thresholds=LifecycleThresholds(message_limit=2)))
+    os._exit(0)
+os.wait()
+for thread in threading.enumerate():
+    if not thread.daemon and thread is not threading.current_thread():
+        thread.join()
+print(sorted(replies))
+"""
+
+
+def test_a_fork_does_not_wait_for_a_reply_and_the_ask_goes_on(redis_server):
+    command = [sys.executable, "-W", "ignore", "-c", FORKING_DURING_AN_ASK, Redis(redis_server).dsn]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("[2, 4]\n", "")

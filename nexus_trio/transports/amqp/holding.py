@@ -12,17 +12,21 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ...messenger.envelope import Delivery
 from . import topology
 from .connections import Connections
 from .consumer import Consumer
-from .line import RefusedError
+from .line import RefusedError, spawn
 from .messages import Draft, Progress, stand_in
-from .methods import DeclareQueue
+from .methods import DeclareQueue, DeleteQueue
 from .own_queues import OwnQueues
 from .publisher import Publisher
 from .subscriptions import MAX_PREFETCH, Purpose
+
+_COUNT_TRIES = 20
+_COUNT_PAUSE_SECONDS = 0.1
 
 
 class Holding:
@@ -37,13 +41,16 @@ class Holding:
         consumer.on_stand_in = self._arrived
 
     async def set_up(self, deliveries: Iterable[Delivery]) -> None:
-        """Claim the queues that a swap of these needs."""
-        async with self._claiming:
-            for queue in {d.receipt.queue for d in deliveries} - self._names.keys():
-                own = self._consumer.own[queue]
-                name = await self._claim(own)
-                await own.wait_saved(await self._questions(), name)
-                self._names[queue] = name
+        """Claim the queues that a swap of these needs. A cancellation leaves none half claimed."""
+
+        async def claim() -> None:
+            async with self._claiming:
+                for queue in queues - self._names.keys():
+                    self._names[queue] = await self._claim(self._consumer.own[queue])
+                    self._subscriptions[queue] = 1
+
+        if queues := {d.receipt.queue for d in deliveries} - self._names.keys():
+            await asyncio.shield(spawn(claim()))
 
     async def swap(self, publisher: Publisher, records: Mapping[Delivery, Progress]) -> None:
         """One call at a time. A delivery may be acked meanwhile."""
@@ -87,7 +94,7 @@ class Holding:
                 raise line.error("a stand-in did not arrive")
 
     def _leave(self, queues: Iterable[str]) -> None:
-        """The next swap claims others. A cluster in trouble can give one to two workers."""
+        """Some other client takes their messages, so the next swap claims new ones."""
         for queue in queues:
             del self._names[queue], self._subscriptions[queue]
 
@@ -114,12 +121,43 @@ class Holding:
             try:
                 name = await own.holding(line, next(numbers))
                 found = await topology.look(line, name)
-                if found is not None and not found.consumer_count:
-                    # A quorum queue cannot be exclusive, so an empty classic one is its lock.
-                    await self._consumer.line.request(DeclareQueue(
-                        0, f"{name}.lock", exclusive=True, arguments={"x-queue-type": "classic"}
-                    ))  # fmt: skip
+                if found is not None and not found.consumer_count and await self._take(own, name):
                     return name
             except RefusedError as error:
                 if not error.says("RESOURCE_LOCKED", "NOT_FOUND"):  # or its node is down
                     raise
+
+    async def _take(self, own: OwnQueues, name: str) -> bool:
+        """Subscribe to it, unless it turns out to have an owner.
+
+        A quorum queue cannot be exclusive, so an empty classic one is its lock. But a cluster in
+        trouble may delete a living owner's lock, and count a queue's consumers as none. So we first
+        subscribe at a low priority, which takes nothing from an owner. A true count includes us.
+        """
+        line, subscriptions, lock = (
+            self._consumer.line,
+            self._consumer.subscriptions,
+            f"{name}.lock",
+        )
+        classic: dict[str, Any] = {"x-queue-type": "classic"}
+        await line.request(DeclareQueue(0, lock, exclusive=True, arguments=classic))
+        await own.wait_saved(await self._questions(), name)
+        async with subscriptions.changing:
+            probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)
+            try:
+                if is_free := await self._count_consumers(name) == 1:
+                    await subscriptions.start(Purpose.HOLD, name, own.queue, MAX_PREFETCH)
+            finally:
+                await subscriptions.cancel(probe)
+        if not is_free:
+            await line.request(DeleteQueue(0, lock))
+        return is_free
+
+    async def _count_consumers(self, name: str) -> int:
+        """Of a queue that we consume. The broker says 0 if the queue is slow to answer."""
+        line = self._consumer.line
+        for _ in range(_COUNT_TRIES):
+            if (found := await topology.look(line, name)) is not None and found.consumer_count:
+                return found.consumer_count
+            await asyncio.sleep(_COUNT_PAUSE_SECONDS)
+        raise line.error(f"the queue {name!r} does not answer")

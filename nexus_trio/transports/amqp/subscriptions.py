@@ -42,7 +42,7 @@ class Purpose(enum.Enum):
     WORK = enum.auto()
     #: To hold our stand-ins.
     HOLD = enum.auto()
-    #: To move messages out of a wait queue, or out of a dead worker's holding queue.
+    #: To move messages out of a wait queue, or out of a holding queue that may have no owner.
     MOVE = enum.auto()
 
 

@@ -81,10 +81,14 @@ def test_what_fell_due_while_the_broker_was_down_is_counted_and_comes_at_once(br
     assert fleet.tally().lost == 0
 
 
-def process_of(broker, queue):
+def record_of(broker, queue):
     """As an Erlang expression."""
     name = f'rabbit_misc:r(<<"{broker.vhost.replace("%2f", "/")}">>, queue, <<"{queue}">>)'
-    return f"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({name})))"
+    return f"element(2, rabbit_amqqueue:lookup({name}))"
+
+
+def process_of(broker, queue):
+    return f"amqqueue:get_pid({record_of(broker, queue)})"
 
 
 def without_leader(broker, queue, seconds):
@@ -127,6 +131,26 @@ async def test_a_worker_finds_a_stand_in_though_its_queue_is_still_starting(brok
         await transport.prepare()
         without_leader(broker, f"{broker.queue}.held.worker.0", 4)
         assert [d.attempts for d in await transport.get(1, 1)] == [2]
+
+
+@ON_QUORUM
+async def test_a_holding_queue_is_not_shared_though_its_lock_and_its_count_are_lost(broker):
+    """Both happen when one node of a cluster hangs just as another comes back."""
+    holding = f"{broker.queue}.held.worker.0"
+    async with broker.open(rpc_timeout=5) as owner, broker.open(rpc_timeout=5) as other:
+        await owner.send_many(notes(10))
+        first, *owners = await take(owner, 10)
+        await owner.record_attempts({first: 1})
+        await owner._call(owner.session.consumer.pause)
+        await owner.send_many(notes(10))
+        others = await take(other, 10)
+        lock = record_of(broker, f"{holding}.lock")
+        broker.server.evaluate(f'{{ok, 0}} = rabbit_amqqueue:delete({lock}, false, false, <<"">>)')
+        without_leader(broker, holding, 2)
+        await other.record_attempts(dict.fromkeys(others, 1))
+        await owner.record_attempts(dict.fromkeys(owners, 1))
+        assert not await owner.ack([first, *owners]) + await other.ack(others)
+        await assert_counts(owner)
 
 
 @ON_QUORUM

@@ -341,8 +341,7 @@ async def test_a_record_that_fails_keeps_the_message_and_leaves_no_copy(broker, 
 
 
 @ON_BOTH
-async def test_a_holding_queue_that_another_worker_took_too_is_left(broker):
-    """A cluster in trouble can lose the lock, and count a queue's consumers as none."""
+async def test_a_holding_queue_that_another_client_consumes_too_is_left(broker):
     async with broker.open(rpc_timeout=1) as worker, broker.open() as other:
         await worker.send_many(notes(10))
         first, *rest = await take(worker, 10)

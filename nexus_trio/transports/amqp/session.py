@@ -22,7 +22,7 @@ from .line import AlarmError, Line, spawn
 from .messages import Progress
 from .mover import Mover
 from .own_queues import OwnQueues
-from .purging import purge
+from .purging import Purge
 from .sender import Sender
 from .settings import Settings
 from .stranded import Stranded
@@ -238,10 +238,11 @@ class Session:
     async def purge(self) -> int:
         if not self._settings.consumed:
             raise ConfigurationError("this DSN has no queues, so it can only send")
-        async with self.connections.open_extra() as line:
-            for queue in self.own:
-                await self._count_ready(line, queue)  # it sets up, or names, one that is missing
-            return await purge(line, self.own.values(), self._delays)
+        purge, line = Purge(self._settings, self._delays), await self.connections.questions()
+        for queue in self.own:
+            await self._count_ready(line, queue)  # it sets up, or names, one that is missing
+        await purge.run(self.own.values())
+        return purge.removed
 
     # Counting
 

@@ -1,10 +1,14 @@
 """A purge deletes only this queue's messages, and nothing looks at a message."""
 
-import pytest
+import time
 
-from nexus_trio import ConfigurationError, Failure, open_transport
+import pytest
+from pamqp.commands import Basic
+
+from nexus_trio import ConfigurationError, Failure, Outgoing, TransportError, open_transport
+from nexus_trio.transports.amqp import purging
 from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
-from tests.transports.amqp.helpers import ON_BOTH, defer
+from tests.transports.amqp.helpers import ON_BOTH, ON_QUORUM, defer, with_arguments
 
 
 @ON_BOTH
@@ -46,6 +50,79 @@ async def test_other_queues_keep_their_messages_and_their_delays(broker, caplog)
         assert await ours.purge() == 1
         await assert_counts(theirs, ready=1, delayed=1)
     assert "1 message(s) that were sent with a delay stay" in caplog.text
+
+
+@pytest.fixture
+def after_each_step(monkeypatch):
+    """A queue of over ten messages is purged ten at a time. Gives a list of what to do between."""
+    actions, remove = [], purging.Purge._remove
+
+    async def remove_and_act(self, tags):
+        await remove(self, tags)
+        if actions:
+            await actions.pop(0)()
+
+    monkeypatch.setattr(purging, "_SHORT_MESSAGES", 10)
+    monkeypatch.setattr(purging, "_STEP_MESSAGES", 10)
+    monkeypatch.setattr(purging.Purge, "_remove", remove_and_act)
+    return actions
+
+
+def sending(transport, count=3):
+    """For the asyncio thread, on which a purge runs."""
+    return lambda: transport.session.sender.send([Outgoing(b"new", {})] * count, 0)
+
+
+async def test_a_long_classic_queue_is_purged_in_steps_that_touch_no_new_message(
+    broker, after_each_step
+):
+    async with broker.open() as operator:
+        await operator.send_many(notes(35))
+        after_each_step += [sending(operator)] * 4
+        assert await operator.purge() == 35
+        await assert_counts(operator, ready=12)
+        assert {(d.body, d.suspect) for d in await take(operator, 12)} == {(b"new", False)}
+
+
+async def test_a_new_message_stays_though_the_queue_has_dropped_old_ones(broker, after_each_step):
+    async with open_transport(with_arguments(broker, x_max_length=30), SERIALIZER) as operator:
+        await operator.send_many(notes(30))
+        after_each_step.append(sending(operator, 25))
+        assert await operator.purge() == 15
+        await assert_counts(operator, ready=25)
+
+
+async def test_a_new_message_stays_though_it_is_urgent(broker, other_client, after_each_step):
+    async def send_urgent():
+        properties = Basic.Properties(priority=2, headers={"X-Nexus-Sent-At": str(time.time())})
+        other_client("basic_publish", b"new", routing_key=broker.queue, properties=properties)
+
+    async with open_transport(with_arguments(broker, x_max_priority=2), SERIALIZER) as operator:
+        await operator.send_many(notes(35))
+        after_each_step.append(send_urgent)
+        assert await operator.purge() == 35
+        await assert_counts(operator, ready=1)
+        assert (await take(operator, 1))[0].body == b"new"
+
+
+async def test_a_purge_in_steps_stops_for_a_worker_and_the_next_takes_one_step(
+    broker, after_each_step
+):
+    async with broker.open() as operator, broker.open() as worker:
+        await operator.send_many(notes(35))
+        after_each_step.append(lambda: worker.session.get(1, 2**20))
+        with pytest.raises(TransportError, match="a worker began to consume"):
+            await operator.purge()
+        after_each_step.append(pytest.fail)
+        assert await operator.purge() == 24
+
+
+@ON_QUORUM
+async def test_a_quorum_queue_is_purged_with_no_delivery(broker, after_each_step):
+    async with broker.open() as operator:
+        await operator.send_many(notes(35))
+        after_each_step.append(pytest.fail)
+        assert await operator.purge() == 35
 
 
 async def test_what_would_deliver_a_message_is_refused(broker, other_client):

@@ -9,6 +9,13 @@ theme:
   name: material
   font: false # web fonts would come from another host
   features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: {icon: material/weather-night, name: Switch to dark mode}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: {icon: material/weather-sunny, name: Switch to light mode}
 
 hooks: [docs/.site/hooks.py]
 
@@ -36,7 +43,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 2
+      toc_depth: 3
 
 validation:
   absolute_links: warn
@@ -48,39 +55,50 @@ not_in_nav: /source/
 
 nav:
   - Home: index.md
-  - Quickstart: quickstart.md
-  - How-tos:
+  - Write a worker:
+      - Your first worker: quickstart.md
       - Handlers: handlers.md
-      - Sending from an application: sending.md
       - asyncio handlers: asyncio.md
-      - Exactly once: exactly-once.md
-      - Schedules, unique messages and replies: schedules.md
-      - Middleware: middleware.md
       - Messages: messages.md
-      - Actors: actors.md
-      - Testing: testing.md
+      - Middleware: middleware.md
+  - Send to it:
+      - Sending from an application: sending.md
+      - Schedules, unique messages and replies: schedules.md
+  - Handle failures:
+      - Failures and retries: failures.md
+      - Exactly once: exactly-once.md
+      - Delivery guarantees: guarantees.md
+  - Choose a broker:
+      - Choosing a broker: transports.md
       - SQLite: sqlite.md
       - PostgreSQL: postgresql.md
-      - Kafka: kafka.md
       - Redis: redis.md
       - RabbitMQ: rabbitmq.md
-      - The Kafka client: kafka-client.md
+      - Kafka: kafka.md
+  - Test it:
+      - Testing: testing.md
+  - Run it:
       - Deployment: deployment.md
       - On call: on-call.md
+  - Switch to it:
+      - Coming from Celery: celery.md
       - Coming from Symfony: symfony.md
-  - Course:
-      - course/index.md
-  - Reference:
+      - Coming from Nexus: nexus.md
+  - Go further:
+      - Actors: actors.md
+      - The Kafka client: kafka-client.md
+      - Course:
+          - course/index.md
+  - Look it up:
+      - Glossary: glossary.md
       - Names and settings: reference.md
       - The command: command.md
-      - Transports: transports.md
       - API:
           - nexus_trio: api/nexus_trio.md
           - nexus_trio.testing: api/nexus_trio.testing.md
           - nexus_trio.kafka: api/nexus_trio.kafka.md
       - Changelog: changelog.md
-  - Discussion:
-      - Delivery guarantees: guarantees.md
+  - Look inside:
       - Architecture: architecture.md
-      - Coming from Nexus: nexus.md
       - Benchmarks: benchmarks.md
+      - Contributing: contributing.md

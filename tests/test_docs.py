@@ -6,7 +6,7 @@
 - In output, `...` stands for anything.
 - A page that names a broker's usual address gets the tests' own server in its place.
 - A block after `<!-- excerpt ... -->` is part of a lesson's file, and test_course.py checks it.
-- ```sh installs or tests the project itself, which is what CI does.
+- ```sh installs something, or tests the project itself, which is what CI does.
 """
 
 import os
@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 import nexus_trio
+from nexus_trio.messenger.receiver.rules import stages
 from tests.support.brokers import Postgresql
 
 ROOT = Path(__file__).parents[1]
@@ -111,10 +112,46 @@ def test_ci_runs_the_readmes_test_command():
     assert line in (ROOT / ".ci/run").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+def links(page):
+    """The file that each link leads to, and its anchor."""
+    text = FENCE.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = [
+        f"{target.name}#{anchor}"
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = {target for target, _ in links(ROOT / "README.md")}
+    assert set((ROOT / "docs").glob("*.md")) - listed == set()
+
+
+def test_the_contributors_page_lists_every_nox_session_and_folder():
+    sessions = re.findall(
+        r"^def (\w+)\(session.*\n +\"\"\"", (ROOT / "noxfile.py").read_text(), re.M
+    )
+    folders = [f"{each.parent.name}/" for each in ROOT.glob("nexus_trio/*/__init__.py")]
+    assert "tests" in sessions
+    page = (ROOT / "docs/contributing.md").read_text()
+    assert [each for each in sessions + folders if f"`{each}`" not in page] == []
+
+
+def test_the_picture_of_the_stages_has_every_stage():
+    drawn = re.findall(r'class="name mid".*>(.+)<', (ROOT / "docs/stages.svg").read_text())
+    assert set(drawn) == {each.lower().replace("_", " ") for each in vars(stages) if each.isupper()}
 
 
 def test_every_public_name_is_exported_and_in_the_reference():

@@ -21,11 +21,12 @@ MODULES = ["nexus_trio", "nexus_trio.testing", "nexus_trio.kafka"]
 MEMBERS = {
     "ActorRef": "path tell offer ask stop wait_stopped statistics accepting",
     "ActorSystem": "spawn shutdown wait_stopped shutdown_reason deadline dead_letters tree",
-    "HandlerContext": "envelope envelopes attempt state send once",
+    "HandlerContext": "envelope envelopes attempt state send ask once",
     "MemoryBroker": "",
     "ReceiverActor": "",
     "ReceiverGroup": "statistics",
-    "Worker": "handler actor run connect types serializer_for",
+    "Worker": "handler actor schedule run producer async_producer connect schedule_statuses types "
+    "serializer_for",
 }
 # Code is matched first, so that what looks like a link inside it is left alone.
 LINK = re.compile(r"^```.*?^```$|`[^`\n]*`|\]\((?!\w+:|#)(?P<target>[^)#]+)", re.M | re.S)
@@ -33,7 +34,8 @@ LINK = re.compile(r"^```.*?^```$|`[^`\n]*`|\]\((?!\w+:|#)(?P<target>[^)#]+)", re
 
 def on_config(config: MkDocsConfig) -> None:
     """List the lessons after the course's index, in the order in which it links to them."""
-    course = next(section["Course"] for section in config.nav if "Course" in section)
+    further = next(section["Go further"] for section in config.nav if "Go further" in section)
+    course = next(entry["Course"] for entry in further if "Course" in entry)
     lessons = re.findall(r"\]\(([\w-]+\.md)\)", (DOCS / "course/index.md").read_text("utf-8"))
     course += [f"course/{name}" for name in dict.fromkeys(lessons)]
 

@@ -1,4 +1,4 @@
-"""The table of waiting in `docs/guarantees.md`, cell by cell, with real workers."""
+"""What the table in `docs/transports.md` says of waiting, cell by cell, with real workers."""
 
 import logging
 from collections import Counter

@@ -18,6 +18,7 @@ theme:
       toggle: {icon: material/weather-sunny, name: Switch to light mode}
 
 hooks: [docs/.site/hooks.py]
+extra_css: [style.css]
 
 plugins:
   - search
@@ -39,7 +40,8 @@ plugins:
             show_source: false
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true

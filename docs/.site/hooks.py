@@ -74,6 +74,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         relink(path, file)
     for module in MODULES:
         add(f"api/{module}.md", api_page(module))
+    add("style.css", Path(__file__).with_name("style.css").read_text("utf-8"))
 
 
 def api_page(module: str) -> str:

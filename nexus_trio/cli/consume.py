@@ -69,9 +69,9 @@ def _option(*names: str, **settings: Any) -> Callable[[Any], Any]:
 )  # fmt: skip
 @_option(
     "--health", type=Parsed("host:port", _parse_address),
-    help="Serve /livez, /readyz and /metrics there.",
+    help="Serve /livez, /readyz, /metrics and /running there.",
 )  # fmt: skip
-@_option("--log-format", type=click.Choice(["plain", "json"]), default="plain", help="Of the log.")
+@_option("--log-format", type=click.Choice(["plain", "json"]), default="plain", help="How to log.")
 @symfony_options
 @click.pass_context
 def consume(ctx: click.Context, /, **options: Any) -> None:

@@ -32,7 +32,7 @@ def selection_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def failed() -> None:
-    """Show, retry or remove parked messages."""
+    """Show, requeue or delete parked messages."""
 
 
 @failed.command()

@@ -1,9 +1,10 @@
-"""Waiting and crashes at full size, with real workers on real brokers: `nox -s scale`."""
+"""Waiting, crashes and backlogs at full size, on real brokers: `nox -s scale`."""
 
 import json
 import statistics
 import time
 
+from tests.backlog import on_call
 from tests.support.fleet import Fleet, Job
 from tests.support.long_runs import main, open_broker
 from tests.support.processes import peak_mib
@@ -115,15 +116,22 @@ def killers(broker, project):
     return (parked, fleet.progress()) == (KILLERS, 3000 - len(KILLERS))
 
 
-def scale(name, retries):
+def scale(name, retries, queued):
+    """No `retries` leaves out the trials with workers, and no `queued` those of the commands."""
     print(f"{name}:", flush=True)
+    passed = []
     with open_broker(name) as (new_queue, _, project):
-        passed = [recovery(new_queue(), project), killers(new_queue(), project)]
-        if (broker := new_queue()).defers:
+        if retries:
+            passed += [recovery(new_queue(), project), killers(new_queue(), project)]
+        if retries and (broker := new_queue()).defers:
             count = retries // 10 if name == "rabbitmq" else retries
             passed.append(waiting_retries(broker, new_queue(), project, count))
+    if queued and name != "rabbitmq":  # it cannot list messages
+        for keys in (None,) if name == "kafka" else (None, 100):
+            with open_broker(name) as (new_queue, _, project):
+                passed.append(on_call(new_queue(), project, queued, keys))
     return all(passed)
 
 
 if __name__ == "__main__":
-    main("scale", scale, retries=1_000_000)
+    main("scale", scale, retries=1_000_000, queued=1_000_000)

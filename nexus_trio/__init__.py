@@ -13,7 +13,13 @@ from .actors.system import ActorContext, ActorSystem, Behavior, open_actor_syste
 from .lifecycle.thresholds import LifecycleThresholds
 from .lifecycle.watchdog import LifecycleWatchdog, MessagesProcessed, WorkerRecyclingTriggered
 from .messenger.envelope import Delivery, Envelope, Outgoing, Tombstone, UnknownMessage
-from .messenger.errors import MessageError, TargetStoppedError, TransportError, UnknownTypeError
+from .messenger.errors import (
+    MessageError,
+    PurgeError,
+    TargetStoppedError,
+    TransportError,
+    UnknownTypeError,
+)
 from .messenger.events import (
     MessageConsumed,
     MessageDeadLettered,
@@ -29,6 +35,7 @@ from .messenger.receiver.config import AckPolicy, ReceiverActorConfig, Unroutabl
 from .messenger.receiver.group import ReceiverGroup, ReceiverStatistics
 from .messenger.retry import RetryAfter, RetryPolicy, UnrecoverableError
 from .messenger.routing import BackpressureCapable, MapMessageRouter, MessageRouter, Route
+from .messenger.scans import PartialResultError
 from .messenger.serializer import JsonSerializer, Serializer
 from .messenger.state import SharedState, Swap
 from .messenger.tracing import TraceContextStamp
@@ -102,8 +109,10 @@ __all__ = [
     "NexusError",
     "Outgoing",
     "Overflow",
+    "PartialResultError",
     "Paused",
     "Producer",
+    "PurgeError",
     "QueuedMessage",
     "Receiver",
     "ReceiverActor",

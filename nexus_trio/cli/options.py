@@ -67,6 +67,15 @@ format_option = click.option(
     show_default=True,
     help="A table for people, or JSON for programs.",
 )
+#: Python and a broker's client take half a second to start, and an answer is due within one.
+_SCAN_SECONDS = 0.2
+full_option = click.option(
+    "--full",
+    "scan_seconds",
+    is_flag=True,
+    callback=lambda _ctx, _param, full: None if full else _SCAN_SECONDS,
+    help="Read the whole queue if the answer needs it, however long that takes.",
+)
 type_option = click.option(
     "--type", type=Parsed("text", _parse_type), help="Only messages of this type."
 )

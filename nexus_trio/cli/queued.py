@@ -11,13 +11,15 @@ import click
 from .._util.errors import ConfigurationError, printable
 from .._util.logs import duration
 from ..messenger.queued import QueuedMessage, QueueState
+from ..messenger.scans import PartialResultError
 from ..messenger.transport import Transport
 from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
 from .endpoints import handled_endpoints, require_no_errors, visit
 from .listings import lossless
-from .options import COUNT, app_argument, format_option, name_option, type_option
+from .options import COUNT, app_argument, format_option, full_option, name_option, type_option
 from .output import columns, confirm_removal, count_of, emit, output_width
+from .partial import as_far_as_it_gets, extent, in_words
 
 _LONGEST_CELL = 40
 _LONGEST_BODY = 200
@@ -31,27 +33,45 @@ _END_OF_CALENDAR = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 @type_option
 @click.option("--limit", type=COUNT, default=20, show_default=True, help="For each endpoint.")
 @name_option
+@full_option
 @format_option
 def peek(
-    app: str, state: QueueState | None, type: str | None, limit: int, name: str | None, format: str
+    app: str,
+    state: QueueState | None,
+    type: str | None,
+    limit: int,
+    name: str | None,
+    scan_seconds: float | None,
+    format: str,
 ) -> None:
     """List queued messages, and change nothing."""
     worker, found = load_worker_quietly(app), list[tuple[str, QueuedMessage]]()
     names = list(worker.endpoints) if name is None else [choose_endpoint(worker.endpoints, name)]
+    cuts: dict[str, PartialResultError] = {}
 
     async def look(name: str, transport: Transport) -> None:
-        found.extend((name, m) for m in await transport.peek(state=state, type=type, limit=limit))
+        messages, cut = await as_far_as_it_gets(
+            transport.peek(state=state, type=type, limit=limit, scan_seconds=scan_seconds)
+        )
+        found.extend((name, each) for each in messages)
+        if cut:
+            cuts[name] = cut
 
     errors, now = visit(worker, names, look), time.time()
     if format == "json":
-        objects = ",\n".join(json.dumps(_as_object(*each, now)) for each in found)
-        emit(f"[\n{objects}\n]" if found else "[]")
+        objects = [_as_object(*each, now) for each in found]
+        objects += ({"transport": name, "partial": extent(cut)} for name, cut in cuts.items())
+        emit("[\n" + ",\n".join(map(json.dumps, objects)) + "\n]" if objects else "[]")
     elif found:
         headings = ("ENDPOINT", "ID", "TYPE", "STATE", "AGE", "ATTEMPTS", "KEY", "BODY")
         rows = [headings, *(_as_row(*each, now) for each in found)]
         emit("\n".join(_table([row[len(names) == 1 :] for row in rows], output_width())))
+    elif cuts:
+        emit("No message that was read matches")
     elif not errors:
         emit("No queued message matches" if state or type else "No messages are queued")
+    for each, cut in cuts.items() if format == "table" else ():
+        emit(printable(f"{each}: {in_words(cut)}"))
     require_no_errors(errors)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -13,19 +13,22 @@ from rich.text import Text
 from .._util.errors import ConfigurationError, NexusError, bare, printable
 from .._util.nurseries import open_plain_nursery
 from ..messenger.errors import TransportError
+from ..messenger.transport import Transport
 from ..worker.worker import Worker
 from .logs import default_logging
 from .output import columns, emit
-from .survey import Survey, as_json, as_table, survey
+from .survey import Survey, as_json, as_table
 from .trend import Trend
 
 REDRAW_SECONDS = 1
 _PATIENCE_SECONDS = 30
 
+_Surveying = Callable[[str, Transport], Awaitable[Survey]]
 
-def keep_watching(worker: Worker, *, by_type: bool, in_json: bool) -> None:
+
+def keep_watching(worker: Worker, survey: _Surveying, *, in_json: bool) -> None:
     """Until Ctrl-C."""
-    watch = _Watch(worker, by_type)
+    watch = _Watch(worker, survey)
     with ExitStack() as stack, suppress(KeyboardInterrupt), default_logging():
         if in_json:
             trio.run(watch.run, lambda: emit(json.dumps(as_json(watch.surveys))))
@@ -40,9 +43,9 @@ def keep_watching(worker: Worker, *, by_type: bool, in_json: bool) -> None:
 class _Watch:
     """Each endpoint is counted by a task of its own, so a silent one does not hide the others."""
 
-    def __init__(self, worker: Worker, by_type: bool) -> None:
+    def __init__(self, worker: Worker, survey: _Surveying) -> None:
         self._worker = worker
-        self._by_type = by_type
+        self._survey = survey
         waiting = NexusError("no answer yet")
         self.surveys: dict[str, Survey | NexusError] = dict.fromkeys(worker.endpoints, waiting)
         self._trends = {name: Trend() for name in worker.endpoints}
@@ -88,7 +91,7 @@ class _Watch:
             while True:
                 began = trio.current_time()
                 with trio.move_on_after(_PATIENCE_SECONDS) as patience:
-                    found = await survey(self._worker, name, transport, by_type=self._by_type)
+                    found = await self._survey(name, transport)
                 if patience.cancelled_caught:
                     raise TransportError(f"no answer for {_PATIENCE_SECONDS} s")
                 self.surveys[name] = found

@@ -7,6 +7,17 @@ class TransportError(NexusError):
     """The broker could not be reached, or refused. A later call may work."""
 
 
+class PurgeError(TransportError):
+    """A purge failed after it had deleted `removed` messages. Its last step may have gone too."""
+
+    def __init__(self, cause: str, removed: int) -> None:
+        super().__init__(cause, removed)
+        self.removed = removed
+
+    def __str__(self) -> str:
+        return f"the purge had removed at least {self.removed} when it failed: {self.args[0]}"
+
+
 class MessageError(NexusError, ValueError):
     """A message cannot be encoded or decoded, or is too large."""
 

@@ -1,5 +1,6 @@
 """A message that is still in its queue, as an operator sees it."""
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import attrs
@@ -7,6 +8,9 @@ import attrs
 #: `ready` includes a message that waits behind its key, or whose lease has run out. `delayed`
 #: includes a retry that waits in the broker. They agree with `Transport.statistics`.
 QueueState: TypeAlias = Literal["ready", "delayed", "in-flight"]
+
+#: A purge calls it with the number of messages that each step has deleted, in any thread.
+OnRemoved: TypeAlias = Callable[[int], None]
 
 
 @attrs.frozen(kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sized
+from typing import Any
 
 from .._util.checks import require
 from .._util.errors import NexusError
@@ -12,11 +12,11 @@ _AT_LEAST = 1000
 
 
 class PartialResultError(NexusError):
-    """The time for a scan ran out before it had read all that could change the answer."""
+    """`scan_seconds` ran out before all that could change the answer had been read."""
 
-    def __init__(self, found: Sized, read: int, unread: int) -> None:
+    def __init__(self, found: Any, read: int, unread: int) -> None:
         super().__init__(found, read, unread)
-        #: What the call returns, for only the messages that were read.
+        #: What the call would return, as far as it got.
         self.found = found
         self.read = read
         self.unread = unread
@@ -26,15 +26,16 @@ class PartialResultError(NexusError):
 
 
 class Scan:
-    """The time that one answer may take, and how far it got. It may be used from another thread."""
+    """The time that one answer may take, and how far the transport has got with it."""
 
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None = None) -> None:
         if seconds is not None:
             require("scan_seconds", seconds, at_least=0)
         self._seconds = math.inf if seconds is None else seconds
         self._began = time.monotonic()
-        #: The transport counts here the messages that it has looked at.
         self.read = 0
+        #: Only a plain count fills this in. For other answers it follows from that count.
+        self.unread = 0
         self.is_partial = False
 
     def gives_up(self, share: float = 1) -> bool:

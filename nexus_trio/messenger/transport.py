@@ -11,18 +11,23 @@ import attrs
 import trio
 
 from .._util.checks import require
-from .._util.errors import ConfigurationError
+from .._util.errors import ConfigurationError, NexusError
+from .._util.logs import Logger
 from .delays import Delay, seconds_until
 from .envelope import Delivery, Outgoing
+from .errors import PurgeError
 from .failed import FailedMessage, FailedStore, Failure
 from .pauses import Paused, Pauses
-from .queued import QueuedMessage, QueueState
+from .queued import OnRemoved, QueuedMessage, QueueState
 from .replies import Replies
+from .scans import PartialResultError, Scan
 from .sends import Send, SendOptions, encode_send, ids_of, require_size, stamped
 from .serializer import Serializer
 from .state import SharedState, Swap, no_state
 from .tables import QueueTable
 from .tracing import sending_span
+
+logger = Logger("nexus_trio.transports")
 
 MAX_MESSAGE_SIZE = 16 * 2**20
 PEEK_BYTES = 64 * 2**20
@@ -139,6 +144,10 @@ class TransportStatistics:
     failed: int
 
 
+#: `None` stands for the messages that name no type.
+CountsByType: TypeAlias = dict[str | None, TransportStatistics]
+
+
 class Transport(Receiver, abc.ABC):
     """A queue on a broker. Get one from `open_transport`."""
 
@@ -252,8 +261,18 @@ class Transport(Receiver, abc.ABC):
     async def statistics(self) -> TransportStatistics:
         """Count the queue's messages, whoever holds them."""
 
-    # None of these four holds up a sender or a worker for long, however large the queue is. A
-    # broker that cannot do one of the last three without harm raises `ConfigurationError`.
+    # None of these holds up a sender or a worker for long, however large the queue is. A broker
+    # that cannot do one without harm raises `ConfigurationError`.
+    #
+    # Some brokers have to read their messages for an answer. With `scan_seconds` they stop after
+    # about that long, and raise `PartialResultError` with what they have found.
+
+    async def statistics_within(self, scan_seconds: float | None) -> TransportStatistics:
+        """Like `statistics`. In a partial result, the ready and parked counts may be too high."""
+        counts = await self._statistics(scan := Scan(scan_seconds))
+        if scan.is_partial:
+            raise PartialResultError(counts, scan.read, scan.unread)
+        return counts
 
     async def oldest_age(self) -> float | None:
         """For how many seconds the oldest ready message has waited, since it was sent or fell due.
@@ -263,12 +282,22 @@ class Transport(Receiver, abc.ABC):
         await trio.lowlevel.checkpoint()
         return None
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
-        """The counts of each type that has messages. `None` stands for those that name no type."""
-        raise self._cannot("count messages by type")
+    async def statistics_by_type(self, *, scan_seconds: float | None = None) -> CountsByType:
+        """The counts of each type that has messages."""
+        found = await self._statistics_by_type(scan := Scan(scan_seconds))
+        if scan.is_partial:
+            read = sum(sum(attrs.astuple(each)) for each in found.values())
+            total = sum(attrs.astuple(await self._statistics(Scan(0))))
+            raise PartialResultError(found, read, max(total - read, 0))
+        return found
 
     async def peek(
-        self, *, state: QueueState | None = None, type: str | None = None, limit: int = 20
+        self,
+        *,
+        state: QueueState | None = None,
+        type: str | None = None,
+        limit: int = 20,
+        scan_seconds: float | None = None,
     ) -> list[QueuedMessage]:
         """List queued messages, and change nothing.
 
@@ -281,17 +310,41 @@ class Transport(Receiver, abc.ABC):
             )
         require("limit", limit, at_least=1, whole=True)
         found: list[QueuedMessage] = []
-        for each in self._states_to_peek() if state is None else [state]:
+        scan, states = Scan(scan_seconds), self._states_to_peek() if state is None else [state]
+        for each in states:
             room = PEEK_BYTES - sum(len(message.body or b"") for message in found)
             if len(found) < limit and room > 0:
-                found += await self._peek(each, type, limit - len(found), room)
+                found += await self._peek(each, type, limit - len(found), room, scan)
+        if scan.is_partial:
+            counts = attrs.asdict(await self._statistics(Scan(0)))
+            total = sum(counts[each.replace("-", "_")] for each in states)
+            raise PartialResultError(found, scan.read, max(total - scan.read, 0))
         return found
 
     async def purge(self, type: str | None = None) -> int:
         """Delete the ready and the delayed messages, or those of one type. Returns how many.
 
         Messages in flight and parked ones stay. It goes in steps, and ends even if senders go on.
+        If it fails half way it raises `PurgeError`, and if it is cancelled it logs how far it got.
         """
+        steps: list[int] = []
+        try:
+            await self._purge(type, steps.append)
+        except BaseException as error:
+            if any(steps) and isinstance(error, NexusError):
+                raise PurgeError(str(error), sum(steps)) from error
+            if any(steps):
+                logger.warning("The purge had removed at least %d when it was stopped", sum(steps))
+            raise
+        return sum(steps)
+
+    async def _statistics(self, scan: Scan) -> TransportStatistics:
+        return await self.statistics()
+
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
+        raise self._cannot("count messages by type")
+
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         raise self._cannot("be purged")
 
     def _states_to_peek(self) -> Sequence[QueueState]:
@@ -299,7 +352,7 @@ class Transport(Receiver, abc.ABC):
         return _PEEK_ORDER
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         """At most `limit`, and no more once their bodies have reached `max_bytes`."""
         raise self._cannot("list its messages")

@@ -10,9 +10,10 @@ from ..._bridge.bridge import Bridge
 from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
+from ...messenger.transport import Abilities, CountsByType, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedReader
@@ -47,21 +48,21 @@ class AmqpTransport(BridgedTransport):
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         await self._call(self.session.wait, timeout)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
         raise _no_types()
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         raise _would_harm(
             "list messages",
             "see a worker's /running for what it runs, and `failed show` for what is parked",
         )
 
-    async def purge(self, type: str | None = None) -> int:
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         if type is not None:
             raise _no_types()
-        return await self._call(self.session.purge)
+        on_removed(await self._call(self.session.purge))
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

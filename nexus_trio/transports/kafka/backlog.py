@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from contextlib import aclosing
 
 import attrs
@@ -12,12 +12,15 @@ from aiokafka import TopicPartition
 from ...kafka._repairs import Operation, Topic
 from ...messenger.envelope import text_or_bytes
 from ...messenger.queued import QueuedMessage
-from ...messenger.transport import TransportStatistics
+from ...messenger.scans import Scan
+from ...messenger.transport import CountsByType, TransportStatistics
 from .clients import WORTH_A_SEEK, Clients
 from .errors import NotAllowedError
 from .failed import FailedTopic
 from .ledger import Ledger, origin_of, was_made_anew
 from .records import Record, read_headers, take_note
+
+_FEW = 100
 
 
 @attrs.frozen
@@ -62,26 +65,28 @@ class Backlog:
         parked, requeued = await self._failed.count() if self._settings.group else (0, 0)
         return TransportStatistics(lag + requeued, 0, 0, parked)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def statistics_by_type(self, scan: Scan) -> CountsByType:
         ready, parked = Counter[str | None](), Counter[str | None]()
-        for lag in await self.lags():
-            async with aclosing(self.unfinished(lag)) as records:
+        for lag, share in _with_shares(await self.lags(), scan):
+            async with aclosing(self._scan(lag, scan, share)) as records:
                 async for record in records:
-                    if self.is_message(record):
-                        ready[type_of(record)] += 1
+                    ready[type_of(record)] += 1
         if self._settings.group:
             offsets = await self._failed.find(None)
             while offsets:
                 names = [each.headers.get("type") for each in await self._failed.read_page(offsets)]
                 parked.update(name if isinstance(name, str) else None for name in names)
+                scan.read += len(names)
+                if offsets and scan.gives_up():
+                    break
         return {n: TransportStatistics(ready[n], 0, 0, parked[n]) for n in ready + parked}
 
-    async def oldest_age(self) -> float | None:
+    async def oldest_age(self, only: Collection[TopicPartition] | None = None) -> float | None:
         """Counting needs no right to read the topic, and must work without."""
         if (await self._clients.topic(self._settings.topic)).forbids(Operation.Read):
             return None
         try:
-            ages = [await self._oldest_age_in(lag) for lag in await self.lags()]
+            ages = [await self._oldest_age_in(lag) for lag in await self.lags(only)]
         except NotAllowedError:
             return None  # a broker before 2.8 does not list permissions
         return None if None in ages else max([0.0, *filter(None, ages)])
@@ -101,15 +106,17 @@ class Backlog:
                     return None if since is None else max(overdue, time.time() - since)
         return overdue
 
-    async def peek(self, type: str | None, limit: int, max_bytes: int) -> list[QueuedMessage]:
+    async def peek(
+        self, type: str | None, limit: int, max_bytes: int, scan: Scan
+    ) -> list[QueuedMessage]:
         """Each partition keeps its order, and the times of sending decide between them."""
         found: list[QueuedMessage] = []
-        for lag in await self.lags():
+        for lag, share in _with_shares(await self.lags(), scan):
             its: list[QueuedMessage] = []
             size = 0
-            async with aclosing(self.unfinished(lag)) as records:
+            async with aclosing(self._scan(lag, scan, share)) as records:
                 async for record in records:
-                    if self.is_message(record) and (type is None or type_of(record) == type):
+                    if type is None or type_of(record) == type:
                         its.append(_queued(record, lag.ledger))
                         size += len(record.value or b"")
                         if len(its) >= limit or size >= max_bytes:
@@ -118,25 +125,38 @@ class Backlog:
             found = _first(merged, limit, max_bytes)
         return found
 
-    async def lags(self) -> list[Lag]:
+    async def _scan(self, lag: Lag, scan: Scan, share: float) -> AsyncGenerator[Record, None]:
+        """A fetch brings many records, and a few of them are worth reading however late it is."""
+        count = 0
+        async with aclosing(self.unfinished(lag)) as records:
+            async for record in records:
+                if (count := count + 1) > _FEW and scan.gives_up(share):
+                    return
+                if self.is_message(record):
+                    scan.read += 1
+                    yield record
+
+    async def lags(self, only: Collection[TopicPartition] | None = None) -> list[Lag]:
         """Of the partitions that have anything, and of the failed topic if any is requeued."""
-        lags = await self._of_the_topic()
-        if self._settings.group and (await self._failed.count())[1]:
-            topic = await self._clients.topic(self._settings.failed_topic)
-            name = TopicPartition(topic.name, 0)
+        lags, name = await self._of_the_topic(only), TopicPartition(self._settings.failed_topic, 0)
+        is_wanted = self._settings.group and (only is None or name in only)
+        if is_wanted and (await self._failed.count())[1]:
+            topic = await self._clients.topic(name.topic)
             offsets = (await self._clients.ranges(topic, [name]))[name]
             ledger = (await self._clients.ledgers([name])).get(name)
             ledger = ledger or await self._failed.copied_ledger() or Ledger(offsets.start)
             lags.append(_lag(topic, name, ledger, offsets))
         return [lag for lag in lags if lag.count]
 
-    async def _of_the_topic(self) -> list[Lag]:
+    async def _of_the_topic(self, only: Collection[TopicPartition] | None = None) -> list[Lag]:
         settings = self._settings
         topic = await self._clients.topic(settings.topic)
-        ledgers = await self._clients.ledgers(list(topic.leaders)) if settings.group else {}
+        if not (names := [name for name in topic.leaders if only is None or name in only]):
+            return []
+        ledgers = await self._clients.ledgers(names) if settings.group else {}
         return [
             _lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(offsets)), offsets)
-            for name, offsets in sorted((await self._clients.ranges(topic, topic.leaders)).items())
+            for name, offsets in sorted((await self._clients.ranges(topic, names)).items())
         ]
 
     async def unfinished(
@@ -155,6 +175,14 @@ class Backlog:
             return True
         note = take_note(record, self._settings.topic, self._settings.require_group())
         return note is not None and note.kind == "requeued"
+
+
+def _with_shares(lags: list[Lag], scan: Scan) -> Iterator[tuple[Lag, float]]:
+    """The partitions share the time, since a flood with one key is all in one of them."""
+    for place, lag in enumerate(lags, 1):
+        if scan.gives_up():
+            return
+        yield lag, place / len(lags)
 
 
 def _lag(topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:

@@ -10,6 +10,7 @@ from contextlib import aclosing
 from aiokafka import TopicPartition, errors
 
 from ..._util.errors import ConfigurationError
+from ...messenger.queued import OnRemoved
 from .backlog import Backlog, Lag, type_of
 from .budget import MAX_METADATA, fit
 from .clients import Clients
@@ -25,7 +26,9 @@ _HAS_MEMBERS = (
 )  # fmt: skip
 
 
-async def purge(clients: Clients, failed: FailedTopic, type: str | None) -> int:
+async def purge(
+    clients: Clients, failed: FailedTopic, type: str | None, on_removed: OnRemoved
+) -> None:
     settings, backlog = clients.settings, Backlog(clients, failed)
     group = settings.require_group()
     lags = await backlog.lags()
@@ -39,15 +42,15 @@ async def purge(clients: Clients, failed: FailedTopic, type: str | None) -> int:
             total += count
             commits[lag.name] = ledger.offset, _metadata(lag, ledger)
     if not commits:
-        return 0
+        return
     # Reading takes time, in which a worker may have come and gone. Its commit must not be undone.
     before, now = _places(lags), _places(await backlog.lags())
     if any(before[name] != now.get(name) for name in commits):
         raise _in_use(group)
     await _commit(clients, group, commits)
+    on_removed(total)
     if requeued := commits.get(TopicPartition(settings.failed_topic, 0)):
         await failed.copy_commit(requeued)
-    return total
 
 
 async def _without(

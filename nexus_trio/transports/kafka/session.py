@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...messenger.envelope import Delivery
 from ...messenger.failed import Failure
+from ...messenger.queued import OnRemoved
 from ...messenger.transport import TransportStatistics
 from .assignment import Settlement
 from .backlog import Backlog
@@ -100,8 +101,15 @@ class Session:
     async def statistics(self) -> TransportStatistics:
         return await self.backlog.statistics()
 
-    async def purge(self, type: str | None) -> int:
-        return await purge(self.clients, self.failed, type)
+    async def oldest_age(self) -> float | None:
+        """A worker reads only its own partitions, so that a group reads each of them once."""
+        if self._member is None:
+            return await self.backlog.oldest_age()
+        own = set(self._member.assignment.partitions)
+        return await self.backlog.oldest_age(own) if own else None
+
+    async def purge(self, type: str | None, on_removed: OnRemoved) -> None:
+        await purge(self.clients, self.failed, type, on_removed)
 
     async def _join(self) -> Member:
         await self.prepare()

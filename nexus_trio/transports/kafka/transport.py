@@ -10,9 +10,10 @@ from ..._util.errors import ConfigurationError
 from ...kafka._callbacks import TokenProviderInTrio
 from ...messenger.envelope import Outgoing
 from ...messenger.failed import FailedStore
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
+from ...messenger.transport import Abilities, CountsByType, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from .failed import FailedPass
@@ -52,26 +53,26 @@ class KafkaTransport(BridgedTransport):
         return self.session.blocked_by()
 
     async def oldest_age(self) -> float | None:
-        return await self._call(self.session.backlog.oldest_age)
+        return await self._call(self.session.oldest_age)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
-        return await self._call(self.session.backlog.statistics_by_type)
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
+        return await self._call(self.session.backlog.statistics_by_type, scan)
 
-    async def purge(self, type: str | None = None) -> int:
-        return await self._call(self.session.purge, type)
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
+        await self._call(self.session.purge, type, on_removed)
 
     def _states_to_peek(self) -> Sequence[QueueState]:
         return ["ready"]
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         if state != "ready":
             raise ConfigurationError(
                 f"Kafka has no {state} messages, since all that a group has not finished counts "
                 "as ready; peek without a state, and see a worker's /running for what it runs"
             )
-        return await self._call(self.session.backlog.peek, type, limit, max_bytes)
+        return await self._call(self.session.backlog.peek, type, limit, max_bytes, scan)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

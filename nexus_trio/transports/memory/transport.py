@@ -13,12 +13,14 @@ from ..._bridge.postbox import postbox_of_trio
 from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedMessage, FailedStore, Failure
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.sends import Send, ids_of, stamped
 from ...messenger.serializer import Serializer
 from ...messenger.transport import (
     MAX_MESSAGE_SIZE,
     Abilities,
+    CountsByType,
     Transport,
     TransportStatistics,
     id_set,
@@ -162,7 +164,7 @@ class MemoryTransport(Transport):
         now = trio.current_time()
         return now - min((min(max(e.added, e.due), now) for e in ready), default=now)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
         await self._begin()
         self.broker.catch_up()
         counts = [
@@ -174,7 +176,7 @@ class MemoryTransport(Transport):
         return {name: TransportStatistics(*(each[name] for each in counts)) for name in types}
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         await self._begin()
         self.broker.catch_up()
@@ -187,10 +189,10 @@ class MemoryTransport(Transport):
                 max_bytes -= len(message.body or b"")
         return found
 
-    async def purge(self, type: str | None = None) -> int:
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         await self._begin()
         self.broker.catch_up()
-        return self.broker.purge(type)
+        on_removed(self.broker.purge(type))
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -1,6 +1,6 @@
 """Looking into a queue and emptying it, on a connection that no sender or worker waits for."""
 
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
 from ...messenger.transport import TransportStatistics
 from .batch import storable
 from .installation import PURGE, STATS, Installation
@@ -48,17 +48,16 @@ class OnCall:
             for id, name, sent_at, due, attempts, key, body in rows
         ]  # fmt: skip
 
-    async def purge(self, type: str | None) -> int:
+    async def purge(self, type: str | None, on_removed: OnRemoved) -> None:
         schema = await self._schema_for(PURGE)
-        total, start = 0, _LARGEST_ID
+        start = _LARGEST_ID
         while start is not None:
             deleted, start = await self._link.call(
                 f"SELECT * FROM {schema}.nexus_purge(%s, %s, %s)",
                 (self._queue, type and storable(type), start),
                 then=f"SELECT {schema}.nexus_flush()",
             )
-            total += deleted
-        return total
+            on_removed(deleted)
 
     async def _schema_for(self, role: str) -> str:
         await self._installation.require(role, self._link)

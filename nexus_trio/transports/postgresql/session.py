@@ -20,14 +20,15 @@ logger = Logger("nexus_trio.transports")
 _CLOSE_SECONDS = 1
 _NOTIFY_SECONDS = 0.002
 
-# The last line matches the two indexes, so a small queue beside a large one is quick to count.
+# Each condition on the state matches an index, which has all that the count needs.
 _STATISTICS = """
-    SELECT count(*) FILTER (WHERE state NOT IN ('delayed', 'leased') OR due <= now()),
+    SELECT count(*) FILTER (WHERE due <= now()) + (
+            SELECT count(*) FROM {0}.nexus_messages
+            WHERE queue = %s AND state IN ('new', 'next', 'behind', 'returned')),
         count(*) FILTER (WHERE state = 'delayed' AND due > now()),
         count(*) FILTER (WHERE state = 'leased' AND due > now()),
         (SELECT count(*) FROM {0}.nexus_failed WHERE queue = %s)
-    FROM {0}.nexus_messages WHERE queue = %s
-        AND (state IN ('new', 'next', 'behind', 'returned') OR state IN ('delayed', 'leased'))"""
+    FROM {0}.nexus_messages WHERE queue = %s AND state IN ('delayed', 'leased')"""
 
 
 class Session:
@@ -82,7 +83,7 @@ class Session:
         await self.installation.require(STATS, self.operator_link)
         query = _STATISTICS.format(self.installation.prefix)
         return TransportStatistics(
-            *await self.operator_link.call(query, [self._settings.queue] * 2)
+            *await self.operator_link.call(query, [self._settings.queue] * 3)
         )
 
     async def _notify(self) -> None:

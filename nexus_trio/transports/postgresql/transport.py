@@ -8,9 +8,10 @@ from functools import partial
 from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, Transport, TransportStatistics, id_set
+from ...messenger.transport import Abilities, CountsByType, Transport, id_set
 from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..commits import COMMIT_BYTES, COMMIT_MESSAGES
 from ..dsn import Dsn
@@ -75,16 +76,16 @@ class PostgresqlTransport(BridgedTransport):
     async def oldest_age(self) -> float:
         return await self._call(self._on_call.oldest_age)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
         return await self._call(self._on_call.statistics_by_type)
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         return await self._call(self._on_call.peek, state, type, limit, max_bytes)
 
-    async def purge(self, type: str | None = None) -> int:
-        return await self._call(self._on_call.purge, type)
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
+        await self._call(self._on_call.purge, type, on_removed)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

@@ -11,8 +11,9 @@ from ..._util.errors import ConfigurationError
 from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import MessageError
-from ...messenger.queued import QueuedMessage, QueueState
-from ...messenger.transport import TransportStatistics
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
+from ...messenger.transport import CountsByType, TransportStatistics
 from . import wire
 from .connection import Command
 from .link import Link
@@ -35,7 +36,7 @@ class OnCall:
         await self._permissions.require(STATS, self._link)
         return int(await self._link.run("oldest")) / 1000
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def statistics_by_type(self, scan: Scan) -> CountsByType:
         await self._permissions.require(STATS, self._link)
         _, streams, last_failed = await self._link.run("outline")
         parts: list[Command] = [
@@ -44,8 +45,9 @@ class OnCall:
         counts = defaultdict[str | None, Counter[bytes]](Counter)
         for part in [*parts, ("delayed",), ("failed", self._link.failed, last_failed)]:
             cursor = None
-            while cursor != b"":
-                cursor, rows = await self._link.run("tally", cursor or b"", *part)
+            while _goes_on(cursor, scan):
+                cursor, read, rows = await self._link.run("tally", cursor or b"", *part)
+                scan.read += read
                 for state, type, count in rows:
                     counts[_read_type(type)][state] += count
         states = (b"ready", b"delayed", b"in-flight", b"failed")
@@ -55,7 +57,7 @@ class OnCall:
         }
 
     async def peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> list[QueuedMessage]:
         await self._permissions.require(STATS, self._link)
         now, streams, _ = await self._link.run("outline")
@@ -71,11 +73,11 @@ class OnCall:
             parts += [(walk, "-inf", now) for walk in ("retries", "delayed")]
         found: list[_Placed] = []
         for part in parts:
-            found += await self._list(part, state, type, limit, max_bytes)
+            found += await self._list(part, state, type, limit, max_bytes, scan)
             found = _front(sorted(found, key=lambda each: each[0]), limit, max_bytes)
         return [message for _, message in found]
 
-    async def purge(self, type: str | None) -> int:
+    async def purge(self, type: str | None, on_removed: OnRemoved) -> None:
         """It follows the way that messages take, so that none slips into a part that is done."""
         await self._permissions.require(PURGE, self._link)
         is_shared, has_group, has_php, delayed = await self._link.run("sharing")
@@ -90,38 +92,49 @@ class OnCall:
                 "workers, since they would get the other messages at one a minute"
             )
         await self._link.run("adopt")
-        count = await self._purge(type, "delayed")
+        await self._purge(type, on_removed, "delayed")
         _, streams, _ = await self._link.run("outline")
         for walk in ("unread", "pending"):
             for key, last, _ in streams:
-                count += await self._purge(type, walk, key, last)
+                await self._purge(type, on_removed, walk, key, last)
         if is_shared and delayed:
             logger.warning(
                 "The stream's %d delayed message(s) stay, since other groups get them too", delayed
             )
-        return count
 
-    async def _purge(self, type: str | None, *part: str | bytes) -> int:
-        cursor, total = b"", 0
+    async def _purge(self, type: str | None, on_removed: OnRemoved, *part: str | bytes) -> None:
+        cursor = b""
         while True:
             reached, count = await self._link.run("purge", cursor, _write_type(type), *part)
-            total += int(count)
+            on_removed(count)
             if reached == b"":
-                return total
+                return
             cursor = reached or cursor
 
     async def _list(
-        self, part: Command, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self,
+        part: Command,
+        state: QueueState,
+        type: str | None,
+        limit: int,
+        max_bytes: int,
+        scan: Scan,
     ) -> list[_Placed]:
         found: list[_Placed] = []
         cursor = None
-        while cursor != b"" and len(found) < limit and max_bytes > 0:
-            cursor, rows = await self._link.run(
+        while len(found) < limit and max_bytes > 0 and _goes_on(cursor, scan):
+            cursor, read, rows = await self._link.run(
                 "list", cursor or b"", _write_type(type), min(limit - len(found), 2**31), *part
             )
+            scan.read += read
             found += (page := [_read(self._link.stream, state, row) for row in rows])
             max_bytes -= sum(len(message.body or b"") for _, message in page)
         return found
+
+
+def _goes_on(cursor: bytes | None, scan: Scan) -> bool:
+    """Each part gets its first step, so that a long part does not hide the short ones."""
+    return cursor is None or (cursor != b"" and not scan.gives_up())
 
 
 def _front(found: list[_Placed], limit: int, max_bytes: int) -> list[_Placed]:

@@ -28,7 +28,7 @@ _SENDING = {**_BASICS, **_ADDING, "zadd": "KEY XX 0 a"}
 _COUNTING = {
     **_BASICS, **_GROUPS, **_READING,
     "xlen": "KEY", "xpending": "KEY group", "zcard": "KEY", "zcount": "KEY 0 0",
-    "hmget": "KEY a", "zrange": "KEY 0 0", "zrangebyscore": "KEY 0 0",
+    "hmget": "KEY a", "zrange": "KEY 0 0", "zrangebyscore": "KEY 0 0", "xinfo|stream": "KEY",
 }  # fmt: skip
 _REQUEUEING = {**_BASICS, **_ADDING, **_JOINING, **_READING, "xdel": "KEY 0"}
 _CONSUMING = {

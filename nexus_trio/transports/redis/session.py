@@ -13,13 +13,15 @@ import msgspec
 from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
+from ...messenger.scans import Scan
 from ...messenger.transport import TransportStatistics
 from ..sends import Run
 from .connection import Connection
 from .consumer import Consumer
+from .counting import Counting
 from .link import Link, milliseconds
 from .on_call import OnCall
-from .permissions import SENDER, STATS, Permissions
+from .permissions import SENDER, Permissions
 from .primary import Primary
 from .recovery import Recovery
 from .replication import Replication
@@ -57,7 +59,7 @@ class Session:
         )
         self.waiter = Waiter(self.link, self.new_link(), self.recovery, self.consumer.is_in_step)
         self.on_call = OnCall(self.link, self.permissions)
-        self._failed_mark, self._failed_count = b"", 0
+        self.counting = Counting(self.link, self.permissions)
 
     async def start(self) -> None:
         await self.replication.start(self.link)
@@ -102,21 +104,7 @@ class Session:
         return await self.consumer.defer(deliveries, waited=time.monotonic() - began)
 
     async def statistics(self) -> TransportStatistics:
-        await self.permissions.require(STATS, self.link)
-        ready, delayed, in_flight, mark, uncounted = await self.link.run("statistics")
-        for key, after, last, sign in uncounted:
-            ready += sign * await self._count(key, after, last)
-        if mark != self._failed_mark:  # groups share that stream, so counting means reading it
-            self._failed_count = await self._count(self.link.failed, b"0-0")
-            self._failed_mark = mark
-        return TransportStatistics(ready, delayed, in_flight, self._failed_count)
-
-    async def _count(self, key: str | bytes, after: bytes, last: bytes = b"+") -> int:
-        total = 0
-        while after:
-            count, after = await self.link.run("count", key, after, last)
-            total += count
-        return total
+        return await self.counting.statistics(Scan())
 
 
 def send_arguments(runs: Sequence[Run[bytes]]) -> list[bytes]:

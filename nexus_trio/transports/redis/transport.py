@@ -10,10 +10,18 @@ import trio
 from ..._bridge.bridge import Bridge
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.sends import ids_of, stamped
 from ...messenger.serializer import Serializer
-from ...messenger.transport import Abilities, InTrio, Transport, TransportStatistics, id_set
+from ...messenger.transport import (
+    Abilities,
+    CountsByType,
+    InTrio,
+    Transport,
+    TransportStatistics,
+    id_set,
+)
 from ..bridged import BridgedFailedStore, BridgedState, BridgedTransport, open_bridged
 from ..dsn import Dsn
 from ..sends import Run, SendQueue
@@ -99,16 +107,19 @@ class RedisTransport(BridgedTransport):
     async def oldest_age(self) -> float:
         return await self._call(self.session.on_call.oldest_age)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
-        return await self._call(self.session.on_call.statistics_by_type)
+    async def _statistics(self, scan: Scan) -> TransportStatistics:
+        return await self._call(self.session.counting.statistics, scan)
+
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
+        return await self._call(self.session.on_call.statistics_by_type, scan)
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
-        return await self._call(self.session.on_call.peek, state, type, limit, max_bytes)
+        return await self._call(self.session.on_call.peek, state, type, limit, max_bytes, scan)
 
-    async def purge(self, type: str | None = None) -> int:
-        return await self._call(self.session.on_call.purge, type)
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
+        await self._call(self.session.on_call.purge, type, on_removed)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

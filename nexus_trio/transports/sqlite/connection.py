@@ -87,6 +87,8 @@ class Connection(sqlite3.Connection):
         Before 3.51.3, SQLite corrupts the file if a writer starts the log again just as a
         checkpoint begins. A transaction on a second connection rules that out, even one that reads.
         """
+        if whole:
+            self.checkpoint()  # so that they wait only for what they write during this one
         with suppress(sqlite3.OperationalError), self._second:
             if whole:
                 begin(self._second, Urgency.HIGH)

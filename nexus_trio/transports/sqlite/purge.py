@@ -3,32 +3,31 @@
 from contextlib import closing
 from typing import Any
 
+from ...messenger.queued import OnRemoved
 from .connection import Connection
 from .database import Database
 from .lock import Urgency
 from .schema import LEASED, NO_TIME
 from .sql import to_json
-from .sweeps import LAPSED, ROW_SIZE, SLICE_BYTES, SLICE_ROWS, moment
+from .sweeps import LAPSED, ROW_SIZE, SLICE_BYTES, moment
 
-# How many ids one step looks through.
-_REACH = 20_000
+# How many ids one step looks through, and how many rows it deletes. They lie side by side.
+_REACH, _STEP_ROWS = 20_000, 1000
 
 _CHOSEN = "queue = :queue AND (:type IS NULL OR type = :type)"
 # A delayed message that falls due meanwhile gets a new id, but keeps its time.
 _WAITING = f"{_CHOSEN} AND (state != {LEASED} OR {LAPSED}) AND (id <= :newest OR due != {NO_TIME})"
 
 
-async def purge(database: Database, queue: str, type: str | None) -> int:
+async def purge(database: Database, queue: str, type: str | None, on_removed: OnRemoved) -> None:
     """It goes from the back, so that no message of a key is offered just before it is deleted."""
     values = {"type": type, "newest": await database.call(_last_id, "nexus_messages")}
-    total = 0
     # In this order, since rows move from the first table to the second.
     for table, condition in (("nexus_delays", _CHOSEN), ("nexus_messages", _WAITING)):
         start = await database.call(_last_id, table)
         while start is not None:
             count, start = await database.call(_step, queue, table, condition, values, start)
-            total += count
-    return total
+            on_removed(count)
 
 
 def _step(
@@ -44,7 +43,7 @@ def _step(
         for id, bytes_in_row in rows:
             ids.append(id)
             size += bytes_in_row
-            if len(ids) == SLICE_ROWS or size >= SLICE_BYTES:
+            if len(ids) == _STEP_ROWS or size >= SLICE_BYTES:
                 end = id - 1
                 break
     following = _last_id(db, table, end)
@@ -55,6 +54,9 @@ def _step(
             f"DELETE FROM {unwanted} AND id IN (SELECT value FROM json_each(:ids))",
             values | moment(queue) | {"ids": to_json(ids)},
         )
+    # This holds no lock, and keeps the purge to the disk's pace. Otherwise each send, which waits
+    # until the whole log is on the disk, would wait for all that the purge has written.
+    db.checkpoint()
     return deleted.rowcount, following
 
 

@@ -14,9 +14,16 @@ from ..._util.logs import Logger
 from ..._util.wakeup import Wakeup
 from ...messenger.envelope import Delivery, Outgoing
 from ...messenger.failed import FailedStore, Failure
-from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.queued import OnRemoved, QueuedMessage, QueueState
+from ...messenger.scans import Scan
 from ...messenger.serializer import Serializer
-from ...messenger.transport import MAX_MESSAGE_SIZE, Abilities, Transport, TransportStatistics
+from ...messenger.transport import (
+    MAX_MESSAGE_SIZE,
+    Abilities,
+    CountsByType,
+    Transport,
+    TransportStatistics,
+)
 from ..dsn import Dsn, parse_name, parse_seconds, parse_size
 from . import clock, listing, needs
 from .database import Database
@@ -115,19 +122,19 @@ class SqliteTransport(Transport):
     async def oldest_age(self) -> float | None:
         return await self._call(listing.oldest_age, self._queue.name)
 
-    async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
+    async def _statistics_by_type(self, scan: Scan) -> CountsByType:
         async with self._database.another() as reader:
             return await reader.call(listing.statistics_by_type, self._queue.name)
 
     async def _peek(
-        self, state: QueueState, type: str | None, limit: int, max_bytes: int
+        self, state: QueueState, type: str | None, limit: int, max_bytes: int, scan: Scan
     ) -> Sequence[QueuedMessage]:
         async with self._database.another() as reader:
             return await reader.call(listing.peek, self._queue.name, state, type, limit, max_bytes)
 
-    async def purge(self, type: str | None = None) -> int:
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         try:
-            return await purge(self._database, self._queue.name, type)
+            await purge(self._database, self._queue.name, type, on_removed)
         finally:
             self._announce()  # the next of a key may be ready now
 

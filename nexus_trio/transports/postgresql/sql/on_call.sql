@@ -1,18 +1,19 @@
 -- What an operator asks of a queue. A null `_type` stands for all.
 
--- A planner that takes the queue for a small one would sort it. The condition on the state matches
--- the two indexes, so a small queue beside a large one is quick to count.
+-- A planner that takes the queue for a small one would sort it. Each condition on the state matches
+-- an index, so a small queue beside a large one is quick to count.
 CREATE FUNCTION @schema@nexus_count_by_type(_queue text)
 RETURNS TABLE (type text, ready bigint, delayed bigint, in_flight bigint, failed bigint)
 LANGUAGE sql STABLE @path@ SET enable_sort = off SET jit = off AS $$
     SELECT type, sum(ready)::bigint, sum(delayed)::bigint, sum(in_flight)::bigint, sum(failed)::bigint
     FROM (
-        SELECT type, count(*) FILTER (WHERE state NOT IN ('delayed', 'leased') OR due <= now()),
+        SELECT type, count(*), 0, 0, 0 FROM nexus_messages
+        WHERE queue = _queue AND state IN ('new', 'next', 'behind', 'returned') GROUP BY type
+        UNION ALL
+        SELECT type, count(*) FILTER (WHERE due <= now()),
             count(*) FILTER (WHERE state = 'delayed' AND due > now()),
             count(*) FILTER (WHERE state = 'leased' AND due > now()), 0
-        FROM nexus_messages WHERE queue = _queue
-            AND (state IN ('new', 'next', 'behind', 'returned') OR state IN ('delayed', 'leased'))
-        GROUP BY type
+        FROM nexus_messages WHERE queue = _queue AND state IN ('delayed', 'leased') GROUP BY type
         UNION ALL
         SELECT type, 0, 0, 0, count(*) FROM nexus_failed WHERE queue = _queue GROUP BY type
     ) AS counts (type, ready, delayed, in_flight, failed) GROUP BY type

@@ -1,8 +1,7 @@
 -- uses: common index
--- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream;
--- and for each stream whose entries are too many to count here, its key, a range of ids, and whether
--- that range's count is to be added to the ready ones (1) or taken from them (-1).
--- A group's own `lag` is no help: it is missing or wrong once entries have been deleted.
+-- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream,
+-- and that stream's length; and the streams whose undelivered entries are still to be counted and
+-- added to the ready ones, each as its key, the last id delivered, its length and an upper bound.
 
 -- Returns nil if there are more than about `most`.
 local function count_range(key, from, to, most)
@@ -15,30 +14,37 @@ local function count_range(key, from, to, most)
   end
 end
 
+-- Two figures for the undelivered entries cost nothing, and each can be too high. The length less
+-- the pending entries includes acked ones that were kept. The counters of Redis 7 include entries
+-- that were deleted before their delivery. The causes differ, so figures that agree are right.
+local function bounds(key, info, length)
+  local delivered = field(info, 'entries-read')
+  local added = delivered and field(redis.call('XINFO', 'STREAM', key), 'entries-added')
+  return math.max(length - field(info, 'pending'), 0), added and added - delivered
+end
+
 local now, pending = now_ms(), count_pending(sources())
 local due = redis.call('ZCOUNT', delayed, '-inf', now)
   + math.min(index.count_due(now), pending.deferred)
 local ready, uncounted = pending.queued + due, {}
 local waiting = redis.call('ZCARD', delayed) + pending.deferred - due
-for _, key in ipairs({stream, requeued}) do
+
+local function count_undelivered(key)
   local info, length = our_group(key), redis.call('XLEN', key)
-  if info then
-    local last = field(info, 'last-delivered-id')
-    local unread = count_range(key, '(' .. last, '+', 20)
-    local read = not unread and field(info, 'pending') <= 20000
-      and count_range(key, '-', last, 20000)
-    if unread or read then
-      ready = ready + (unread or length - read)
-    elseif options.delete_after_ack and not is_shared() and field(info, 'pending') < length / 2 then
-      ready, uncounted[#uncounted + 1] = ready + length, {key, '0-0', last, -1} -- the shorter side
-    else
-      uncounted[#uncounted + 1] = {key, last, '+', 1}
-    end
-  else
-    ready = ready + length
-  end
+  if not info then return length end
+  local last = field(info, 'last-delivered-id')
+  local ahead = count_range(key, '(' .. last, '+', 20)
+  if ahead then return ahead end
+  local by_length, by_counters = bounds(key, info, length)
+  if by_length == by_counters then return by_length end
+  local behind = field(info, 'pending') <= BATCH and count_range(key, '-', last, BATCH)
+  if behind then return length - behind end
+  uncounted[#uncounted + 1] = {key, last, length, math.min(by_length, by_counters or by_length)}
+  return 0
 end
 
+ready = ready + count_undelivered(stream) + count_undelivered(requeued)
 local newest = redis.call('XREVRANGE', failed, '+', '-', 'COUNT', 1)[1]
-local mark = newest and newest[1] .. ' ' .. redis.call('XLEN', failed) or ''
-return {ready, waiting, pending.held, mark, uncounted}
+local parked = redis.call('XLEN', failed)
+local mark = newest and newest[1] .. ' ' .. parked or ''
+return {ready, waiting, pending.held, {mark, parked}, uncounted}

@@ -23,6 +23,11 @@ from .timeouts import Slot
 Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
 
 
+def stays_in_thread(signature: Signature, middleware: Sequence[Middleware]) -> bool:
+    """Whether `Caller.call_in_thread` is all of a call."""
+    return not signature.is_async and not any(map(is_known_async, middleware[:1]))
+
+
 class Caller:
     """Calls one handler for one of its slots.
 
@@ -72,24 +77,26 @@ class Caller:
 
     async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> Any:
         ctx = ctx or self._make_context()
-        call = self._signature.bind(self._function, message, ctx)
         if self._signature.is_async:
-            result = await call()
+            result = await self._signature.bind(self._function, message, ctx)()
         elif self._in_thread:
-            in_thread = partial(self._with_middleware_in_thread, call, message, ctx)
-            result = await self._to_thread(in_thread)
-        elif inspect.isawaitable(result := await self._to_thread(call)):
-            result = await self._await(result)  # a plain decorator around an async function
+            result = await self.to_thread(lambda: self.call_in_thread(copy_context(), message, ctx))
+        else:
+            result = await self.to_thread(self._signature.bind(self._function, message, ctx))
+            if inspect.isawaitable(result):
+                result = await self._await(result)  # a plain decorator around an async function
         ctx.require_confirmed()
         return result
 
     async def _await(self, result: Awaitable[object]) -> object:
         return await (result if self._host is None else self._host.start(lambda: result).wait())
 
-    def _with_middleware_in_thread(
-        self, call: Callable[[], Any], message: Any, ctx: HandlerContext[Any]
+    def call_in_thread(
+        self, context: Context, message: Any, ctx: HandlerContext[Any] | None = None
     ) -> Any:
-        context, result = copy_context(), None
+        """The handler, inside the middleware that belongs to its thread."""
+        ctx, result = ctx or self._make_context(), None
+        call = self._signature.bind(self._function, message, ctx)
         on_loop = partial(self._from_thread, context)
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)
@@ -98,7 +105,7 @@ class Caller:
             ctx.require_confirmed()
         return result
 
-    async def _to_thread(self, call: Callable[[], Any]) -> Any:
+    async def to_thread(self, call: Callable[[], Any]) -> Any:
         # Not through Trio, which refuses a bare coroutine, and keeps an error in a reference cycle.
         results: list[Any] = []
         errors: list[BaseException] = []

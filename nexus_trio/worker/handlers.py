@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..lifecycle.watchdog import recycle
 from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.type_names import class_of
-from .calls import Call, Caller
+from .calls import Call, Caller, stays_in_thread
 from .context import HandlerContext, Services
 from .isolation import RETURNED, Isolated, failure_in
 from .loops import explained
@@ -28,7 +29,7 @@ from .middleware import Middleware
 from .options import HandlerOptions
 from .own_asks import Answerer, OwnAsks
 from .progress import Progress
-from .relay import Relay
+from .relay import ToAsyncio, ToThread, can_share_trips
 from .sending import Sender
 from .signatures import Signature, module_of, name_of
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
@@ -184,23 +185,22 @@ class _Run:
     def _choose_call(self, slot: Slot) -> Call:
         handler, each, signature = self._handler, self._resources, self._handler.signature
 
-        def caller(envelopes: Callable[[], list[Envelope]], host: HostedLoop | None) -> Call:
+        def caller(host: HostedLoop | None, envelopes: Callable[[], list[Envelope]]) -> Caller:
             def make_context() -> HandlerContext[Any]:
                 return HandlerContext(envelopes(), each.state, self._services)
 
             path = self._ctx.self.path
             return Caller(
                 handler.function, signature, each.middleware, make_context, slot, path, host
-            ).choose()
+            )
 
-        if each.host is None or not signature.is_async:
-            return caller(each.group.in_hand, each.host)
-        relay = Relay(
-            each.host, slot, self._options, each.group, self._durations,
-            takes_batch=signature.takes_batch,
-        )  # fmt: skip
-        relay.function = caller(lambda: relay.envelopes, None)
-        return relay.call
+        shares_trips = can_share_trips(self._options, takes_batch=signature.takes_batch)
+        parts = slot, self._options, each.group, self._durations, shares_trips
+        if each.host is not None and signature.is_async:
+            return ToAsyncio(each.host, partial(caller, None), *parts).call
+        if shares_trips and stays_in_thread(signature, each.middleware):
+            return ToThread(partial(caller, each.host), *parts).call
+        return caller(each.host, each.group.in_hand).choose()
 
     async def _wait_turn(self, slot: Slot, rate: float) -> bool:
         """Space the calls evenly. False if the message should go back instead."""

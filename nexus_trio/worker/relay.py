@@ -1,11 +1,12 @@
-"""A slot whose calls run on the asyncio loop. Quick calls share a trip there."""
+"""A slot whose calls run on the asyncio loop or in a thread. Quick calls share a trip there."""
 
+import abc
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import closing, suppress
+from contextvars import Context, copy_context
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -19,16 +20,22 @@ from ..actors.hands import Hand, current_hand, taken_ahead
 from ..actors.inbox import Tracked
 from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
+from .calls import Call, Caller
 from .isolation import RETURNED, IsolatedOnAsyncio
 from .metrics import Durations
 from .options import HandlerOptions
 from .timeouts import Slot
 
 #: No call begins later than this into a trip, so a slow one holds up no other message for long.
-#: It is for each slot of the handler, since each call takes longer when many share the loop.
+#: It is for each slot of the handler, since each call takes longer when many run side by side.
 TRIP_SECONDS = 0.01
 _LONGEST_TRIP_SECONDS = 0.1
 _LARGEST_TRIP = 1000
+
+
+def can_share_trips(options: HandlerOptions, *, takes_batch: bool) -> bool:
+    """Not in virtual time, since a test must not depend on the machine's speed."""
+    return not (takes_batch or options.rate_limit or time_is_virtual())
 
 
 class Trip:
@@ -36,8 +43,10 @@ class Trip:
 
     def __init__(self, first: list[Tracked], ahead: list[Tracked], envelopes: list[Envelope]):
         self.first = first
-        #: The loop takes from the front, and Trio takes back from the end. Each step is atomic.
+        #: The calls take from the front, and Trio takes back from the end. Each step is atomic.
         self.ahead = deque(ahead)
+        #: How many were taken ahead, until Trio has settled them.
+        self.unsettled = len(ahead)
         self.envelopes = envelopes
         #: When each call began, by Trio's clock. Only the last may be unfinished.
         self.starts: list[float] = []
@@ -46,27 +55,25 @@ class Trip:
         self.result: object = None
 
 
-class Relay:
+class Relay(abc.ABC):
     """`call` stands in for the handler on Trio's side.
 
-    A trip to the loop costs as much as twenty quick calls. So it takes along a few more waiting
-    messages than the last trip's speed allows, and a slow handler gets one at a time.
+    A trip to another thread costs as much as twenty quick calls. So it takes along a few more
+    waiting messages than the last trip's speed allows, and a slow handler gets one at a time.
     """
-
-    #: What runs on the loop for each message.
-    function: Callable[[Any], Coroutine[Any, Any, object]]
 
     def __init__(
         self,
-        host: HostedLoop,
+        make_caller: Callable[[Callable[[], list[Envelope]]], Caller],
         slot: Slot,
         options: HandlerOptions,
         group: ReceiverGroup,
         durations: Durations | None,
-        *,
-        takes_batch: bool,
+        shares_trips: bool,
     ) -> None:
-        self._host = host
+        """`make_caller` is given how to find the envelopes of the call that is running."""
+        self._envelopes: list[Envelope] = []
+        self._caller = make_caller(lambda: self._envelopes)
         self._slot = slot
         self._options = options
         self._group = group
@@ -75,36 +82,38 @@ class Relay:
         self._seconds = min(
             TRIP_SECONDS * options.concurrency, _LONGEST_TRIP_SECONDS, options.timeout / 4
         )
-        # A test must not depend on the machine's speed.
-        self._takes_ahead = not (takes_batch or options.rate_limit or time_is_virtual())
+        self._shares_trips = shares_trips
         self._ahead = 0
-        #: Those of the call that runs on the loop.
-        self.envelopes: list[Envelope] = []
 
     # In Trio
 
     async def call(self, message: Any) -> object:
         """It ends as the last call did, with only that call's messages still in hand."""
-        hand = current_hand.get()
+        hand, patience = current_hand.get(), None
         assert hand is not None
         first, ahead = hand.items.copy(), self._take_ahead(hand)
         trip = Trip(first, ahead, self._group.in_hand())
-        call = self._host.start(partial(self._call_each, trip, message))
-        if ahead:
-            with trio.move_on_after(2 * self._seconds, shield=True):
-                await call.done.wait()
-            self._settle(hand, trip, len(ahead))
+        if ahead and (nursery := hand.actor.nursery):
+            patience = trio.CancelScope(deadline=self._now() + 2 * self._seconds, shield=True)
+            nursery.start_soon(self._settle_when_slow, hand, trip, patience)
         try:
-            await call.wait()
+            await self._travel(trip, message)
         finally:
-            self.envelopes = []
+            if patience is not None:
+                patience.cancel()
+            self._settle(hand, trip)
+            self._envelopes = []
             if not trip.starts:  # it came too late, which is no fault of the message
                 self._slot.deadline = float("inf")
                 hand.give_up(None)
-            elif self._takes_ahead:
+            elif self._shares_trips:
                 fitting = len(trip.starts) * 1.25 * self._seconds / (trip.seconds or 1)
                 self._ahead = int(min(max(fitting, 1), 2 * self._ahead + 2, _LARGEST_TRIP)) - 1
         return trip.result
+
+    @abc.abstractmethod
+    def _travel(self, trip: Trip, message: Any) -> Awaitable[None]:
+        """Have the other side make a call for each of `_turns`."""
 
     def _take_ahead(self, hand: Hand) -> list[Tracked]:
         if self._ahead < 1 or hand.items[0].max_batch is not None or hand.actor.observer:
@@ -112,8 +121,16 @@ class Relay:
         share = hand.actor.inbox.depth // self._options.concurrency
         return hand.take_ahead(min(self._ahead, share))
 
-    def _settle(self, hand: Hand, trip: Trip, count: int) -> None:
+    async def _settle_when_slow(self, hand: Hand, trip: Trip, patience: trio.CancelScope) -> None:
+        with patience:
+            await trio.sleep_forever()
+        self._settle(hand, trip)
+
+    def _settle(self, hand: Hand, trip: Trip) -> None:
         """Take back what has not begun. All that has is handled, apart from the last."""
+        count, trip.unsettled = trip.unsettled, 0
+        if not count:
+            return
         with suppress(IndexError):
             while True:
                 trip.ahead.pop()
@@ -126,29 +143,18 @@ class Relay:
             for began, ended in pairwise(starts):
                 self._durations.add(began, ended)
 
-    # On the loop
+    # On the other side
 
-    async def _call_each(self, trip: Trip, message: Any) -> None:
-        function, now, task = self.function, self._now, asyncio.current_task()
-        assert task is not None
-        # The loop may have been busy. In this order, a call that is being cancelled never begins.
-        too_late, self._slot.deadline = self._slot.deadline, now() + self._options.timeout
-        if now() >= too_late or not all(item.source.may_begin(item) for item in trip.first):
-            return
-        began, context = time.perf_counter(), copy_context()
+    def _turns(self, trip: Trip, message: Any) -> Generator[tuple[Context, Any], None, None]:
+        """Each message that may begin, with the context to call it in. The caller closes this."""
+        began, now, envelopes = time.perf_counter(), self._now, iter(trip.envelopes)
         # All slots come back at the same moments, so that their acks share a trip to the broker.
         ends = began + self._seconds - began % self._seconds
-        envelopes = iter(trip.envelopes)
-        self.envelopes = [next(envelopes) for _ in trip.first]
+        self._envelopes = [next(envelopes) for _ in trip.first]
         trip.starts.append(now())
-        coroutine: Coroutine[Any, Any, object] = self._call_first(trip, message)
         try:
-            while True:
-                request = context.run(next, coroutine.__await__(), RETURNED)
-                if request is not RETURNED:
-                    await IsolatedOnAsyncio(context, coroutine, request)
-                if task.cancelling() or time.perf_counter() > ends:
-                    return
+            yield copy_context(), message
+            while time.perf_counter() <= ends:
                 try:
                     if not (item := trip.ahead[0]).source.may_begin(item):
                         return
@@ -156,13 +162,51 @@ class Relay:
                     trip.ahead.popleft()
                 except IndexError:
                     return
-                self.envelopes, context = [next(envelopes)], copy_context()
-                coroutine = function(item.message)
+                self._envelopes, context = [next(envelopes)], copy_context()
                 if item.context is not None:
                     context.run(attach, item.context)
                     context.run(taken_ahead.set, item)
+                yield context, item.message
         finally:
             trip.seconds = time.perf_counter() - began
 
+
+class ToAsyncio(Relay):
+    def __init__(self, host: HostedLoop, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._host = host
+        self._function = self._caller.choose()
+
+    def _travel(self, trip: Trip, message: Any) -> Awaitable[None]:
+        return self._host.start(partial(self._call_each, trip, message)).wait()
+
+    async def _call_each(self, trip: Trip, message: Any) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        # The loop may have been busy. In this order, a call that is being cancelled never begins.
+        too_late, self._slot.deadline = self._slot.deadline, self._now() + self._options.timeout
+        if self._now() >= too_late or not all(item.source.may_begin(item) for item in trip.first):
+            return
+        function: Call = partial(self._call_first, trip)
+        with closing(self._turns(trip, message)) as turns:
+            for context, each in turns:
+                coroutine, function = function(each), self._function
+                request = context.run(next, coroutine.__await__(), RETURNED)
+                if request is not RETURNED:
+                    await IsolatedOnAsyncio(context, coroutine, request)
+                if task.cancelling():
+                    return
+
     async def _call_first(self, trip: Trip, message: Any) -> None:
-        trip.result = await self.function(message)
+        trip.result = await self._function(message)
+
+
+class ToThread(Relay):
+    def _travel(self, trip: Trip, message: Any) -> Awaitable[None]:
+        return self._caller.to_thread(partial(self._call_each, trip, message))
+
+    def _call_each(self, trip: Trip, message: Any) -> None:
+        with closing(self._turns(trip, message)) as turns:
+            trip.result = self._caller.call_in_thread(*next(turns))
+            for context, each in turns:
+                self._caller.call_in_thread(context, each)

@@ -1,9 +1,6 @@
 """What is particular to `loop="asyncio"`. The other files run their handlers on both loops."""
 
 import asyncio
-import gc
-import logging
-import random
 import sys
 import threading
 import time
@@ -16,24 +13,18 @@ import anyio
 import pytest
 import sniffio
 import trio
-from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from nexus_trio import (
     ConfigurationError,
     HandlerContext,
     HealthState,
-    LifecycleThresholds,
     RetryPolicy,
     Worker,
 )
 from nexus_trio._bridge import lockstep
-from nexus_trio._bridge.hosted import HostedLoop
 from nexus_trio.worker import progress, timeouts
 from nexus_trio.worker.handle import progress_of
 from tests.support.messages import Order, Refund, orders
-from tests.support.telemetry import Recording
 from tests.support.workers import drain, left, parked, send, started, until
 
 ONCE = RetryPolicy(max_retries=0)
@@ -110,127 +101,6 @@ async def test_the_program_may_set_a_task_factory():
     await send(worker, orders(3))
     await drain(worker)
     assert done == [0, 1, 2]
-
-
-# Quick calls share a trip to the loop. That needs the real clock.
-
-
-async def test_quick_calls_share_trips_and_still_stand_alone(monkeypatch):
-    recording, trips, seen = Recording(), [], []
-    monkeypatch.setattr(
-        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
-    )
-    start = HostedLoop.start
-    monkeypatch.setattr(HostedLoop, "start", lambda *a, **k: trips.append(1) or start(*a, **k))
-    worker = on_asyncio()
-
-    @worker.handler
-    async def ship(order: Order, ctx: HandlerContext):
-        id = trace.get_current_span().attributes["messaging.message.id"]
-        seen.append((order.id, tenant.get(), ctx.envelope.message is order, id == ctx.envelope.id))
-        tenant.set(order.id)
-        if order.id == 0:  # as when a pool connects
-            await asyncio.sleep(0.05)
-
-    await send(worker, orders(2000))
-    async with started(worker, measure=True) as handle:
-        await until(lambda: handle.statistics().processed == 2000)
-    assert seen == [(id, None, True, True) for id in range(2000)]
-    assert len(trips) < 500
-    assert [sum(each.buckets) for each in handle.metrics() if each.buckets] == [2000]
-
-
-async def test_unsampled_messages_that_share_a_trip_share_no_trace(monkeypatch):
-    provider = TracerProvider(ParentBasedTraceIdRatio(0), shutdown_on_exit=False)
-    worker, traces = on_asyncio(), []
-
-    @worker.handler
-    async def ship(order: Order):
-        for _ in range(2):
-            traces.append((order.id, trace.get_current_span().get_span_context().trace_id))
-            await asyncio.sleep(0)
-
-    await send(worker, orders(500))
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
-    await drain(worker)
-    assert len(set(traces)) == len({id for _, id in traces}) == 500
-
-
-async def test_a_slow_call_holds_up_neither_what_came_along_nor_the_acks_before_it():
-    worker, done = on_asyncio(), set()
-
-    @worker.handler(concurrency=2)
-    async def ship(order: Order):
-        await (asyncio.Event().wait() if order.id == 2500 else asyncio.sleep(0))
-        done.add(order.id)
-
-    await send(worker, orders(3000))
-    async with started(worker, shutdown_timeout=0) as handle:
-        await until(lambda: handle.statistics().processed == 2999)
-    assert (len(done), await left(worker)) == (2999, {"ready": 1})
-
-
-@pytest.mark.parametrize("seed", range(6))
-async def test_trips_lose_repeat_and_reorder_nothing_across_failures_and_stops(seed, caplog):
-    caplog.set_level(logging.CRITICAL, "nexus_trio")
-    dice, done, count = random.Random(seed), [], 4000
-    worker = on_asyncio(retry=RetryPolicy(delay=0))
-    mishaps = {id: dice.choice(["raise", "hang", "dawdle"]) for id in dice.sample(range(count), 30)}
-
-    @worker.handler(concurrency=dice.choice([1, 3, 20]), timeout=0.1)
-    async def ship(order: Order):
-        match mishaps.pop(order.id, None):
-            case "raise":
-                raise OSError
-            case "hang":
-                await asyncio.sleep(0.2)
-            case "dawdle":
-                await asyncio.sleep(0.03)
-        done.append(order)
-
-    messages = [Order(id, dice.choice([None, f"c{dice.randrange(200)}"])) for id in range(count)]
-    await send(worker, messages, key=lambda order: order.customer)
-    while await left(worker):
-        before, limit = len(done), dice.randint(1, 1500)
-        limits = LifecycleThresholds(message_limit=limit, time_limit=dice.uniform(0.01, 0.3))
-        await drain(worker, thresholds=limits, shutdown_timeout=dice.choice([0, 1]))
-        assert len(done) - before <= limit
-    assert Counter(done) == Counter(messages)
-    keyed = [order for order in done if order.customer]
-    assert sorted(keyed, key=lambda o: o.customer) == sorted(
-        keyed, key=lambda o: (o.customer, o.id)
-    )
-
-
-async def test_no_call_begins_on_a_lease_that_a_freeze_may_have_ended(monkeypatch):
-    worker, renewed, seen, now = on_asyncio(), [], [], time.time
-
-    @worker.handler
-    async def ship(order: Order):
-        seen.append(bool(renewed))
-        if order.id == 1500:
-            monkeypatch.setattr(time, "time", lambda: now() + 3600)
-
-    await send(worker, orders(2000))
-    async with started(worker) as handle:
-        renew = (transport := handle.transports["default"]).renew
-        monkeypatch.setattr(transport, "renew", lambda held: renewed.append(1) or renew(held))
-        await until(lambda: len(seen) == 2000)
-    assert seen == [False] * 1501 + [True] * 499
-
-
-async def test_a_finished_call_keeps_no_message_alive():
-    worker, seen = on_asyncio(), []
-
-    @worker.handler(concurrency=3)
-    async def ship(order: Order, ctx: HandlerContext):
-        seen.append(type(order))
-
-    await send(worker, [Order(id, "unlike any other") for id in range(500)])
-    async with started(worker) as handle:
-        await until(lambda: handle.statistics().processed == 500)
-        alive = [each for each in gc.get_objects() if type(each) is Order]
-        assert [each for each in alive if each.customer == "unlike any other"] == []
 
 
 # Cancellation

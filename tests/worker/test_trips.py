@@ -1,0 +1,210 @@
+"""Quick calls share a trip to the asyncio loop or to a thread, and nobody can tell."""
+
+import asyncio
+import functools
+import gc
+import logging
+import random
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import pytest
+import trio
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+from nexus_trio import HandlerContext, LifecycleThresholds, RetryPolicy, Worker
+from nexus_trio.worker.relay import Relay
+from tests.support.messages import Order, Refund, orders
+from tests.support.telemetry import Recording
+from tests.support.workers import drain, left, parked, send, started, until
+
+tenant = ContextVar("tenant", default=None)
+
+
+@pytest.fixture(params=["asyncio", "thread"])
+def make(request):
+    """Makes a worker from a function, which yields the seconds for which the handler waits."""
+
+    def make(steps, retry=RetryPolicy(), **options):  # noqa: B008
+        async def on_asyncio(order: Order, ctx: HandlerContext):
+            for seconds in steps(order, ctx) or ():
+                await asyncio.sleep(seconds)
+
+        def in_thread(order: Order, ctx: HandlerContext):
+            for seconds in steps(order, ctx) or ():
+                time.sleep(seconds)
+
+        is_async = request.param == "asyncio"
+        worker = Worker("memory://", loop="asyncio" if is_async else "trio", retry=retry)
+        worker.handler(**options)(on_asyncio if is_async else in_thread)
+        return worker
+
+    return make
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    made, call = [], Relay.call
+    monkeypatch.setattr(Relay, "call", lambda *given: made.append(1) or call(*given))
+    return made
+
+
+async def test_quick_calls_share_trips_and_still_stand_alone(make, trips, monkeypatch):
+    recording, seen = Recording(), []
+    monkeypatch.setattr(
+        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
+    )
+
+    def ship(order, ctx):
+        id = trace.get_current_span().attributes["messaging.message.id"]
+        seen.append((order.id, tenant.get(), ctx.envelope.message is order, id == ctx.envelope.id))
+        tenant.set(order.id)
+        if order.id == 0:  # as when a pool connects
+            yield 0.05
+
+    await send(worker := make(ship), orders(2000))
+    async with started(worker, measure=True) as handle:
+        await until(lambda: handle.statistics().processed == 2000)
+    assert seen == [(id, None, True, True) for id in range(2000)]
+    assert 0 < len(trips) < 500
+    assert [sum(each.buckets) for each in handle.metrics() if each.buckets] == [2000]
+
+
+async def test_unsampled_messages_that_share_a_trip_share_no_trace(make, monkeypatch):
+    provider, traces = TracerProvider(ParentBasedTraceIdRatio(0), shutdown_on_exit=False), []
+
+    def ship(order, ctx):
+        for _ in range(2):
+            traces.append((order.id, trace.get_current_span().get_span_context().trace_id))
+            yield 0
+
+    await send(worker := make(ship), orders(500))
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    await drain(worker)
+    assert len(set(traces)) == len({id for _, id in traces}) == 500
+
+
+async def test_a_slow_call_holds_up_neither_what_came_along_nor_the_acks_before_it(make):
+    may_end = threading.Event()
+
+    def ship(order, ctx):
+        while order.id == 2500 and not may_end.is_set():
+            yield 0.01
+
+    await send(worker := make(ship, concurrency=2), orders(3000))
+    async with started(worker) as handle:
+        try:
+            await until(lambda: handle.statistics().processed == 2999)
+            assert [(each.messages, each.attempt) for each in handle.running()] == [(1, 1)]
+        finally:
+            may_end.set()
+    assert await left(worker) == {}
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_trips_lose_repeat_and_reorder_nothing_across_failures_and_stops(make, seed, caplog):
+    caplog.set_level(logging.CRITICAL, "nexus_trio")
+    dice, done, count = random.Random(seed), [], 4000
+    mishaps = {id: dice.choice(["raise", "hang", "dawdle"]) for id in dice.sample(range(count), 30)}
+
+    def ship(order, ctx):
+        match mishaps.pop(order.id, None):
+            case "raise":
+                raise OSError
+            case "hang":
+                yield 0.2
+            case "dawdle":
+                yield 0.03
+        done.append(order)
+
+    worker = make(ship, RetryPolicy(delay=0), concurrency=dice.choice([1, 3, 20]), timeout=0.1)
+    messages = [Order(id, dice.choice([None, f"c{dice.randrange(200)}"])) for id in range(count)]
+    await send(worker, messages, key=lambda order: order.customer)
+    while await left(worker):
+        before, limit = len(done), dice.randint(1, 1500)
+        limits = LifecycleThresholds(message_limit=limit, time_limit=dice.uniform(0.01, 0.3))
+        await drain(worker, thresholds=limits, shutdown_timeout=dice.choice([0, 1]))
+        assert len(done) - before <= limit
+    assert Counter(done) == Counter(messages)
+    keyed = [order for order in done if order.customer]
+    assert sorted(keyed, key=lambda o: o.customer) == sorted(
+        keyed, key=lambda o: (o.customer, o.id)
+    )
+
+
+async def test_no_call_begins_on_a_lease_that_a_freeze_may_have_ended(make, monkeypatch):
+    renewed, seen, now = [], [], time.time
+
+    def ship(order, ctx):
+        seen.append(bool(renewed))
+        if order.id == 1500:
+            monkeypatch.setattr(time, "time", lambda: now() + 3600)
+
+    await send(worker := make(ship), orders(2000))
+    async with started(worker) as handle:
+        renew = (transport := handle.transports["default"]).renew
+        monkeypatch.setattr(transport, "renew", lambda held: renewed.append(1) or renew(held))
+        await until(lambda: len(seen) == 2000)
+    assert seen == [False] * 1501 + [True] * 499
+
+
+async def test_a_finished_call_keeps_no_message_alive(make):
+    worker = make(lambda order, ctx: None, concurrency=3)
+    await send(worker, [Order(id, "unlike any other") for id in range(500)])
+    async with started(worker) as handle:
+        await until(lambda: handle.statistics().processed == 500)
+        alive = [each for each in gc.get_objects() if type(each) is Order]
+        assert [each for each in alive if each.customer == "unlike any other"] == []
+
+
+async def test_each_call_in_a_thread_has_its_own_middleware_sends_and_failure(loop, trips):
+    seen, refunds = [], []
+
+    @contextmanager
+    def set_tenant(message, ctx):
+        tenant.set(str(ctx.envelope.message.id))
+        yield
+
+    worker = Worker(
+        "memory://", loop=loop, middleware=[set_tenant], retry=RetryPolicy(max_retries=0)
+    )
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        seen.append(tenant.get())
+        if order.id % 100 == 50:
+            ctx.send(Refund(order.id, tenant.get()))
+        if order.id == 777:
+            raise OSError(order.id)
+
+    @worker.handler(batch_wait=0)
+    async def refund(batch: list[Refund]):
+        refunds.extend(batch)
+
+    await send(worker, orders(1000))
+    await drain(worker)
+    assert (seen, len(trips) < 500) == (list(map(str, range(1000))), True)
+    assert refunds == [Refund(id, str(id)) for id in range(50, 1000, 100)]
+    assert [(each.id, each.error) for each in await parked(worker)] == [("778", "OSError: 777")]
+
+
+async def test_a_def_decorator_around_an_async_function_is_cancelled_within_a_trip():
+    worker, done = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
+
+    def logged(function):
+        return functools.wraps(function)(lambda order: function(order))
+
+    @worker.handler(timeout=1)
+    @logged
+    async def ship(order: Order):
+        await (trio.sleep_forever() if order.id == 250 else trio.lowlevel.checkpoint())
+        done.append(order.id)
+
+    await send(worker, orders(300))
+    assert await drain(worker) == "the queue is empty"
+    assert (len(set(done)), [each.id for each in await parked(worker)]) == (299, ["251"])

@@ -27,6 +27,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [griffe_sphinx] # reads the `#:` comments of attributes
             filters: ["!^_", "^__(init|aiter|await)__$"]
             inherited_members: true
             line_length: 80
@@ -34,6 +35,7 @@ plugins:
             preload_modules: [aiokafka]
             separate_signature: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
@@ -45,7 +47,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 3
+      toc_depth: 2
 
 validation:
   absolute_links: warn

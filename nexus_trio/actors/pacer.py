@@ -31,5 +31,6 @@ class Pacer:
         self.ends = self.now() + SLICE_SECONDS
 
     async def pause(self) -> None:
+        self.begin_slice()  # or every task that runs meanwhile would pause too
         await trio.lowlevel.checkpoint()
         self.begin_slice()

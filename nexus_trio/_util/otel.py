@@ -7,8 +7,13 @@ from opentelemetry import metrics, trace
 
 def is_set_up(provider: trace.TracerProvider | metrics.MeterProvider) -> bool:
     """Whether `provider` records anything. The API's own providers only stand in for one."""
-    package = type(provider).__module__.split(".")[:2]
-    return package not in (["opentelemetry", "trace"], ["opentelemetry", "metrics"])
+    return not _is_of_the_api(type(provider))
+
+
+@cache
+def _is_of_the_api(cls: type) -> bool:
+    package = cls.__module__.split(".")[:2]
+    return package in (["opentelemetry", "trace"], ["opentelemetry", "metrics"])
 
 
 def get_tracer(provider: trace.TracerProvider | None = None) -> trace.Tracer | None:

@@ -11,6 +11,8 @@ from .._util.errors import ConfigurationError
 #: A century. A due time must be one that every broker can store.
 LONGEST_WAIT = 100 * 365 * 86_400
 
+_NUMBERS = (int, float, Real)  # the first two are quick to check
+
 Delay: TypeAlias = float | timedelta
 
 
@@ -25,7 +27,7 @@ def seconds_until(delay: Delay, at: datetime | None = None) -> float:
             )
         delay = at.timestamp() - time.time()
     seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or math.isnan(seconds):
+    if isinstance(seconds, bool) or not isinstance(seconds, _NUMBERS) or math.isnan(seconds):
         raise ConfigurationError(f"a delay must be seconds or a timedelta, not {delay!r}")
     if seconds > LONGEST_WAIT:
         raise ConfigurationError(f"a delay must be finite, and 100 years at most, not {delay!r}")

@@ -1,6 +1,7 @@
 """From messages and a sender's options to what a broker is given."""
 
-import secrets
+import os
+import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -16,6 +17,8 @@ from .tracing import trace_headers
 
 MAX_HEADER_SIZE = 64 * 2**10
 UNIQUE_SECONDS = 3600
+
+_random_bits = random.Random().getrandbits  # our own, since the program may seed the global one
 
 Key: TypeAlias = str | bytes | int | None
 
@@ -66,7 +69,8 @@ def encode_send(
     unique: Key | Callable[[Any], Key] = None,
     unique_for: Delay = UNIQUE_SECONDS,
 ) -> Send:
-    send, extra = Send(list(messages), [], seconds_until(delay, at)), _checked(headers or {})
+    send = Send(list(messages), [], seconds_until(delay, at))
+    extra = _checked(headers) if headers else {}
     for message in send.messages:
         if isinstance(message, Tombstone):
             send.batch.append(Outgoing(None, extra, encode_key(message.key)))
@@ -104,17 +108,25 @@ def _swaps(
 
 def stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
     """Copies that each have an id, a time and the current trace."""
-    carrier, now, ids = trace_headers(), time.time(), secrets.token_hex(16 * len(batch))
+    carrier, now = trace_headers(), time.time()
     return [
         Outgoing(
             each.body,
             {**carrier, **each.headers} if carrier else each.headers,
             each.key,
-            each.message_id or ids[32 * n : 32 * n + 32],
+            each.message_id or _new_id(),
             each.sent_at or now,
         )
-        for n, each in enumerate(batch)
+        for each in batch
     ]
+
+
+def _new_id() -> str:
+    """Not from `secrets`, whose system call gives the GIL away on each send.
+
+    A fork or a restored snapshot repeats the generator, so the process and the time are mixed in.
+    """
+    return f"{_random_bits(128) ^ os.getpid() << 64 ^ time.time_ns():032x}"
 
 
 def ids_of(batch: Sequence[Outgoing]) -> list[str]:

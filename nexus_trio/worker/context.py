@@ -79,7 +79,8 @@ class HandlerContext(Generic[S]):
         It gives `None`, and queues nothing, if its `unique` value was sent lately.
         """
         sender = self._services.sender
-        options["headers"] = self._with_carried(options.get("headers") or {})
+        if self._services.carried:
+            options["headers"] = self._with_carried(options.get("headers") or {})
         if connection is not None:
             return self._perform(connection, sender.inserting(message, to, options))
         send = partial(sender.send, message, to=to, **options)

@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -25,6 +27,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio._bridge.postbox import Postbox
+from nexus_trio.messenger import sends
 from tests.support.brokers import Kafka, Note, Postgresql, Rabbit, Redis, Sqlite, numbers, take
 from tests.support.messages import Order, Refund
 from tests.support.processes import wait_until
@@ -308,3 +311,14 @@ def test_a_fork_does_not_wait_for_a_reply_and_the_ask_goes_on(redis_server):
     command = [sys.executable, "-W", "ignore", "-c", FORKING_DURING_AN_ASK, Redis(redis_server).dsn]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("[2, 4]\n", "")
+
+
+def test_ids_differ_even_if_the_generator_repeats_itself(monkeypatch):
+    """As it does on both sides of a fork, and in each copy of a machine's snapshot."""
+    monkeypatch.setattr(sends, "_random_bits", lambda _: 7)
+    producer, ids = Producer("memory://"), set()
+    for process, now in (1, 5), (2, 5), (1, 6):
+        monkeypatch.setattr(sends, "os", SimpleNamespace(getpid=partial(int, process)))
+        monkeypatch.setattr(time, "time_ns", partial(int, now))
+        ids.add(producer.send(Order(1)))
+    assert list(map(len, ids)) == [32] * 3

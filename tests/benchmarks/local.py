@@ -86,11 +86,9 @@ def pykka(asking):
 
 
 def idle_actors():
-    started = 0
+    from trio.testing import wait_all_tasks_blocked  # it would add to the others' peak memory
 
     async def idle(ctx):
-        nonlocal started
-        started += 1
         async for _ in ctx:
             pass
 
@@ -100,9 +98,7 @@ def idle_actors():
             before, began = process.memory_info().rss, time.perf_counter()
             for _ in range(count):
                 system.spawn(idle)
-            while started < count:
-                await trio.lowlevel.checkpoint()
-            await trio.lowlevel.checkpoint()
+            await wait_all_tasks_blocked()
             spawned, size = time.perf_counter(), process.memory_info().rss - before
         report(
             kb_each=size / count / 1000,
@@ -115,6 +111,7 @@ def idle_actors():
 
 def bare_tasks():
     """The least that an actor can be: a task with a nursery, waiting on a channel."""
+    from trio.testing import wait_all_tasks_blocked
 
     async def idle(sender, receiver):
         async with trio.open_nursery():
@@ -127,8 +124,7 @@ def bare_tasks():
             before = process.memory_info().rss
             for _ in range(count):
                 nursery.start_soon(idle, *trio.open_memory_channel(1024))
-            await trio.sleep(0.01)
-            await trio.sleep(0.01)
+            await wait_all_tasks_blocked()
             report(kb_each=(process.memory_info().rss - before) / count / 1000)
             nursery.cancel_scope.cancel()
 
@@ -163,4 +159,4 @@ def comparisons():
     ]
     # Ten times the actors would cost ten times as much for each, if the time were quadratic.
     goals = [Ceiling(many, "kb_each", 8), *(Goal(many, few, 2, f) for f in ("spawn_us", "stop_us"))]
-    yield Comparison("Idle actors", contenders, goals)
+    yield Comparison("Idle actors", contenders, goals, once=True)

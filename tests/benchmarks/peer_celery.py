@@ -1,7 +1,7 @@
 """Celery, acking late, with no results, events, gossip or logging.
 
-It runs in one process, on the solo pool, or on gevent for calls that overlap. The prefork pool
-would add a trip through a pipe to each message, and has the same one consumer.
+Like every contender it has one process, which rules out the prefork pool. Its consumer makes
+several round trips to Redis for each message, so more than a few threads gain nothing.
 """
 
 import time
@@ -9,6 +9,7 @@ import time
 from .meter import WAIT, Meter, fail_one_in_ten, order
 
 PREFETCH = 500
+CONCURRENCY = {"solo": 1, "threads": 20, "gevent": 20}
 
 
 def connect(url, queue, handler, concurrency=1):
@@ -19,7 +20,7 @@ def connect(url, queue, handler, concurrency=1):
         task_acks_late=True,
         task_ignore_result=True,
         task_default_queue=queue,
-        worker_prefetch_multiplier=-(-PREFETCH // concurrency),
+        worker_prefetch_multiplier=PREFETCH // concurrency,
         worker_enable_remote_control=False,
         worker_disable_rate_limits=True,
         broker_pool_limit=concurrency + 1,
@@ -34,7 +35,7 @@ def connect(url, queue, handler, concurrency=1):
             task.apply_async([order], queue="onward")
         elif handler == "fail_some":
             fail_one_in_ten()
-        meter.tick()
+        meter.tick_in_thread()
 
     return app, task
 
@@ -46,16 +47,15 @@ def fill(url, queue):
             task.apply_async([order(number)], producer=producer)
 
 
-def consume(url, queue, handler, concurrency=1):
-    if concurrency > 1:
+def consume(url, queue, handler, pool="solo"):
+    if pool == "gevent":
         from gevent import monkey
 
         monkey.patch_all()
-    app, _ = connect(url, queue, handler, concurrency)
+    app, _ = connect(url, queue, handler, concurrency := CONCURRENCY[pool])
     app.worker_main(
         [
-            "worker", f"--pool={'gevent' if concurrency > 1 else 'solo'}",
-            f"--concurrency={concurrency}", "--loglevel=CRITICAL",
+            "worker", f"--pool={pool}", f"--concurrency={concurrency}", "--loglevel=CRITICAL",
             "--without-gossip", "--without-mingle", "--without-heartbeat",
         ]
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""FastStream, acking after handling, with logging and validation off."""
+"""FastStream, acking after handling, on uvloop, with logging and validation off."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def kafka(address, topic, handler):
         topic, group_id="bench", auto_offset_reset="earliest", ack_policy=AckPolicy.ACK,
         **({"batch": True, "max_records": 500} if handler == "count_batch" else {}),
     )(globals()[handler])  # fmt: skip
-    asyncio.run(FastStream(broker, logger=None).run())
+    uvloop.run(FastStream(broker, logger=None).run())
 
 
 def fill_redis(port, stream):

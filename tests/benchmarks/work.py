@@ -32,7 +32,8 @@ COUNTS = {
 class Work:
     name: str
     handler: str
-    #: For each contender, on loopback and 2 ms away. A peer has the one at which it is fastest.
+    #: For each contender, on loopback and 2 ms away. A peer has the one at which it is fastest,
+    #: and Celery has a pool.
     concurrency: dict
 
     def allowed(self, far):
@@ -41,22 +42,22 @@ class Work:
         return self.concurrency[ours.PLAIN][far] / wait if wait else math.inf
 
 
-def concurrency(own, **peers):
-    return {ours.PLAIN: (own, own), **peers}
-
-
 WORKS = [
-    Work("Waits 5 ms", "wait", concurrency(
-        200, Celery=(200, 200), Dramatiq=(50, 50), FastStream=(200, 200), taskiq=(200, 200),
-    )),
-    Work("A def handler", "plain", concurrency(
-        1, Celery=(1, 1), Dramatiq=(1, 20), FastStream=(50, 50), taskiq=(50, 50),
-    )),
-    Work("Sends one on", "send_on", concurrency(
-        100, Celery=(1, 100), Dramatiq=(1, 20), FastStream=(50, 50), taskiq=(50, 50),
-    )),
-    # FastStream has no retries.
-    Work("10% fail", "fail_some", concurrency(1, Celery=(1, 1), Dramatiq=(1, 20), taskiq=(50, 50))),
+    Work("Waits 5 ms", "wait", {
+        ours.PLAIN: (200, 200), "Celery": ("threads", "gevent"), "Dramatiq": (50, 50),
+        "FastStream": (50, 50), "taskiq": (50, 50),
+    }),
+    Work("A def handler", "plain", {
+        ours.PLAIN: (1, 1), "Celery": ("solo", "threads"), "Dramatiq": (1, 20),
+        "FastStream": (1, 20), "taskiq": (50, 20),
+    }),
+    Work("Sends one on", "send_on", {
+        ours.PLAIN: (100, 100), "Celery": ("solo", "gevent"), "Dramatiq": (1, 20),
+        "FastStream": (20, 20), "taskiq": (50, 50),
+    }),
+    Work("10% fail", "fail_some", {  # FastStream has no retries
+        ours.PLAIN: (1, 1), "Celery": ("solo", "threads"), "Dramatiq": (1, 20), "taskiq": (50, 20),
+    }),
 ]  # fmt: skip
 
 
@@ -78,6 +79,17 @@ class AheadOfPeers:
             return Goal(self.ours, fastest, 5).judge(medians)
         share = medians[self.ours]["rate"] / self.allowed
         return f"{self.ours} / what its waits allow", share, "≥ 0.8", share >= 0.8
+
+
+@attrs.frozen
+class ProxyKeepsUp:
+    """A proxy that needed a whole core would be what the trial measured."""
+
+    needs: set
+
+    def judge(self, medians):
+        busiest = max(self.needs, key=lambda name: medians[name]["proxy_percent"])
+        return Ceiling(busiest, "proxy_percent", 80).judge(medians)
 
 
 class Backlogs:
@@ -142,4 +154,5 @@ def comparisons():
                 own, *peers = titles.values()
                 goals.append(AheadOfPeers(own, peers, work.allowed(far)))
         goals.append(Floor(f"Sends one on{FAR}: {ours.PLAIN}", "rate", 10_000))
+        goals.append(ProxyKeepsUp({each.name for each in contenders if FAR in each.name}))
         yield Comparison("Work like users'", contenders, goals, grid=True)

@@ -11,7 +11,7 @@ from tests.support.proxy import Proxy
 
 from . import ours
 from .brokers import open_brokers
-from .harness import Comparison, Contender, Floor, Goal, Trial
+from .harness import Ceiling, Comparison, Contender, Floor, Goal, Trial
 from .meter import WAIT
 
 APP = "tests.benchmarks.work_app:worker"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from ..._util.errors import ConfigurationError
 from ...messenger.envelope import Outgoing
 from ...messenger.state import FOR_GOOD, SharedState, Swap
 from . import wire
@@ -31,9 +32,13 @@ class RedisState(SharedState):
         await self._permissions.require(READING_STATE, self._reading)
         values: list[bytes | None] = []
         for start in range(0, len(names), BATCH):
-            values += await self._reading.run(
-                "read_state", *self._keys(names[start : start + BATCH])
-            )
+            found = await self._reading.run("read_state", *self._keys(names[start : start + BATCH]))
+            if found is None:
+                raise ConfigurationError(
+                    f"the message was sent, but the stream {self._reading.stream} has several "
+                    "groups, and each gives its own reply; in the DSN, name the group to ask"
+                )
+            values += found
         return values
 
     async def write(self, entries: Mapping[str, bytes], seconds: float) -> None:

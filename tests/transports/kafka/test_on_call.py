@@ -3,9 +3,17 @@
 import time
 
 import pytest
+import trio
 from aiokafka import TopicPartition
 
-from nexus_trio import ConfigurationError, Failure, Outgoing, TransportStatistics, open_transport
+from nexus_trio import (
+    ConfigurationError,
+    Failure,
+    Outgoing,
+    PartialResultError,
+    TransportStatistics,
+    open_transport,
+)
 from nexus_trio.transports.kafka.backlog import Lag
 from nexus_trio.transports.kafka.ledger import Ledger
 from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
@@ -156,3 +164,36 @@ def test_long_finished_stretches_are_not_read():
     assert [(span.start, span.stop) for span in lag.spans(0) if span] == [
         (20, 26), (50_000, 50_001), (90_000, 90_005)
     ]  # fmt: skip
+
+
+async def test_a_scan_that_runs_out_of_time_says_what_it_has_not_read(topic):
+    topic.create(partitions=2)
+    async with topic.open() as operator:
+        await operator.send_many(notes(4000), key=lambda note: str(note.number))
+        await operator.publish([other(0)])
+        with pytest.raises(PartialResultError) as counted:
+            await operator.statistics_by_type(scan_seconds=0)
+        with pytest.raises(PartialResultError) as searched:
+            await operator.peek(type=ODD, scan_seconds=0)
+        assert counted.value.found == {"Note": TransportStatistics(1000, 0, 0, 0)}
+        assert searched.value.found == []
+        assert {(cut.value.read, cut.value.unread) for cut in (counted, searched)} == {(1000, 3001)}
+        assert len(await operator.peek(scan_seconds=0)) == 20
+        assert len(await operator.peek(type=ODD, scan_seconds=60)) == 1
+
+
+async def partitions_of(worker):
+    await worker.get(1, 1)
+    return len(worker.session._member.assignment.partitions)
+
+
+async def test_a_worker_reads_the_age_of_its_own_partitions_only(topic):
+    topic.create(partitions=2)
+    async with topic.open() as one, topic.open() as two, topic.open() as operator:
+        with trio.fail_after(60):
+            while {await partitions_of(one), await partitions_of(two)} != {1}:
+                await trio.sleep(0.01)
+        recent = [other(n, b"%d" % n, sent_at=time.time() - 1000) for n in range(12)]
+        await operator.publish([other(0, b"old", sent_at=time.time() - 5000), *recent])
+        ages = [round(await each.oldest_age(), -3) for each in (one, two, operator)]
+        assert (sorted(ages[:2]), ages[2]) == ([1000, 5000], 5000)

@@ -1,10 +1,22 @@
 """Looking and purging beside other groups and PHP, and over more than one step."""
 
+import json
+from functools import partial
+
 import pytest
 import trio
 
-from nexus_trio import ConfigurationError, Outgoing, TransportStatistics, open_transport
+from nexus_trio import (
+    ConfigurationError,
+    Outgoing,
+    PartialResultError,
+    PurgeError,
+    TransportError,
+    TransportStatistics,
+    open_transport,
+)
 from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
+from tests.support.processes import Project
 from tests.transports.redis.test_permissions import LISTED, dsn_for
 
 
@@ -141,3 +153,100 @@ async def test_a_full_server_can_be_purged(own_broker):
         async with own_broker.open() as operator:
             assert len(await operator.peek()) == 5
             assert (await operator.purge("A"), await operator.purge()) == (2, 3)
+
+
+async def test_a_scan_that_runs_out_of_time_says_what_it_has_not_read(transport):
+    await transport.publish([*mixed(5000), Outgoing(b"", {"type": "rare"})])
+    await transport.publish([Outgoing(b"later", {"type": "rare"})], delay=600)
+    with pytest.raises(PartialResultError) as counted:
+        await transport.statistics_by_type(scan_seconds=0)
+    half, later = TransportStatistics(1000, 0, 0, 0), TransportStatistics(0, 1, 0, 0)
+    assert counted.value.found == {"A": half, "B": half, "rare": later}
+    with pytest.raises(PartialResultError) as searched:
+        await transport.peek(type="rare", scan_seconds=0)
+    assert [each.body for each in searched.value.found] == [b"later"]
+    assert {(cut.value.read, cut.value.unread) for cut in (counted, searched)} == {(2001, 3001)}
+    assert len(await transport.peek(type="B", scan_seconds=0)) == 20
+    assert len(await transport.peek(type="rare", scan_seconds=60)) == 2
+
+
+def deliver(broker, count):
+    read = """return redis.call(
+      'XREADGROUP', 'GROUP', ARGV[1], 'php', 'COUNT', ARGV[2], 'STREAMS', KEYS[1], '>')[1][2]"""
+    return [id for id, _ in broker.call("EVAL", read, 1, broker.stream, broker.group, count)]
+
+
+async def test_a_long_stream_is_counted_without_reading_it(broker, transport):
+    await transport.prepare()
+    await transport.publish(mixed(10_000))
+    *_, last = deliver(broker, 5000)
+    broker.call("XACK", broker.stream, broker.group, last)
+    broker.call("XDEL", broker.stream, last)  # from here on, Redis gives no `lag`
+    if b"entries-read" in broker.call("XINFO", "GROUPS", broker.stream)[0]:  # since Redis 7
+        assert await transport.statistics_within(0) == TransportStatistics(5000, 0, 4999, 0)
+    assert await transport.statistics() == TransportStatistics(5000, 0, 4999, 0)
+
+
+@pytest.mark.parametrize("delivered", [4500, 7500])
+async def test_a_count_that_is_cut_short_is_never_too_low(broker, transport, delivered):
+    await transport.prepare()
+    await transport.publish(mixed(12_000))
+    broker.call("XACK", broker.stream, broker.group, *deliver(broker, delivered)[:3000])
+    [(last, _)] = broker.call("XREVRANGE", broker.stream, "+", "-", "COUNT", 1)
+    broker.call("XDEL", broker.stream, last)
+    park = """for i = 1, 5000 do
+      redis.call('XADD', KEYS[1], '*', 'failed_group', i % 2 == 0 and ARGV[1] or 'other') end"""
+    broker.call("EVAL", park, 1, f"{broker.stream}__failed", broker.group)
+    exact = TransportStatistics(11_999 - delivered, 0, delivered - 3000, 2500)
+    with pytest.raises(PartialResultError) as caught:
+        await transport.statistics_within(0)
+    cut = caught.value
+    assert exact.ready < cut.found.ready <= exact.ready + 3000
+    assert (cut.found.failed, cut.read, cut.unread) == (4000, 6000, 10_999)
+    assert await transport.statistics() == await transport.statistics_within(60) == exact
+
+
+async def test_the_commands_say_what_they_have_not_read(broker, transport, tmp_path):
+    async def run(*words):
+        result = await trio.to_thread.run_sync(partial(project.run, *words, "hasty:worker"))
+        return json.loads(result.stdout) if "json" in words else result.stdout.splitlines()
+
+    await transport.publish([*mixed(5000), Outgoing(b"", {"type": "rare"})])
+    note = "default: only 2000 of 5001 messages were read; --full reads the rest"
+    extent, rare = {"read": 2000, "unread": 3001}, ("peek", "--type", "rare")
+    with Project(tmp_path) as project:
+        project.write("hasty.py", HASTY.format(dsn=broker.dsn))
+        *_, rest, last = await run("stats", "--by-type")
+        assert (rest.split(), last) == (["(not", "read)", "3001", "0", "0", "0"], note)
+        found = (await run("stats", "--by-type", "--format", "json"))["transports"]["default"]
+        assert (found["ready"], found["by_type_partial"]) == (5001, extent)
+        assert await run(*rare) == ["No message that was read matches", note]
+        assert await run(*rare, "--format", "json") == [{"transport": "default", "partial": extent}]
+        assert [each["type"] for each in await run(*rare, "--full", "--format", "json")] == ["rare"]
+        assert (await run("stats", "--by-type", "--full"))[-1].split()[:2] == ["rare", "1"]
+
+
+HASTY = """
+    from nexus_trio import Worker
+    from nexus_trio.messenger.scans import Scan
+
+    begin = Scan.__init__
+    Scan.__init__ = lambda scan, seconds=None: begin(scan, seconds and 0)
+    worker = Worker({dsn!r})
+"""
+
+
+async def test_a_purge_that_fails_says_how_many_it_had_removed(broker, transport):
+    run = transport.session.link.run
+
+    async def fail_half_way(script, *args, **options):
+        if broker.call("XLEN", broker.stream) < 2000:
+            raise TransportError("it is away")
+        return await run(script, *args, **options)
+
+    await transport.publish(mixed(5000))
+    transport.session.link.run = fail_half_way
+    with pytest.raises(PurgeError, match="at least 4000 when it failed: it is away") as caught:
+        await transport.purge()
+    transport.session.link.run = run
+    assert (caught.value.removed, await transport.purge()) == (4000, 1000)

@@ -17,7 +17,7 @@ from nexus_trio import (
     open_actor_system,
     open_transport,
 )
-from nexus_trio.messenger.receiver.sampling import ShortCut
+from nexus_trio.messenger.receiver.sampling import QuickSampler
 from tests.support.messages import Order, orders
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
@@ -87,4 +87,4 @@ async def test_the_producers_decision_and_state_are_kept(autojump_clock, flags, 
     ],
 )
 def test_only_the_standard_ratio_sampler_is_cut_short(sampler, taken):
-    assert (ShortCut.of(TracerProvider(sampler).get_tracer("test")) is not None) == taken
+    assert (QuickSampler.of(TracerProvider(sampler).get_tracer("test")) is not None) == taken

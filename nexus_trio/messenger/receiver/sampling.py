@@ -26,11 +26,12 @@ _LOW_BITS = 2**64 - 1  # what the ratio is taken of
 _EMPTY = Context()
 
 
-class ShortCut:
+class QuickSampler:
     def __init__(self, tracer: Any, ratio: float) -> None:
         self._bound = round(ratio * 2**64)
         self._ids = tracer.id_generator
         self._drawn: int | None = None
+        self._last_untraced: object = None  # most messages share their headers with the last
         #: Uses the trace id that was drawn here, so that its sampler comes to the same decision.
         self.tracer = copy.copy(tracer)
         self.tracer.id_generator = self
@@ -43,11 +44,10 @@ class ShortCut:
 
     def unsampled(self, headers: Mapping[str, Any]) -> Context | None:
         """The context to handle the message in, or `None` if it needs a real span."""
-        if (carrier := propagated_headers(headers)) or NEXUS_HEADER in headers:
-            is_plain = carrier.keys() <= {"traceparent", "tracestate"}
-            if not (is_plain and _UNSAMPLED_PARENT.fullmatch(carrier.get("traceparent", ""))):
-                return None
-            return trace.set_span_in_context(_Unsampled(headers), _EMPTY)
+        if headers is not self._last_untraced:
+            if (carrier := propagated_headers(headers)) or NEXUS_HEADER in headers:
+                return _under_unsampled_parent(carrier, headers)
+            self._last_untraced = headers
         if (draw := random.getrandbits(64)) >= self._bound:
             return _NO_PARENT
         self._drawn = draw
@@ -88,6 +88,15 @@ class _UnsampledRoot(_Unsampled):
             job.unsampled_ids = job.unsampled_ids or _make_ids({})
             return job.unsampled_ids
         return _make_ids({})
+
+
+def _under_unsampled_parent(
+    carrier: Mapping[str, str], headers: Mapping[str, Any]
+) -> Context | None:
+    is_plain = carrier.keys() <= {"traceparent", "tracestate"}
+    if is_plain and _UNSAMPLED_PARENT.fullmatch(carrier.get("traceparent", "")):
+        return trace.set_span_in_context(_Unsampled(headers), _EMPTY)
+    return None
 
 
 def _make_ids(headers: Mapping[str, Any]) -> trace.SpanContext:

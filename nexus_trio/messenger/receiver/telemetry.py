@@ -26,7 +26,7 @@ from ..events import (
 from ..tracing import read_trace_context
 from ..type_names import type_name
 from .job import Job
-from .sampling import ShortCut
+from .sampling import QuickSampler
 from .targets import Labels
 
 logger = Logger("nexus_trio.messenger")
@@ -67,14 +67,14 @@ class Telemetry:
         self.log = ThrottledLog(logger, "message failures")
         self.broker_log = ThrottledLog(logger, "broker errors")
         self.tracer: trace.Tracer | None = None
-        self._short_cut: ShortCut | None = None
+        self._quick_sampler: QuickSampler | None = None
         self.refresh()
 
     def refresh(self) -> None:
         """Notice a provider that was set after the start."""
         if self.tracer is None and (tracer := self._reporter.tracer) is not None:
-            self._short_cut = ShortCut.of(tracer)
-            self.tracer = self._short_cut.tracer if self._short_cut else tracer
+            self._quick_sampler = QuickSampler.of(tracer)
+            self.tracer = self._quick_sampler.tracer if self._quick_sampler else tracer
 
     def expect(self, routes: Iterable[Labels]) -> None:
         """Their series begin at zero, or a rate would miss the first count."""
@@ -108,8 +108,8 @@ class Telemetry:
         if self.tracer is None:
             return
         delivery = job.delivery
-        if self._short_cut is not None:
-            job.context = self._short_cut.unsampled(delivery.headers)
+        if self._quick_sampler is not None:
+            job.context = self._quick_sampler.unsampled(delivery.headers)
             if job.context is not None:
                 return
         stamp = read_trace_context(delivery.headers)

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import trio
 
 from .._util.nurseries import open_plain_nursery
-from .postbox import Letter, postbox_of_trio
+from .postbox import Callback, postbox_of_trio
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Verdict(Generic[T]):
 
     _value: T
 
-    def __init__(self, on_given: Letter) -> None:
+    def __init__(self, on_given: Callback) -> None:
         self._on_given = on_given
         self._errors: list[BaseException] = []
 
@@ -42,7 +42,7 @@ class Verdict(Generic[T]):
 
 
 #: Begins some work, which is to give that verdict. Returns how to call it off.
-Begin = Callable[[Verdict[T]], Letter]
+Begin = Callable[[Verdict[T]], Callback]
 
 
 class Portal:
@@ -52,14 +52,16 @@ class Portal:
         self._nursery = nursery
         self._post = postbox_of_trio().post
 
-    def begin(self, function: Callable[[], Awaitable[T]], verdict: Verdict[T]) -> Letter:
+    def begin(self, function: Callable[[], Awaitable[T]], verdict: Verdict[T]) -> Callback:
         """From any thread. The caller sees to it that the portal is still open."""
         scope = trio.CancelScope()
         start = partial(self._nursery.start_soon, _run, function, scope, verdict)
         self._post(partial(copy_context().run, start))
         return partial(self._post, scope.cancel)
 
-    async def call(self, function: Callable[[], Awaitable[T]], post: Callable[[Letter], Any]) -> T:
+    async def call(
+        self, function: Callable[[], Awaitable[T]], post: Callable[[Callback], Any]
+    ) -> T:
         """From asyncio, on the loop that `post` leads to."""
         return await wait_in_asyncio(partial(self.begin, function), post)
 
@@ -110,7 +112,7 @@ def wait_in_thread(begin: Begin[T]) -> T:
     return verdict.unwrap()
 
 
-async def wait_in_asyncio(begin: Begin[T], post: Callable[[Letter], Any] | None = None) -> T:
+async def wait_in_asyncio(begin: Begin[T], post: Callable[[Callback], Any] | None = None) -> T:
     """`post` replaces the loop's `call_soon_threadsafe`."""
     given, post = asyncio.Event(), post or asyncio.get_running_loop().call_soon_threadsafe
 
@@ -127,7 +129,7 @@ async def wait_in_trio(begin: Begin[T]) -> T:
     return await _wait(begin, partial(postbox_of_trio().post, given.set), given.wait)
 
 
-async def _wait(begin: Begin[T], wake: Letter, woken: Callable[[], Awaitable[object]]) -> T:
+async def _wait(begin: Begin[T], wake: Callback, woken: Callable[[], Awaitable[object]]) -> T:
     verdict: Verdict[T] = Verdict(wake)
     call_off = begin(verdict)
     try:

@@ -6,25 +6,25 @@ from contextlib import suppress
 
 import trio
 
-Letter = Callable[[], object]
+Callback = Callable[[], object]
 
 
 class Postbox:
     """Any thread may `post`. `wake` has the other thread call the function that it is given."""
 
-    def __init__(self, wake: Callable[[Letter], object]) -> None:
+    def __init__(self, wake: Callable[[Callback], object]) -> None:
         self._wake = wake
-        self._letters: deque[Letter] = deque()
+        self._callbacks: deque[Callback] = deque()
         self._announced = False
 
-    def post(self, letter: Letter) -> None:
-        """Letters are called in the order of posting, and must not raise."""
-        self._letters.append(letter)
+    def post(self, callback: Callback) -> None:
+        """Callbacks are called in the order of posting, and must not raise."""
+        self._callbacks.append(callback)
         if not self._announced:
             try:
                 self._announced = True
                 self._wake(self.deliver)
-            except BaseException:  # from a signal handler; no later letter would wake it either
+            except BaseException:  # from a signal handler; no later callback would wake it either
                 self._wake(self.deliver)
                 raise
 
@@ -34,8 +34,8 @@ class Postbox:
 
     def deliver(self) -> None:
         self._announced = False
-        for _ in range(len(self._letters)):
-            self._letters.popleft()()
+        for _ in range(len(self._callbacks)):
+            self._callbacks.popleft()()
 
 
 _of_this_run = trio.lowlevel.RunVar[Postbox | None]("postbox", default=None)
@@ -46,7 +46,7 @@ def postbox_of_trio() -> Postbox:
     if (postbox := _of_this_run.get()) is None:
         token = trio.lowlevel.current_trio_token()
 
-        def wake(deliver: Letter) -> None:
+        def wake(deliver: Callback) -> None:
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(deliver)
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import msgspec
 
 from .._util.errors import ConfigurationError, describe
+from .comparison import first_unwritable
 from .decoder import UNREADABLE, Decoder, problem_in
 from .envelope import Tombstone
 from .errors import MessageError, UnknownTypeError
-from .faithful import first_unwritable
 from .formats import GZIP_MAGIC, PackedError, refuse_envelope, refuse_known_format
 from .models import (
     encode_model,
@@ -18,7 +18,7 @@ from .models import (
     is_model,
     require_round_trip,
 )
-from .rehearsal import change_in, change_in_fields, require_lossless
+from .read_back import change_in, change_in_fields, require_lossless
 from .symfony import refuse_php_format
 from .type_names import (
     class_of,

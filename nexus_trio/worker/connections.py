@@ -14,7 +14,7 @@ from typing import TypeAlias, TypeVar
 import trio
 
 from .._bridge.portal import Portal, Verdict, wait_in_thread
-from .._bridge.postbox import Letter, postbox_of_trio
+from .._bridge.postbox import Callback, postbox_of_trio
 from .._util.errors import bare, describe
 from .._util.logs import Logger, duration
 from .._util.nurseries import open_plain_nursery
@@ -48,7 +48,7 @@ class Connections:
         deadline: float | None = None,
         *,
         gives_way_to_a_fork: bool = False,
-    ) -> Letter:
+    ) -> Callback:
         """Await `use` with that endpoint's transport. Returns how to call that off.
 
         A fork waits for it, unless it `gives_way_to_a_fork` with a `ForkedError`.
@@ -74,7 +74,7 @@ class Connections:
             return list(ids)
         return wait_in_thread(partial(self.begin, name, publish, deadline=deadline))
 
-    def close(self, verdict: Verdict[None]) -> Letter:
+    def close(self, verdict: Verdict[None]) -> Callback:
         """What has begun goes on to its end. The verdict is given when all is closed."""
         if sys.is_finalizing():  # as in a `__del__` at exit, when our thread runs no more
             verdict.give(None)
@@ -157,7 +157,7 @@ class _Thread:
 
     def begin(
         self, name: str, use: Callable[[Transport], Awaitable[T]], verdict: Verdict[T], by: float
-    ) -> Letter:
+    ) -> Callback:
         return self.portal.begin(partial(self._use, name, use, by), verdict)
 
     def publish_blocking(self, name: str, send: Send, deadline: float) -> list[str] | None:

@@ -110,7 +110,7 @@ class _Settling:
     def __init__(self, scheduler: Scheduler, intake: Intake) -> None:
         self._scheduler = scheduler
         self._intake = intake
-        self._outboxes = [*intake.broker.outboxes.values(), intake.reports.outbox]
+        self._batchers = [*intake.broker.batchers.values(), intake.reports.batcher]
         self._shield = trio.CancelScope(shield=True)
         self._finishing = False
 
@@ -122,24 +122,24 @@ class _Settling:
                     nursery.start_soon(intake.leases.keep)
                     nursery.start_soon(intake.leases.watch)
                     nursery.start_soon(self._answer_recalls)
-                    for outbox in self._outboxes:
-                        nursery.start_soon(outbox.run, self._end_if_done)
+                    for batcher in self._batchers:
+                        nursery.start_soon(batcher.run, self._end_if_done)
         finally:
             intake.telemetry.finish(intake.path, unsettled=len(intake.jobs))
             self._scheduler.leave(intake)
-            for outbox in self._outboxes:
-                outbox.items.clear()
+            for batcher in self._batchers:
+                batcher.items.clear()
 
     def finish(self) -> None:
         """Have `run` return once all is settled, or when the time for that is up."""
         self._finishing = True
         self._shield.deadline = trio.current_time() + FLUSH_SECONDS
-        for outbox in self._outboxes:
-            outbox.hurry()
+        for batcher in self._batchers:
+            batcher.hurry()
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        if self._finishing and not self._intake.jobs and not self._intake.reports.outbox.items:
+        if self._finishing and not self._intake.jobs and not self._intake.reports.batcher.items:
             self._shield.cancel()
 
     async def _answer_recalls(self) -> None:

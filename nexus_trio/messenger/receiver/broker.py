@@ -19,8 +19,8 @@ from ..replies import REPLY_SECONDS, encode_refusal, reply_name
 from ..state import state_of
 from ..transport import Abilities, Receiver
 from ..type_names import type_name
+from .batcher import Batcher
 from .job import Job
-from .outbox import Outbox
 from .rules.stages import RUNNING
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ _PASSING = (_RENEW, Request.COUNT_CRASH.value, Request.STORE.value)
 
 
 class Broker:
-    """One outbox for each kind of request, so that a broken failed store stops no acks."""
+    """One batcher for each kind of request, so that a broken failed store stops no acks."""
 
     def __init__(
         self,
@@ -70,8 +70,8 @@ class Broker:
         self._replies_fail_since = math.inf
         self._errors: dict[str, str] = {}
         self._under_way: dict[object, tuple[str, float]] = {}
-        self.outboxes = {
-            request: Outbox(
+        self.batchers = {
+            request: Batcher(
                 request.value,
                 partial(self._send, request),
                 log,
@@ -79,10 +79,10 @@ class Broker:
             )
             for request in Request
         }
-        self.acks = self.outboxes[Request.ACK]
+        self.acks = self.batchers[Request.ACK]
 
-    def ask(self, request: Request, job: Job) -> None:
-        self.outboxes[request].put(job)
+    def submit(self, request: Request, job: Job) -> None:
+        self.batchers[request].put(job)
 
     async def get(self, limit: int, max_bytes: int, skip: Collection[str]) -> Sequence[Delivery]:
         return await self._call(_FETCH, self.receiver.get, limit, max_bytes, *_if_any(skip))

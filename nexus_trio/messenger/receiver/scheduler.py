@@ -440,7 +440,7 @@ class Scheduler(Source[Job]):
     def _count_ahead(self, intake: Intake, job: Job) -> None:
         job.ensure_history().counted_ahead = True
         self._move(job, COUNTING)
-        intake.broker.ask(Request.COUNT_CRASH, job)
+        intake.broker.submit(Request.COUNT_CRASH, job)
 
     # A message gives way to a receiver of a higher rank, even from a mailbox.
 
@@ -623,7 +623,7 @@ class Scheduler(Source[Job]):
         """The process will be ended for its handler, so count the attempt while we can."""
         if job.stage == RUNNING:
             job.ensure_history().stuck = True
-            self.intakes[job.intake_number].broker.ask(Request.STORE, job)
+            self.intakes[job.intake_number].broker.submit(Request.STORE, job)
 
     def _try_again(self, job: Job, outcome: str, pause: float = 0) -> None:
         """Offer it again with no attempt used."""
@@ -633,7 +633,7 @@ class Scheduler(Source[Job]):
             self.hand_back(intake, [job])
         elif self.isolation.has_turn(job):  # the process lived, so put its true count back
             job.ensure_history().counted_ahead = False
-            intake.broker.ask(Request.STORE, job)
+            intake.broker.submit(Request.STORE, job)
         self.progressed_at = self._now()
         intake.changed()
 
@@ -641,7 +641,7 @@ class Scheduler(Source[Job]):
         self, intake: Intake, job: Job, seconds: float, longest: float = SHORT_WAIT
     ) -> bool:
         if stays := self._wait(intake, job, seconds, 0 if intake.is_crowded else longest):
-            intake.broker.ask(Request.STORE, job)
+            intake.broker.submit(Request.STORE, job)
         return stays
 
     def _wait(self, intake: Intake, job: Job, seconds: float, longest: float) -> bool:
@@ -703,7 +703,7 @@ class Scheduler(Source[Job]):
         job.ensure_history().failure = failure
         self._spent += job.pool is not intake.targets.unrouted
         self._move(job, PARKING)
-        intake.broker.ask(Request.PARK, job)
+        intake.broker.submit(Request.PARK, job)
 
     def answer_recall(self, intake: Intake) -> None:
         self.hand_back(intake, [job for job in intake.jobs if job.must_return])
@@ -748,7 +748,7 @@ class Scheduler(Source[Job]):
             if job.history is not None:
                 intake.timetable.discard(job)
                 self.isolation.remove(job)
-            intake.broker.ask(
+            intake.broker.submit(
                 Request.DEFER if waits and intake.can_defer(job) else Request.RELEASE, job
             )
         if READY in stages:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from ..._bridge.portal import Verdict
-from ..._bridge.postbox import Letter
+from ..._bridge.postbox import Callback
 from ...messenger.errors import WrongDatabaseError
 from ...messenger.sends import Send
 from ...messenger.tables import QueueTable, Steps, Transaction
@@ -38,7 +38,7 @@ class TableFinder:
             self._tables[name] = require_table(table, self._endpoints, name)
         return self._tables[name]
 
-    def ask_the_server(self, name: str, verdict: Verdict[QueueTable]) -> Letter:
+    def ask_the_server(self, name: str, verdict: Verdict[QueueTable]) -> Callback:
         """It disconnects afterwards, since such a program may never need a connection of ours."""
 
         async def ask(transport: Transport) -> QueueTable:

@@ -12,8 +12,7 @@ import attrs
 import msgspec
 
 from .._util.errors import ConfigurationError
-from .decoder import UNREADABLE, Decoder, problem_in
-from .faithful import (
+from .comparison import (
     Field,
     changed_to,
     fields_of,
@@ -21,6 +20,7 @@ from .faithful import (
     first_non_finite,
     written_annotations,
 )
+from .decoder import UNREADABLE, Decoder, problem_in
 from .models import field_types, is_model, is_secret
 
 

@@ -18,7 +18,7 @@ _BACKOFF = Backoff(delay=0.1, max_delay=5)
 _MAX_BATCH = 10_000
 
 
-class Outbox(Generic[T]):
+class Batcher(Generic[T]):
     """Whatever is put in while one batch is on its way makes up the next: no timer is needed."""
 
     def __init__(

@@ -49,7 +49,12 @@ def _change(
         if not endpoints[each].keeps_state:
             raise no_state("a pause", f"that of the endpoint {each!r}")
 
-    async def apply(name: str, transport: Transport) -> None:
-        emit(printable(f"Paused on {name}: {await change(transport, type)}"))
+    paused: dict[str, Paused] = {}
 
-    require_no_errors(visit(worker, names, apply))
+    async def apply(name: str, transport: Transport) -> None:
+        paused[name] = await change(transport, type)
+
+    errors = visit(worker, names, apply)
+    for each, now in paused.items():  # only now, since a closed output ends the command
+        emit(printable(f"Paused on {each}: {now}"))
+    require_no_errors(errors)

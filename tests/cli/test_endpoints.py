@@ -1,6 +1,7 @@
 """The commands on a worker with several endpoints."""
 
 import json
+import os
 
 import pytest
 
@@ -91,3 +92,12 @@ def test_parked_messages_name_their_endpoint_and_an_id_is_never_guessed(cli, pro
         assert "--endpoint" in cli("failed", *command, APP, "1", code=2).stderr
     cli("failed", "remove", APP, "1", "--transport", "b", "--force")
     assert cli("failed", "retry", APP, "--all").stdout == "Requeued 1 message (default: 1)\n"
+
+
+def test_a_closed_output_leaves_no_endpoint_unpaused(cli, project):
+    define(project, f"dict(a={QUEUE}, b={OTHER})")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        assert project.start("pause", APP, stdout=closed).wait(60) == 0
+    assert [each["paused"] for each in stats(cli).values()] == [True, True]

@@ -16,6 +16,7 @@ from .monitoring.board import Board
 from .monitoring.systemd import notify_systemd
 from .options import COUNT, SECONDS, SECONDS_OR_ZERO, Parsed, app_argument
 from .running.alone import run_alone
+from .screen import share_streams
 from .settings import Settings
 from .symfony import EPILOG, SymfonyCommand, SymfonyFlags, symfony_options
 
@@ -114,5 +115,6 @@ def _run(settings: Settings) -> int:
             )
         from .fleet.parent import Parent
 
-        with settings.logging():
+        # The workers write to the same streams, and it is they who report a closed one.
+        with share_streams(on_closed=lambda: None), settings.logging():
             return trio.run(Parent(settings, board).run)

@@ -29,5 +29,7 @@ class Report:
     running: tuple[RunningCall, ...] = ()
     #: If no report follows within so many seconds, the process is beyond its own help.
     patience: float = 600
+    #: Whether its output was closed. A successor would have the same one.
+    output_closed: bool = False
     #: What is wrong with APP or the flags. All workers find the same, so the parent says it.
     usage_error: str | None = None

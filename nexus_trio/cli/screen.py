@@ -1,6 +1,8 @@
 """Standard output and error while a worker runs: prints, logs and one live line below them."""
 
+import errno
 import os
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -60,7 +62,8 @@ class _SharedStream:
     """Stands in for `sys.stdout` or `sys.stderr`.
 
     A closed pipe is not the fault of the handler that happened to print, so it is reported to
-    `on_closed` rather than raised. Otherwise `consume | head` would park the whole queue.
+    `on_closed` rather than raised. Otherwise `consume | head` would park the whole queue. Nor
+    is a terminal that has gone away, after which the worker goes on without its output.
     """
 
     def __init__(self, stream: TextIO, screen: Screen | None, on_closed: Callable[[], None]):
@@ -73,8 +76,9 @@ class _SharedStream:
             if self._screen is None:
                 return self._stream.write(text)
             return self._screen.write(self._stream, text)
-        except BrokenPipeError:
-            self._give_up()
+        except OSError as error:
+            if not self._give_up_on(error):
+                raise
             return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -84,15 +88,24 @@ class _SharedStream:
     def flush(self) -> None:
         try:
             self._stream.flush()
-        except BrokenPipeError:
-            self._give_up()
+        except OSError as error:
+            if not self._give_up_on(error):
+                raise
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def _give_up(self) -> None:
-        discard(self._stream)
-        self._on_closed()
+    def _give_up_on(self, error: OSError) -> bool:
+        """Discard the stream if `error` means that nobody reads it any more."""
+        if isinstance(error, BrokenPipeError):
+            discard(self._stream)
+            self._on_closed()
+            return True
+        # A terminal that has hung up no longer passes `isatty`.
+        if error.errno == errno.EIO and stat.S_ISCHR(os.fstat(self._stream.fileno()).st_mode):
+            discard(self._stream)
+            return True
+        return False
 
 
 @contextmanager

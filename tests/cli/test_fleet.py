@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 import time
 from itertools import pairwise
 
 import pytest
 
+from nexus_trio import TransportStatistics
 from tests.support.fleet import Fleet, Tally
 from tests.support.processes import wait_until
 from tests.support.stuck import is_gone, pids, write_app
@@ -174,3 +176,37 @@ def test_the_last_workers_failure_is_the_parents_exit_code(project, leave, code)
     project.env |= {"NEXUS_TRIO_PROCESSES": "1", "NEXUS_TRIO_UNTIL_EMPTY": "1"}
     log = project.run("consume", "orders:worker", "--shutdown-timeout", "0", code=code).stderr
     assert f"exited with {code}" in log
+
+
+NOTE_PHASES = """
+tell = process.Reporter.tell
+def note_and_tell(self, report):
+    note(f"phase-{report.phase}:{os.getpid()}")
+    tell(self, report)
+process.Reporter.tell = note_and_tell
+"""
+
+
+def test_a_successor_that_is_never_needed_leaves_its_lifespan_as_any_worker_does(project, loop):
+    leave = "await anyio.sleep(0.01); note(f'closed:{os.getpid()}')"
+    write_app(project, "await anyio.sleep(0.02)", leave=leave, loop=loop)
+    project.write("orders.py", project.read("orders.py"), NOTE_PHASES)
+    project.fill(99)  # the limit seems near, and then the queue is idle
+    parent = project.start(*ONE, "--limit", "100")
+    first, successor = dict.fromkeys(wait_for(project, "phase-ready", 2))
+    stop(parent)
+    assert sorted(pids(project, "closed")) == sorted([first, successor])
+    assert set(pids(project, "began")) == {first}
+    assert project.counts() == TransportStatistics(99 - len(project.handled()), 0, 0, 0)
+
+
+@pytest.mark.parametrize("stderr", [{}, {"stderr": subprocess.STDOUT}], ids=["stdout", "both"])
+def test_a_closed_pipe_stops_the_parent_too(project, stderr):
+    write_app(project, "print('x' * 10_000); await trio.sleep(0.01)")
+    project.fill(1000)
+    parent = project.start(*ONE, stdout=subprocess.PIPE, **stderr)
+    while not parent.stdout.readline().startswith(b"x"):
+        pass
+    parent.stdout.close()
+    assert parent.wait(60) == 0
+    assert project.counts() == TransportStatistics(1000 - len(project.handled()), 0, 0, 0)

@@ -1,7 +1,11 @@
 """What a person at a terminal sees."""
 
+import os
+import pty
 import re
 import subprocess
+
+import pytest
 
 from tests.support.processes import wait_until
 
@@ -73,3 +77,18 @@ def test_a_long_send_shows_a_progress_bar(project):
     assert terminal.wait() == 0
     assert re.search(r"Sending .* 5000/6000", uncoloured(terminal.text))
     assert "Sent 6000 OrderPlaced messages" in terminal.text
+
+
+@pytest.mark.parametrize("mode", [(), ("--processes", "1")], ids=["alone", "processes"])
+def test_a_terminal_that_has_gone_fails_no_handler_that_prints(project, mode):
+    body = "note('began'); await wait_for('go'); print('shipping'); note(order.order_id)"
+    project.app(body, args="retry=RetryPolicy(0)")
+    project.fill(3)
+    ours, theirs = pty.openpty()
+    command = ("consume", "orders:worker", "--until-empty", "--no-ansi", *mode)
+    worker = project.start(*command, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    project.wait_for("notes", "began")
+    os.close(ours)  # as when an ssh connection drops
+    project.write("go")
+    assert (worker.wait(60), project.handled()) == (0, [0, 1, 2])

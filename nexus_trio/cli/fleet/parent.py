@@ -170,6 +170,8 @@ class Parent:
     async def _watch(self, worker: ChildWorker) -> None:
         await worker.watch(self._board)
         self._workers.remove(worker)
+        if worker.report.output_closed:
+            self._stop_all("the output was closed")
         code = worker.returncode or 0
         if (error := worker.report.usage_error) is not None:
             if self._start_seconds is not None:  # or else it is the command's own error
@@ -189,9 +191,13 @@ class Parent:
             ):
                 for worker in self._workers:
                     worker.signal(number)
-            elif not self._places.cancel_called:
-                logger.info("Stopping all workers: received %s", signal.Signals(number).name)
-                self._places.cancel()
+            else:
+                self._stop_all(f"received {signal.Signals(number).name}")
+
+    def _stop_all(self, reason: str) -> None:
+        if not self._places.cancel_called:
+            logger.info("Stopping all workers: %s", reason)
+            self._places.cancel()
 
     async def _until(self, condition: Callable[[], bool], wake_at: float = math.inf) -> None:
         """Wait for something that only news of a worker, a signal or `wake_at` can bring about."""

@@ -48,6 +48,9 @@ class WorkerProcess:
         self._handle: WorkerHandle | None = None
         self._token: trio.lowlevel.TrioToken | None = None
         self._recycle_reason: str | None = None
+        #: Once the lifespan is entered, the wait for the word to fetch.
+        self._standby: trio.CancelScope | None = None
+        self._output_closed = False
         self._was_shut_down = False  # as opposed to ended by an error
         self._began = time.monotonic()
         self._logging = ExitStack()
@@ -59,8 +62,8 @@ class WorkerProcess:
             stack.enter_context(plain_forks(*STOP_SIGNALS, signal.SIGUSR1))
             stack.enter_context(stopper.catching_signals())
             stack.enter_context(self._deadline.enforced(self._reporter.repeat_if_silent))
-            closed = share_streams(on_closed=lambda: stopper.request("the output was closed"))
-            screen = stack.enter_context(closed)
+            stack.callback(self._report_closed_output)  # after the last flush, which may find it
+            screen = stack.enter_context(share_streams(on_closed=self._on_closed_output))
             self._screen = screen if settings.draws_live_line else None
             before = signal.signal(signal.SIGUSR1, lambda *_: self._show_tasks())
             stack.callback(signal.signal, signal.SIGUSR1, before)
@@ -123,7 +126,7 @@ class WorkerProcess:
                     task_status=self,
                 )
             except TransportError as error:
-                if self._handle is not None or not settings.waits_for_broker:
+                if self._standby is not None or not settings.waits_for_broker:
                     raise
                 if not failures:
                     logger.error("Waiting for the broker: %s", error)
@@ -134,15 +137,17 @@ class WorkerProcess:
     async def _stand_by(self) -> None:
         self._logging.close()
         self._logging.enter_context(self._settings.logging())
-        self._reporter.tell(Report(Phase.READY, memory=resident_memory()))
-        await self._overseer.wait_for_go()
+        with trio.CancelScope() as self._standby:
+            self._reporter.tell(Report(Phase.READY, memory=resident_memory()))
+            await self._overseer.wait_for_go()
 
     def started(self, value: WorkerHandle | None = None) -> None:
         """The worker's `task_status`. `nursery.start` would give the handle a moment later,
         and a signal in that moment would cancel a worker that has begun to fetch.
         """
         assert value is not None
-        if self._nursery.cancel_scope.cancel_called:
+        if self._stopper.reason is not None:  # before any receiver has run
+            value.shutdown(self._stopper.timeout, reason=self._stopper.reason)
             return
         self._handle, self._began = value, time.monotonic()
         self._deadline.watch(progress_of(value))
@@ -160,8 +165,9 @@ class WorkerProcess:
 
     def _stop(self) -> None:
         reason, timeout = str(self._stopper.reason), self._stopper.timeout
-        if self._handle is None:  # still connecting or entering the lifespan: no message is held
-            self._nursery.cancel_scope.cancel()
+        if self._handle is None:  # no message is held
+            # A lifespan that is entered must be left in peace, or its clean-up could not await.
+            (self._standby or self._nursery.cancel_scope).cancel()
             return
         self._handle.shutdown(timeout, reason=reason)
         if timeout:
@@ -171,6 +177,14 @@ class WorkerProcess:
             )  # fmt: skip
         else:
             logger.info("Stopping at once: running handlers are cancelled")
+
+    def _on_closed_output(self) -> None:
+        self._output_closed = True
+        self._stopper.request("the output was closed")
+
+    def _report_closed_output(self) -> None:
+        if self._output_closed:
+            self._reporter.tell(attrs.evolve(self._reporter.latest, output_closed=True))
 
     async def _see_it_stop(self, handle: WorkerHandle) -> None:
         progress = progress_of(handle)

@@ -1,5 +1,6 @@
 """`--processes`, on real processes."""
 
+import math
 import os
 import signal
 import subprocess
@@ -9,6 +10,9 @@ from itertools import pairwise
 import pytest
 
 from nexus_trio import TransportStatistics
+from nexus_trio.cli.fleet.orders import from_line, line_of
+from nexus_trio.cli.reports import Report
+from nexus_trio.worker.progress import RunningCall
 from tests.support.fleet import Fleet, Tally
 from tests.support.processes import wait_until
 from tests.support.stuck import is_gone, pids, write_app
@@ -210,3 +214,14 @@ def test_a_closed_pipe_stops_the_parent_too(project, stderr):
     parent.stdout.close()
     assert parent.wait(60) == 0
     assert project.counts() == TransportStatistics(1000 - len(project.handled()), 0, 0, 0)
+
+
+def test_a_report_reaches_the_parent_though_a_call_ended_as_it_was_read():
+    report = Report(running=(RunningCall("ship", "OrderPlaced", "1", 1, -math.inf, 1),))
+    assert from_line(line_of(report), Report) == report
+
+
+def test_an_argument_that_is_not_utf_8_reaches_the_worker(project):
+    write_app(project)
+    [line] = project.run(*ONE, "\udcff", code=2).stderr.splitlines()
+    assert r"no endpoint '\udcff'" in line

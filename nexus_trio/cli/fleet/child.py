@@ -9,7 +9,6 @@ import sys
 import threading
 from contextlib import suppress
 
-import msgspec
 import trio
 
 from ..._util.errors import ConfigurationError, bare
@@ -18,7 +17,7 @@ from ..reports import Phase, Report
 from ..running.deadline import guard_exit
 from ..running.process import WorkerProcess
 from ..running.signals import STOP_SIGNALS
-from .orders import Go, Order, Recycle, Start, line_of
+from .orders import Go, Order, Recycle, Start, from_line, line_of
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,7 +26,7 @@ class _Link:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
-        self._orders = map(msgspec.json.Decoder(Order).decode, self._socket.makefile("rb"))
+        self._orders = (from_line(line, Order) for line in self._socket.makefile("rb"))
         self._go: tuple[trio.lowlevel.TrioToken, trio.Event] | None = None
 
     def read_start(self) -> Start:

@@ -1,5 +1,8 @@
 """What the parent says to a worker. Each is a line of JSON on their socket, as reports are."""
 
+import json
+from typing import Any
+
 import msgspec
 
 from ..settings import Settings
@@ -22,4 +25,9 @@ Order = Start | Go | Recycle
 
 
 def line_of(message: object) -> bytes:
-    return msgspec.json.encode(message) + b"\n"
+    """Python's own JSON, since msgspec's can carry neither infinity nor a lone surrogate."""
+    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def from_line(line: bytes, kind: Any) -> Any:
+    return msgspec.convert(json.loads(line), kind)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import attrs
-import msgspec
 import psutil
 import trio
 
@@ -22,12 +21,10 @@ from ..reports import Phase, Report
 from ..running.deadline import CLEAN_UP_SECONDS
 from ..running.signals import AT_ONCE_SECONDS
 from ..settings import Settings
-from .orders import Go, Recycle, Start, line_of
+from .orders import Go, Recycle, Start, from_line, line_of
 from .plan import Forecast
 
 logger = Logger("nexus_trio.cli")
-
-_decode_report = msgspec.json.Decoder(Report).decode
 
 START_SECONDS = 600
 _TICK_SECONDS = 0.5
@@ -133,7 +130,7 @@ class ChildWorker:
                     return
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
-                    self._hear(_decode_report(line))
+                    self._hear(from_line(line, Report))
                     board.update(self.pid, self.report)
                 self._on_news()
 

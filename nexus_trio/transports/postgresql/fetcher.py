@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Collection
-from contextlib import suppress
+from typing import Any
 
 from ...messenger.envelope import Delivery
 from .ahead import Batch, FetchAhead
@@ -14,8 +14,9 @@ from .bookmarks import Bookmarks
 from .installation import WORKER, Installation
 from .leases import Leases
 from .link import Connection, Link
+from .poll import set_within
 from .settings import Settings
-from .wire import read_array, read_deliveries, runs, to_array
+from .wire import read_array, read_deliveries, runs, to_array, to_text_array
 
 # The most messages that one statement leases or goes through, since others wait for it.
 _SLICE = 2000
@@ -35,13 +36,15 @@ class Fetcher:
         self._leases = leases
         self._bookmarks = Bookmarks()
         self._ahead = FetchAhead(self._fetch, lambda lease: leases.abandon(lease, self.link))
-        self._news = asyncio.Event()
+        self._has_news = False
+        self._should_look = asyncio.Event()
         self._pause = _FIRST_PAUSE
         self._prune_at = 0.0
 
     def announce(self) -> None:
         """There may be something new to fetch."""
-        self._news.set()
+        self._has_news = True
+        self._should_look.set()
 
     def handed_back(self) -> None:
         self._ahead.outdate()
@@ -67,16 +70,15 @@ class Fetcher:
     async def wait(self, interval: float, skip: Collection[str]) -> None:
         """It polls by itself, since a look costs less than a round of the receiver's."""
         while True:
-            if self._news.is_set():
+            if self._has_news:
                 self._pause = _FIRST_PAUSE
                 if not skip:
                     return
-            self._news.clear()
+            self._has_news = False
+            self._should_look.clear()
             if (quiet_for := await self._look(skip)) <= 0:
                 return
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(self._pause, interval, quiet_for)):
-                    await self._news.wait()
+            await set_within(min(self._pause, interval, quiet_for), self._should_look)
             self._pause = min(self._pause * 2, interval)
 
     async def _dig(self, limit: int, max_bytes: int, skip: Collection[str]) -> Batch | None:
@@ -84,7 +86,7 @@ class Fetcher:
         await self._leases.end_abandoned(self.link)
         reach, until = 0, time.monotonic() + _DIGGING_SECONDS
         while True:
-            self._news.clear()
+            self._has_news = False
             if isinstance(found := await self._fetch(limit, max_bytes, skip, reach), Batch):
                 return found
             if not found or time.monotonic() >= until:
@@ -122,17 +124,17 @@ class Fetcher:
 
     async def _look(self, skip: Collection[str]) -> float:
         """The seconds until a fetch has something to do, as far as is known."""
-        began = time.monotonic()
-        bookmark, has_work, quiet_for = await self.link.call(
-            f"""SELECT to_jsonb(b)::text, has_work, quiet_for
-            FROM {self._installation.prefix}.nexus_look(%s, %s, %s) AS b""",
-            self._search(skip),
-        )
+        began, search = time.monotonic(), self._search(skip)
+        query = f"""SELECT to_jsonb(b)::text, CASE WHEN has_work THEN 0 ELSE quiet_for END
+            FROM {self._installation.prefix}.nexus_look(%s, %s, %s) AS b"""
+        row: Any = await self.link.poll(query, search) or await self.link.call(query, search)
+        bookmark, quiet_for = row
         self._bookmarks.keep(skip, bookmark, began, time.monotonic())
-        return 0 if has_work else quiet_for or math.inf
+        return math.inf if quiet_for is None else float(quiet_for)
 
-    def _search(self, skip: Collection[str]) -> tuple[str, list[str], str | None]:
-        return self._queue, list(map(storable, skip)), self._bookmarks.find(skip, time.monotonic())
+    def _search(self, skip: Collection[str]) -> tuple[str, str, str | None]:
+        types = to_text_array(map(storable, skip))
+        return self._queue, types, self._bookmarks.find(skip, time.monotonic())
 
     async def _prune_floors(self) -> None:
         if time.monotonic() >= self._prune_at:

@@ -12,6 +12,7 @@ import psycopg
 
 from ..._util.errors import ConfigurationError
 from ...messenger.errors import TransportError
+from .poll import Poll, Row
 from .settings import Settings
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Link:
         self._running: asyncio.Task[Any] | None = None
         self._watched: int | None = None
         self._silences = 0
+        self._poll: Poll | None = None
 
     async def rows(self, query: str, values: Sequence[Any], *, size: int = 0) -> list[Any]:
         return await (await self.execute(query, values, size=size)).fetchall()
@@ -84,6 +86,13 @@ class Link:
         size = sum(len(value) for value in values if isinstance(value, str))
         return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
 
+    async def poll(self, query: str, values: Sequence[str | None]) -> Row | None:
+        """A cheap `call`. If it gives `None`, make the real one, which says what is wrong."""
+        if self._connection is None or self._turn.locked() or self._poll is not None:
+            return None
+        self._poll = Poll.send(self._connection.pgconn, query, values)
+        return None if self._poll is None else await self._poll.wait_for_row()
+
     async def run(self, work: Callable[[Connection], Awaitable[T]], more_seconds: float = 0) -> T:
         await self._turn.acquire()
         self._running = task = asyncio.create_task(self._attempt(work, more_seconds))
@@ -99,7 +108,6 @@ class Link:
         self._drop()
 
     async def _attempt(self, work: Callable[[Connection], Awaitable[T]], more_seconds: float) -> T:
-        self._stop_watching()
         seconds, alarm = ANSWER_SECONDS * 2**self._silences + more_seconds, None
         loop = asyncio.get_running_loop()
         try:
@@ -108,6 +116,11 @@ class Link:
             alarm = loop.call_later(seconds, self._hang_up)
             if is_new:
                 await self._greet(connection)
+            if self._poll is not None:
+                await self._poll.wait_ended()
+                if self._connection is None:
+                    raise psycopg.OperationalError("the connection is lost")
+            self._stop_watching()
             result = await work(connection)
         except BaseException as error:
             self._drop()
@@ -125,7 +138,7 @@ class Link:
                 alarm.cancel()
         self._silences = 0
         self._watched = connection.fileno()
-        loop.add_reader(self._watched, self._read_unasked, connection)
+        loop.add_reader(self._watched, self._read_between_calls, connection)
         return result
 
     async def _connect(self) -> Connection:
@@ -147,10 +160,12 @@ class Link:
         self._running = None
         self._turn.release()
 
-    def _read_unasked(self, connection: Connection) -> None:
-        """Between calls, the server speaks only to notify or to say goodbye."""
+    def _read_between_calls(self, connection: Connection) -> None:
+        """Between calls, the server speaks only to answer a poll, to notify or to say goodbye."""
         try:
             connection.pgconn.consume_input()
+            if self._poll is not None and self._poll.read():
+                self._poll = None
             while connection.pgconn.notifies():
                 self._on_news()
         except psycopg.Error:
@@ -173,6 +188,9 @@ class Link:
 
     def _drop(self) -> None:
         self._stop_watching()
+        if self._poll is not None:
+            self._poll.end()
+            self._poll = None
         if self._connection is not None:
             self._connection.pgconn.finish()
             self._connection = None

@@ -22,6 +22,11 @@ def to_array(numbers: Sequence[Any]) -> str:
     return f"{{{to_json(numbers)[1:-1]}}}"
 
 
+def to_text_array(texts: Iterable[str]) -> str:
+    escaped = (text.replace("\\", "\\\\").replace('"', '\\"') for text in texts)
+    return "{" + ",".join(f'"{text}"' for text in escaped) + "}"
+
+
 def read_array(text: str) -> list[int]:
     return msgspec.json.decode(f"[{text[1:-1]}]", type=list[int])
 

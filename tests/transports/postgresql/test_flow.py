@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from nexus_trio import Failure, Outgoing, TransportError
-from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link
+from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link, poll
 from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
 
 
@@ -28,6 +28,36 @@ async def test_a_send_wakes_a_worker_that_does_not_poll(broker, transport, monke
             with trio.fail_after(10):
                 while nursery.child_tasks:
                     await trio.sleep(0.01)
+
+
+@pytest.mark.parametrize("name", ["Note", 'a "b", \\ {%s} \'é', "NULL", ""])
+async def test_polls_take_the_cheap_way_and_pass_over_skipped_types(
+    broker, transport, monkeypatch, name
+):
+    await transport.publish([Outgoing(b"1", {"type": name})])
+    assert not await transport.get(1, PLENTY, [name])
+    monkeypatch.delattr(link.Link, "call")
+    monkeypatch.setattr(poll, "_PATIENCE_SECONDS", PATIENCE)
+    with trio.move_on_after(0.1) as waiting:
+        await transport.wait(0.01, [name])
+    assert waiting.cancelled_caught
+    monkeypatch.undo()
+    with trio.fail_after(PATIENCE):
+        await transport.wait(0.01, ["Other"])
+
+
+async def test_a_fetch_waits_for_a_poll_that_nobody_waits_for(broker, transport):
+    assert not await transport.get(1, PLENTY)
+    with broker.connect() as db:
+        db.execute("LOCK nexus_messages")
+        db.execute("""SELECT nexus_send('default', 'Note', '{"number": 1}')""")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(transport.wait, 0.01)
+            await until_one_waits(broker)
+            nursery.cancel_scope.cancel()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.to_thread.run_sync, db.execute, "SELECT pg_sleep(0.1); COMMIT")
+            assert numbers(await take(transport, 1)) == [1]
 
 
 async def test_overlapping_sends_share_commits(broker, transport):

@@ -138,6 +138,20 @@ async def test_a_frozen_server_fails_calls_in_time_and_strands_nothing(
     assert (numbers([delivery]), delivery.suspect) == ([1], False)
 
 
+async def test_a_poll_notices_a_frozen_server(server, transport, monkeypatch):
+    assert not await transport.get(1, PLENTY)
+    monkeypatch.setattr(link, "ANSWER_SECONDS", 0.1)
+    server.freeze()
+    try:
+        with trio.fail_after(PATIENCE), pytest.raises(TransportError, match="no answer for"):
+            await transport.wait(0.01)
+    finally:
+        monkeypatch.undo()
+        server.thaw()
+    await transport.send(Note(1))
+    assert numbers(await take(transport, 1)) == [1]
+
+
 async def test_closing_does_not_wait_for_a_frozen_server(broker, server, caplog):
     try:
         async with broker.open() as transport:

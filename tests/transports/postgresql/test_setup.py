@@ -102,6 +102,9 @@ async def test_the_servers_defaults_do_not_matter(broker):
     ]  # fmt: skip
     async with broker.open(options=" ".join(f"-c{each}" for each in odd)) as transport:
         await use_everything(transport)
+        poll = transport.session.consumer.fetcher.link.poll
+        query = "SELECT current_setting('transaction_isolation'), %s, %s"
+        assert await transport._call(poll, query, ["\\'", None]) == ["read committed", "\\'", None]
 
 
 async def test_the_queues_of_one_schema_are_apart(broker, transport):

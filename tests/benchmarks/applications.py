@@ -6,7 +6,7 @@ from .harness import Comparison, Contender, Goal
 from .meter import Meter, order
 
 APP = "tests.benchmarks.asyncio_app:worker"
-QUERIES, SENDS = 20_000, 10_000
+QUERIES, SENDS = 8000, 8000
 NO_OP, SEND, XADD = "nexus-trio on asyncio", "Producer.send", "bare redis-py XADD"
 
 

@@ -152,8 +152,9 @@ class Transport(Receiver, abc.ABC):
     """A queue on a broker. Get one from `open_transport`."""
 
     #: What its workers read, named alike on every machine and unlike what other groups read.
-    #: `ctx.once` stores these names. They have no host, which a failover may change.
-    subscriptions: Sequence[tuple[str, ...]] = [("memory",)]
+    #: `ctx.once` stores these names. They have no host, which a failover may change. A queue in
+    #: memory has none, since its name would be the same in every application.
+    subscriptions: Sequence[tuple[str, ...]] = ()
 
     def __init__(self, serializer: Serializer, max_message_size: int) -> None:
         self.serializer = serializer

@@ -15,6 +15,7 @@ import trio
 
 from nexus_trio import (
     AlreadyHandledError,
+    AskError,
     ConfigurationError,
     Delivery,
     Endpoint,
@@ -134,11 +135,32 @@ async def ship_by_key(db, endpoints, ids, to=None, **options):
     return sorted(seen)
 
 
-@pytest.mark.parametrize("other", ["queue.db?queue=billing", "billing.db"])
+@pytest.mark.parametrize("other", ["queue.db?queue=billing", "billing.db", "billing/queue.db"])
 async def test_two_applications_with_the_same_names_keep_their_own_records(any_db, tmp_path, other):
+    (tmp_path / "billing").mkdir()
     one, other = f"sqlite:///{tmp_path}/queue.db", f"sqlite:///{tmp_path}/{other}"
     runs = [await ship_by_key(any_db, dsn, [1]) for dsn in (one, other, one + "?queue=default")]
     assert runs == [[1], [1], []]
+
+
+async def test_a_queue_in_memory_does_not_make_two_applications_one(db, tmp_path):
+    one, other = ({"default": f"sqlite:///{tmp_path}/{name}", "b": "memory://"} for name in "ab")
+    assert [await ship_by_key(db, each, [1]) for each in (one, other, one)] == [[1], [1], []]
+
+
+async def test_a_file_has_the_same_records_under_any_name(db, tmp_path):
+    (tmp_path / "link.db").symlink_to("queue.db")
+    dsns = [f"sqlite:///{tmp_path}/{name}.db" for name in ("queue", "link")]
+    assert [await ship_by_key(db, dsn, [1]) for dsn in dsns] == [[1], []]
+
+
+async def test_a_queue_in_postgresql_has_the_same_records_however_it_is_found(db, postgresql):
+    one, other = Postgresql(postgresql), Postgresql(postgresql)
+    postgresql.sql(f"CREATE SCHEMA {one.schema}; CREATE SCHEMA {other.schema}")
+    by_path = f"{postgresql.url}?options=-csearch_path%3D"
+    unnamed = one.dsn.replace("/postgres?", "?")  # libpq takes the user's name for the database's
+    dsns = one.dsn, by_path + one.schema, unnamed, by_path + other.schema
+    assert [await ship_by_key(db, dsn, [1]) for dsn in dsns] == [[1], [], [], [1]]
 
 
 async def test_records_hold_across_the_endpoints_of_a_worker_as_those_change(any_db, tmp_path):
@@ -261,18 +283,35 @@ async def test_a_use_that_would_lose_the_message_is_an_error(db, batch, keys, co
     assert [complaint in each.error for each in await parked(worker)] == [True]
 
 
+async def test_an_asker_is_told_when_its_message_was_handled_before(autojump_clock, db):
+    worker = Worker("memory://")
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext) -> int:
+        with db:
+            await ctx.once(db, key=order.id)
+        return order.id
+
+    async with open_worker(worker), worker.async_producer() as producer:
+        assert await producer.ask(Order(7)) == 7
+        with pytest.raises(AskError, match="handled, but no reply"):
+            await producer.ask(Order(7))
+
+
 async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
     def id_of(place, message_id, sent_at, body=b""):
         delivery = Delivery(place, body, {}, message_id=message_id, sent_at=sent_at)
-        records = Records("ship", [("memory",)], 1, takes_batch=False)
+        records = Records("ship", [("kafka", "stock", "shop")], 1, takes_batch=False)
         return records.ids_for([Envelope(None, delivery)], None)
 
     assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)
     assert id_of("0-17", "stock-0-17", 5) != id_of("0-17", "stock-0-17", 900)
     assert id_of(17, None, 5, b"of one file") != id_of(17, None, 5, b"of another")
     assert id_of(1, "1" * 32, 5) == id_of(2, "1" * 32, 900)
-    own = "123e4567-e89b-12d3-1456-426614174000"
-    assert id_of(1, own, 5) == id_of(2, own, 900)
+    for own in "123e4567-e89b-12d3-1456-426614174000", "invoice-2027-17":
+        assert id_of(1, own, 5) == id_of(2, own, 900)
+    entry = "stock-1798790000000-0"  # two Redis servers give it out in the same millisecond
+    assert id_of(1, entry, 5, b"of one server") != id_of(1, entry, 5, b"of another")
     with pytest.raises(ConfigurationError, match="came without an id"):
         id_of("consumer-1", None, None)
 

@@ -42,7 +42,8 @@ _NEEDS = {
 _FIND = """
     SELECT coalesce(
         %s, (SELECT nspname FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace
-            WHERE pg_class.oid = to_regclass('nexus_schema')), current_schema())::text"""
+            WHERE pg_class.oid = to_regclass('nexus_schema')), current_schema())::text,
+        current_database()::text"""
 _EXISTS = """
     SELECT FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace
     WHERE nspname = %s AND relname = 'nexus_schema'"""
@@ -64,6 +65,7 @@ class Installation:
     """The tables and functions in one schema, which all of its queues share."""
 
     #: These are known once a link has connected.
+    database: str
     schema: str
     #: What `nexus_installation()` returns there, and in no other database.
     identity: str
@@ -80,7 +82,7 @@ class Installation:
     async def greet(self, connection: Connection) -> None:
         """For each new connection, since it may lead to a server that has lost the tables."""
         self._check_server(connection)
-        [(schema,)] = await _rows(connection, _FIND, [self._wanted])
+        [(schema, self.database)] = await _rows(connection, _FIND, [self._wanted])
         if schema is None:
             raise self._error("the search path has no schema that the role may use: set ?schema=")
         self.schema = self._wanted = schema

@@ -35,8 +35,6 @@ class PostgresqlTransport(BridgedTransport):
             "messaging.system": "postgresql",
             "messaging.destination.name": settings.queue,
         }
-        place = settings.libpq.get("dbname", ""), settings.schema or "public", settings.queue
-        self.subscriptions = [("postgresql", *place)]
         self.session = bridge.call_now(Session, settings)
         self._consumer = self.session.consumer
         self.state = BridgedState(bridge, self.session.state)
@@ -100,5 +98,8 @@ async def connect(dsn: Dsn, serializer: Serializer) -> AsyncIterator[Transport]:
     make = partial(PostgresqlTransport, settings=Settings.from_dsn(dsn), serializer=serializer)
     async with open_bridged(make) as opened:
         assert isinstance(opened, PostgresqlTransport)
+        # By the server's names, which a DSN may leave out and a pooler may change.
+        found, queue = opened.session.installation, opened.address.queue
+        opened.subscriptions = [("postgresql", found.database, found.schema, queue)]
         async with opened.sending():
             yield opened

@@ -53,7 +53,7 @@ class SqliteTransport(Transport):
         self.lease = redeliver_timeout
         self._table = SqliteTable(database.path, queue, max_message_size)
         self.attributes = self._table.attributes
-        self.subscriptions = [("sqlite", os.path.basename(database.path), queue)]
+        self.subscriptions = [("sqlite", os.path.realpath(database.path), queue)]
         self._call = database.call
         self._database = database
         self._queue = Queue(queue, redeliver_timeout)

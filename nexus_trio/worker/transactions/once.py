@@ -23,8 +23,10 @@ REMEMBER_SECONDS = 7 * 86_400
 
 _RECORDS_BETWEEN_PRUNES = 100
 
-# A row's number or a Kafka offset, which another queue, or one that is made anew, gives out too.
-_PLACE = re.compile(r"\d{1,20}|(?!.{8}(-.{4}){3}-).+-\d{1,6}-\d+")
+# A message without an id goes by its place: a row's number, or a stream or topic and two numbers.
+# Another server gives out the same places, and so does a queue that is made anew.
+_ROW = r"\d{1,20}"
+_ENTRY = r"{}-\d+-\d+"
 
 
 class AlreadyHandledError(NexusError):
@@ -59,7 +61,9 @@ class Records:
         takes_batch: bool,
     ) -> None:
         self._handler = handler
-        self._scopes = [json.dumps([handler, *each]).encode() for each in set(subscriptions)]
+        self._scopes = {json.dumps([handler, *each]).encode() for each in subscriptions or [()]}
+        entries = (_ENTRY.format(re.escape(name)) for each in subscriptions for name in each)
+        self._place = re.compile("|".join([_ROW, *entries]))
         self._remember = min(remember, 1e12)
         self._takes_batch = takes_batch
         # The first call prunes, or a worker that is recycled often never would.
@@ -73,7 +77,7 @@ class Records:
                 "a batch may be put together differently next time, so its key must be a function "
                 "of one message: ctx.once(connection, key=lambda order: order.id)"
             )
-        names = (_name(each, key(each.message) if callable(key) else key) for each in envelopes)
+        names = (self._name(e, key(e.message) if callable(key) else key) for e in envelopes)
         return [{_id(scope + name) for scope in self._scopes} for name in names]
 
     def record(
@@ -99,20 +103,19 @@ class Records:
         else:
             raise AlreadyHandledError("this was handled before")
 
+    def _name(self, envelope: Envelope, key: Key) -> bytes:
+        if (raw := encode_key(key)) is not None:
+            return b"key " + raw
+        id = b"id " + envelope.message_id.encode(errors="surrogatepass")
+        if self._place.fullmatch(envelope.message_id):
+            return b"%b %.0f %b" % (id, envelope.sent_at or 0, envelope.delivery.body or b"")
+        if envelope.delivery.message_id is None:
+            raise ConfigurationError(
+                "this message came without an id, so its redelivery could not be recognised; "
+                "have its producer set one, or name it yourself: ctx.once(connection, key=...)"
+            )
+        return id
+
 
 def _id(name: bytes) -> str:
     return hashlib.blake2b(name, digest_size=16).hexdigest()
-
-
-def _name(envelope: Envelope, key: Key) -> bytes:
-    if (raw := encode_key(key)) is not None:
-        return b"key " + raw
-    id = b"id " + envelope.message_id.encode(errors="surrogatepass")
-    if _PLACE.fullmatch(envelope.message_id):
-        return b"%b %.0f %b" % (id, envelope.sent_at or 0, envelope.delivery.body or b"")
-    if envelope.delivery.message_id is None:
-        raise ConfigurationError(
-            "this message came without an id, so its redelivery could not be recognised; have its "
-            "producer set one, or name it yourself: ctx.once(connection, key=...)"
-        )
-    return id

@@ -430,9 +430,12 @@ async def test_a_message_over_the_receivers_size_limit_is_parked_whole(clock, br
 
 
 async def test_a_subscription_has_a_name_that_lasts_and_that_no_other_has(kind, broker, request):
-    if kind.virtual_time or kind.fixture == "tmp_path":
-        pytest.skip("nothing but the place of its file tells such a queue from another")
-    other = kind(request.getfixturevalue(kind.fixture))
+    if kind.virtual_time:
+        pytest.skip("a queue in memory has no name")
+    place = request.getfixturevalue(kind.fixture)
+    if kind.fixture == "tmp_path":
+        (place := place / "other").mkdir()
+    other = kind(place)
     async with broker.open() as first, broker.open() as again, other.open() as second:
         assert first.subscriptions == again.subscriptions != []
         assert set(first.subscriptions).isdisjoint(second.subscriptions)

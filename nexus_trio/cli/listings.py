@@ -1,12 +1,11 @@
 """The forms in which `failed show` prints parked messages, a page at a time."""
 
-import base64
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Protocol
 
 from ..messenger.failed import FailedMessage
+from .fields import as_text, lossless, utc_time
 from .output import emit, printable_lines, row
 
 
@@ -28,11 +27,11 @@ class DetailListing:
                 "Endpoint": name if self._named else None,
                 "Id": message.id,
                 "Type": message.type,
-                "Key": _text(message.key),
+                "Key": as_text(message.key),
                 "Attempts": message.attempts,
-                "Parked at": failure_time(message),
+                "Parked at": utc_time(message.failed_at),
                 "Error": message.error,
-                "Body": _text(message.body),
+                "Body": as_text(message.body),
             }
             lines = [row(field, (9, 0)) for field in fields.items() if field[1] is not None]
             if message.traceback:
@@ -67,22 +66,6 @@ def _as_object(name: str, message: FailedMessage) -> dict[str, object]:
         "attempts": message.attempts,
         **lossless("body", message.body),
         **lossless("key", message.key),
-        "failed_at": failure_time(message),
+        "failed_at": utc_time(message.failed_at),
         "traceback": message.traceback,
     }
-
-
-def lossless(name: str, raw: bytes | None) -> dict[str, str | None]:
-    """The text, and beside it the exact bytes if they are not UTF-8."""
-    text = _text(raw)
-    if raw is None or text is None or text.encode() == raw:
-        return {name: text}
-    return {name: text, f"{name}_base64": base64.b64encode(raw).decode()}
-
-
-def _text(raw: bytes | None) -> str | None:
-    return None if raw is None else raw.decode(errors="backslashreplace")
-
-
-def failure_time(message: FailedMessage) -> str:
-    return datetime.fromtimestamp(message.failed_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -2,7 +2,6 @@
 
 import json
 import time
-from datetime import UTC, datetime
 from itertools import chain
 from typing import get_args
 
@@ -16,15 +15,13 @@ from ..messenger.transport import Transport
 from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
 from .endpoints import handled_endpoints, require_no_errors, visit
-from .listings import lossless
+from .fields import lossless, utc_time
 from .options import COUNT, app_argument, format_option, full_option, name_option, type_option
 from .output import columns, confirm_removal, count_of, emit, output_width
 from .partial import as_far_as_it_gets, extent, in_words
 
 _LONGEST_CELL = 40
 _LONGEST_BODY = 200
-#: Another producer may have stored any number as a due time.
-_END_OF_CALENDAR = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 
 
 @click.command()
@@ -116,14 +113,13 @@ def _amount(counts: dict[str, int]) -> str:
 
 
 def _as_object(name: str, message: QueuedMessage, now: float) -> dict[str, object]:
-    due = message.due and datetime.fromtimestamp(min(message.due, _END_OF_CALENDAR), UTC)
     return {
         "transport": name,
         "message_id": message.message_id,
         "type": message.type,
         "state": message.state,
         "age": None if message.sent_at is None else round(max(now - message.sent_at, 0), 3),
-        "due": due.strftime("%Y-%m-%dT%H:%M:%SZ") if due else None,
+        "due": utc_time(message.due) if message.due else None,
         "attempts": message.attempts,
         **lossless("key", message.key),
         **lossless("body", message.body),

@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 
 from .._util.errors import printable
 from ..messenger.failed import FailedMessage
-from .listings import failure_time
+from .fields import utc_time
 from .output import emit
 
 _HEADINGS = ("ENDPOINT", "ID", "TYPE", "ATTEMPTS", "PARKED AT", "ERROR")
@@ -59,7 +59,7 @@ class TableListing:
 
 
 def _cells(name: str, m: FailedMessage) -> Sequence[str]:
-    cells = (name, m.id, m.type or "-", str(m.attempts), failure_time(m), m.error)
+    cells = (name, m.id, m.type or "-", str(m.attempts), utc_time(m.failed_at), m.error)
     return [printable(cell) for cell in cells]
 
 

@@ -4,7 +4,9 @@ import base64
 import json
 import os
 import pty
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 from rich.cells import cell_len
@@ -145,3 +147,11 @@ def test_the_table_fits_the_terminal(project, columns, lines):
     assert "bad 注文" in terminal.text
     assert len(terminal.text.splitlines()) == lines
     assert max(map(cell_len, terminal.text.splitlines())) <= columns
+
+
+@pytest.mark.parametrize(("at", "year"), [(1.8e12, "9999"), (-1e18, "1970")])
+def test_a_time_that_no_calendar_has_hides_no_parked_message(cli, project, at, year):
+    park(project, [b"{}"])
+    with closing(sqlite3.connect(project.folder / "orders.db")) as db, db:
+        db.execute("UPDATE nexus_failed SET failed_at = ?", (at,))
+    assert [shown["failed_at"][:4] for shown in show_json(cli)] == [year]

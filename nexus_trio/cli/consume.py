@@ -12,7 +12,7 @@ from .._util.errors import ConfigurationError, bare
 from ..transports.dsn import parse_size
 from .container import available_memory
 from .exits import ExitCode, report_error
-from .monitoring.board import Board
+from .monitoring.status import ServiceStatus
 from .monitoring.systemd import notify_systemd
 from .options import COUNT, SECONDS, SECONDS_OR_ZERO, Parsed, app_argument
 from .running.alone import run_alone
@@ -100,15 +100,15 @@ def consume(ctx: click.Context, /, **options: Any) -> None:
 
 
 def _run(settings: Settings) -> int:
-    board = Board(settings.processes is None)
+    service = ServiceStatus(alone=settings.processes is None)
     with ExitStack() as stack:
-        stack.enter_context(notify_systemd(board))
+        stack.enter_context(notify_systemd(service))
         if settings.health is not None:
-            from .monitoring.server import serve_health  # most never need it, and all pay to start
+            from .monitoring.server import serve_health  # slow to import, and often unused
 
-            stack.enter_context(serve_health(*settings.health, board))
+            stack.enter_context(serve_health(*settings.health, service))
         if settings.processes is None:
-            return settings.recycle_exit_code if run_alone(settings, board) else ExitCode.OK
+            return settings.recycle_exit_code if run_alone(settings, service) else ExitCode.OK
         if settings.recycle_exit_code:
             raise ConfigurationError(
                 "--recycle-exit-code does not go with --processes, whose parent replaces workers"
@@ -117,4 +117,4 @@ def _run(settings: Settings) -> int:
 
         # The workers write to the same streams, and it is they who report a closed one.
         with share_streams(on_closed=lambda: None), settings.logging():
-            return trio.run(Parent(settings, board).run)
+            return trio.run(Parent(settings, service).run)

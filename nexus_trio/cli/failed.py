@@ -12,7 +12,7 @@ from ..messenger.failed import FailedStore
 from ..worker.worker import Worker
 from .app import load_worker_quietly
 from .listings import DetailListing, JsonListing, Listing
-from .options import TEXT, app_argument, format_option, name_option
+from .options import TEXT, app_argument, endpoint_option, format_option
 from .output import confirm_removal, count_of, emit, output_width
 from .selection import Page, Selection, Walk
 
@@ -20,7 +20,7 @@ from .selection import Page, Selection, Walk
 def selection_options(command: Callable[..., None]) -> Callable[..., None]:
     """One for each field of `Selection`."""
     for add in (
-        name_option,
+        endpoint_option,
         click.option("--error", type=TEXT, help="Only those whose error contains this."),
         click.option("--type", type=TEXT, metavar="NAME", help="Only those of this type."),
         click.option("--all", "everything", is_flag=True, help="Every parked message."),
@@ -99,8 +99,8 @@ def _remove_if_confirmed(worker: Worker, selection: Selection, removal: Walk) ->
         counted.execute("CREATE TABLE seen (name, id, at, UNIQUE (name, id, at))")
 
         async def count(name: str, store: FailedStore, page: Page) -> int:
-            marks = [(name, message.id, message.failed_at) for message in page]
-            counted.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?, ?)", marks)
+            rows = [(name, message.id, message.failed_at) for message in page]
+            counted.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?, ?)", rows)
             return len(page)
 
         async def remove_counted(name: str, store: FailedStore, page: Page) -> int:

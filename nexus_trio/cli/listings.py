@@ -4,9 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Protocol
 
+from .._util.errors import printable
 from ..messenger.failed import FailedMessage
 from .fields import as_text, lossless, utc_time
-from .output import emit, printable_lines, row
+from .output import emit, printable_lines
 
 
 class Listing(Protocol):
@@ -33,7 +34,7 @@ class DetailListing:
                 "Error": message.error,
                 "Body": as_text(message.body),
             }
-            lines = [row(field, (9, 0)) for field in fields.items() if field[1] is not None]
+            lines = [printable(f"{k:9}  {v}").rstrip() for k, v in fields.items() if v is not None]
             if message.traceback:
                 lines.append(printable_lines(message.traceback, indent="    "))
             emit("\n".join(lines), end="\n\n")

@@ -67,7 +67,7 @@ format_option = click.option(
     show_default=True,
     help="A table for people, or JSON for programs.",
 )
-#: Python and a broker's client take half a second to start, and an answer is due within one.
+#: How long a command reads a queue. It should answer in 1 s, and starting takes half of that.
 _SCAN_SECONDS = 0.2
 full_option = click.option(
     "--full",
@@ -80,6 +80,6 @@ type_option = click.option(
     "--type", type=Parsed("text", _parse_type), help="Only messages of this type."
 )
 # Symfony's commands, and our JSON, call an endpoint a transport.
-name_option = click.option(
+endpoint_option = click.option(
     "--endpoint", "--transport", "name", type=TEXT, metavar="NAME", help="Only this endpoint."
 )

@@ -49,12 +49,6 @@ def printable_lines(text: str, indent: str = "") -> str:
     return "\n".join(indent + printable(line) for line in text.rstrip("\n").split("\n"))
 
 
-def row(cells: Sequence[object], widths: Sequence[int]) -> str:
-    """A line of a table. The widths are set beforehand, so that rows can be streamed."""
-    padded = (printable(str(cell)).ljust(width) for cell, width in zip(cells, widths, strict=True))
-    return "  ".join(padded).rstrip()
-
-
 def confirm_removal(amount: str) -> None:
     # With standard error elsewhere, nobody would see the question.
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
@@ -77,9 +71,13 @@ def columns(rows: Sequence[Sequence[object]], width: int | None = None) -> list[
     cells = [[printable(str(cell)) for cell in each] for each in rows]
     widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
     lines = ["  ".join(map(set_cell_size, each, widths)).rstrip() for each in cells]
-    if width is None:
-        return lines
-    return [x if cell_len(x) <= width else set_cell_size(x, width - 1) + "…" for x in lines]
+    return lines if width is None else [cut_to(line, width) for line in lines]
+
+
+def cut_to(text: str, width: int) -> str:
+    from rich.cells import cell_len, set_cell_size
+
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
 
 def count_of(count: int, noun: str) -> str:

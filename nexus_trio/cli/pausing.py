@@ -13,12 +13,12 @@ from ..messenger.type_names import type_name
 from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
 from .endpoints import handled_endpoints, require_no_errors, visit
-from .options import app_argument, name_option, type_option
+from .options import app_argument, endpoint_option, type_option
 from .output import emit
 
 
 def _options(command: Callable[..., None]) -> Any:
-    return click.command()(app_argument(type_option(name_option(command))))
+    return click.command()(app_argument(type_option(endpoint_option(command))))
 
 
 @_options

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 
 from .output import on_terminal
 
-PATIENCE_SECONDS = 0.2
+_SHOW_AFTER_SECONDS = 0.2
 
 
 @contextmanager
 def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each amount that is done."""
-    show_at = time.monotonic() + PATIENCE_SECONDS
+    show_at = time.monotonic() + _SHOW_AFTER_SECONDS
     update: Callable[[int], None] | None = None
     done = 0
 

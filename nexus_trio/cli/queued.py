@@ -16,7 +16,7 @@ from ..worker.endpoint import choose_endpoint
 from .app import load_worker_quietly
 from .endpoints import handled_endpoints, require_no_errors, visit
 from .fields import lossless, utc_time
-from .options import COUNT, app_argument, format_option, full_option, name_option, type_option
+from .options import COUNT, app_argument, endpoint_option, format_option, full_option, type_option
 from .output import columns, confirm_removal, count_of, emit, output_width
 from .partial import as_far_as_it_gets, extent, in_words
 
@@ -29,7 +29,7 @@ _LONGEST_BODY = 200
 @click.option("--state", type=click.Choice(get_args(QueueState)), help="Only those in this state.")
 @type_option
 @click.option("--limit", type=COUNT, default=20, show_default=True, help="For each endpoint.")
-@name_option
+@endpoint_option
 @full_option
 @format_option
 def peek(
@@ -75,7 +75,7 @@ def peek(
 @click.command()
 @app_argument
 @type_option
-@name_option
+@endpoint_option
 @click.option("--force", is_flag=True, help="Do not ask first.")
 def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
     """Delete the ready and the delayed messages for good, after asking."""

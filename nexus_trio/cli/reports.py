@@ -27,8 +27,8 @@ class Report:
     memory: int = 0
     metrics: tuple[Metric, ...] = ()
     running: tuple[RunningCall, ...] = ()
-    #: If no report follows within so many seconds, the process is beyond its own help.
-    patience: float = 600
+    #: If no report follows within this many seconds, the hard deadline has failed to act.
+    max_silence: float = 600
     #: Whether its output was closed. A successor would have the same one.
     output_closed: bool = False
     #: What is wrong with APP or the flags. All workers find the same, so the parent says it.

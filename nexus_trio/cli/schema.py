@@ -9,7 +9,7 @@ from ..transports.postgresql.schema import parse_schema, script
 from ..worker.endpoint import choose_endpoint
 from ..worker.transactions.records import POSTGRESQL_TABLE
 from .app import load_worker_quietly
-from .options import app_argument, name_option
+from .options import app_argument, endpoint_option
 from .output import emit
 
 _FOR_ONCE = (
@@ -19,7 +19,7 @@ _FOR_ONCE = (
 
 @click.command()
 @app_argument
-@name_option
+@endpoint_option
 @click.option("--once", is_flag=True, help="Print only the table that ctx.once needs.")
 def schema(app: str, name: str | None, once: bool) -> None:
     """Print the SQL that creates the PostgreSQL tables. It does not connect."""

@@ -43,7 +43,7 @@ _OPTIONS = [
     click.option("-n", "--no-interaction", is_flag=True, hidden=True),
 ]  # fmt: skip
 
-_WHY_IDLE = {
+_WHY_NO_EFFECT = {
     "--keepalive": "leases are always renewed",
     "--fetch-size": "the size of a fetch follows the handlers' speed",
     "--no-reset": "there are no services to reset",
@@ -52,7 +52,7 @@ _WHY_IDLE = {
     "--no-interaction": "nothing is asked",
 }
 
-EPILOG = f"Symfony's {', '.join(_WHY_IDLE)} are accepted, and have no effect."
+EPILOG = f"Symfony's {', '.join(_WHY_NO_EFFECT)} are accepted, and have no effect."
 
 
 def symfony_options(command: F) -> F:
@@ -96,7 +96,7 @@ class SymfonyFlags:
             os.environ["APP_DEBUG"] = "0"
 
     def choose_names(self, worker: Worker, names: tuple[str, ...]) -> tuple[str, ...]:
-        """The endpoints in priority order. None at all means every one, side by side."""
+        """The endpoints in priority order. An empty result means all, side by side."""
         if not self.all:
             if self.exclude_receivers:
                 raise ConfigurationError("--exclude-receivers works only together with --all")
@@ -123,14 +123,14 @@ class SymfonyFlags:
             options = {**(endpoint.options or {}), "only_queues": list(self.queues)}
             worker.endpoints[name] = attrs.evolve(endpoint, options=options)
 
-    def log_idle(self) -> None:
-        idle = [
+    def log_flags_without_effect(self) -> None:
+        given = [
             f"{flag} ({why})"
-            for flag, why in _WHY_IDLE.items()
+            for flag, why in _WHY_NO_EFFECT.items()
             if getattr(self, flag.removeprefix("--").replace("-", "_"))
         ]
-        if idle:
-            logger.info("These flags have no effect here: %s", ", ".join(idle))
+        if given:
+            logger.info("These flags have no effect here: %s", ", ".join(given))
 
 
 def _consumable(worker: Worker) -> list[str]:

@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from .._util.errors import printable
 from ..messenger.failed import FailedMessage
 from .fields import utc_time
-from .output import emit
+from .output import cut_to, emit
 
 _HEADINGS = ("ENDPOINT", "ID", "TYPE", "ATTEMPTS", "PARKED AT", "ERROR")
 _ENDPOINT, _ID, _TYPE, _ATTEMPTS, _PARKED_AT, _ERROR = range(6)
@@ -54,8 +54,8 @@ class TableListing:
     def _lines(self, cells: Sequence[str], widths: dict[int, int]) -> list[str]:
         start = "  ".join(_padded(cells[column], width) for column, width in widths.items())
         if (room := self._width - _span(widths) - 2) >= _SHORTEST_ERROR:
-            return [f"{start}  {_cut(cells[_ERROR], room)}".rstrip()]
-        return [start.rstrip(), _cut(f"    {cells[_ERROR]}", self._width)]
+            return [f"{start}  {cut_to(cells[_ERROR], room)}".rstrip()]
+        return [start.rstrip(), cut_to(f"    {cells[_ERROR]}", self._width)]
 
 
 def _cells(name: str, m: FailedMessage) -> Sequence[str]:
@@ -67,9 +67,5 @@ def _span(widths: dict[int, int]) -> int:
     return sum(widths.values()) + 2 * (len(widths) - 1)
 
 
-def _cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
-
-
 def _padded(text: str, width: int) -> str:
-    return set_cell_size(_cut(text, width), width)
+    return set_cell_size(cut_to(text, width), width)

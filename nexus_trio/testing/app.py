@@ -37,11 +37,11 @@ from ..worker.sending import Sender
 from ..worker.worker import Worker
 from .deadlock import failing_on_deadlock
 from .faults import NO_FAULTS, Faults
-from .patience import wait_for_sockets_of_this_task
+from .real_waits import wait_for_sockets_of_this_task
 from .recorder import recording
 from .stand_in import MemoryStandIn
 from .timeline import Timeline
-from .transport import FaultyTransport, Life, SeededTransport
+from .transport import FaultyTransport, SeededTransport, SimulatedProcess
 
 _RESTART_SECONDS = 1
 _ERRORS_SHOWN = 3
@@ -156,14 +156,14 @@ class WorkerUnderTest(Sender):
         reason = "the block was left"
         while not self._closing:
             async with open_plain_nursery() as nursery:
-                life = Life(faults, nursery, self._changed.set)
+                process = SimulatedProcess(faults, nursery, self._changed.set)
                 worker = copy.copy(self._worker)
                 worker.lifespan, worker.events = lifespan, self._hear
-                worker.connect = partial(self._connect, life)  # type: ignore[method-assign]
+                worker.connect = partial(self._connect, process)  # type: ignore[method-assign]
                 started = _Started(partial(self._begin, first_start))
                 reason = await worker.run(thresholds=thresholds, task_status=started)
                 nursery.cancel_scope.cancel()
-            if not life.crashed:
+            if not process.crashed:
                 break
             first_start = None
             await trio.sleep(_RESTART_SECONDS)
@@ -183,11 +183,13 @@ class WorkerUnderTest(Sender):
         self.handle.shutdown(reason="the block was left")
 
     @asynccontextmanager
-    async def _connect(self, life: Life, name: str | None = None) -> AsyncIterator[Transport]:
+    async def _connect(
+        self, process: SimulatedProcess, name: str | None = None
+    ) -> AsyncIterator[Transport]:
         queue = self._queues[name := choose_endpoint(self._queues, name)]
         on_sent = partial(self._note_sent, name)
         transport = FaultyTransport(
-            life, queue.serializer, queue.broker, queue.max_message_size, on_sent,
+            process, queue.serializer, queue.broker, queue.max_message_size, on_sent,
             self._stand_in.table(name),
         )  # fmt: skip
         transport.state = queue.state
@@ -202,7 +204,9 @@ class WorkerUnderTest(Sender):
         own = vars(self._worker)
         before, stand_in = own.get("connect"), self._worker.stand_in
         self._worker.stand_in = self._stand_in
-        own["connect"] = partial(self._connect, Life(NO_FAULTS, nursery, self._changed.set))
+        own["connect"] = partial(
+            self._connect, SimulatedProcess(NO_FAULTS, nursery, self._changed.set)
+        )
         try:
             with self._stand_in.commits.watching():
                 yield
@@ -229,6 +233,8 @@ class WorkerUnderTest(Sender):
 
 @attrs.frozen
 class _Started:
+    """A `task_status` that calls a function."""
+
     started: Any
 
 

@@ -14,15 +14,18 @@ from .._bridge.lockstep import LoopThread
 from ..actors.errors import DeadlockError
 from ..actors.reporting import measures_every
 from ..worker.stacks import task_tree
-from .patience import Patience, all_tasks, wait_for_sockets_of_this_task
+from .real_waits import RealWaits, all_tasks, wait_for_sockets_of_this_task
 from .recorder import Recorder
 
 _ROUNDS_BETWEEN_LOOKS = 64
+#: Trio's functions in which a task waits for something that is not a task or a timer.
 _OUTSIDE = {"to_thread_run_sync", "wait_readable", "wait_writable", "wait_overlapped"}
 _OUTSIDE |= {"wait_kevent", "wait_all_tasks_blocked", "SignalReceiver.__anext__"}
 
 
 class _Block:
+    """A `with failing_on_deadlock(...)` that is open."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.scope = trio.CancelScope()
@@ -37,14 +40,15 @@ class _Detector(trio.abc.Instrument):
         self._task = trio.lowlevel.current_task()
         self._token = trio.lowlevel.current_trio_token()
         self._old_threads = set(threading.enumerate())
-        self._patience = Patience() if time_is_virtual() else None
+        self._real_waits = RealWaits() if time_is_virtual() else None
         self._rounds = 0
+        #: The tasks whose timers only take readings, and when each will have taken one more.
         self._measuring: set[Task] = set()
         self._measured_by = math.inf
 
     def before_io_wait(self, timeout: float) -> None:
-        if timeout == 0 and self._patience is not None:
-            self._patience.hold_the_clock()
+        if timeout == 0 and self._real_waits is not None:
+            self._real_waits.hold_the_clock()
         # Under an autojumping MockClock the loop never waits, but goes round and round.
         self._rounds += 1
         if (timeout > 0 or self._rounds >= _ROUNDS_BETWEEN_LOOKS) and _all_tasks_wait():

@@ -29,8 +29,8 @@ class SeededTransport(MemoryTransport):
             await trio.lowlevel.checkpoint_if_cancelled()
 
 
-class Life:
-    """One pretended process: from a start of the worker to its crash or its end."""
+class SimulatedProcess:
+    """It lasts from a start of the worker to its crash or its end."""
 
     def __init__(
         self, faults: Faults, nursery: trio.Nursery, on_change: Callable[[], None]
@@ -64,7 +64,7 @@ class FaultyTransport(SeededTransport):
 
     def __init__(
         self,
-        life: Life,
+        process: SimulatedProcess,
         serializer: Serializer,
         broker: MemoryBroker,
         max_message_size: int,
@@ -72,12 +72,12 @@ class FaultyTransport(SeededTransport):
         table: QueueTable | None = None,
     ) -> None:
         super().__init__(serializer, broker, math.inf, max_message_size)
-        self._life = life
+        self._process = process
         self._on_sent = on_sent
         self._table = table
         self._away_until = -math.inf
         self._recalled = Wakeup()
-        life.transports.append(self)
+        process.transports.append(self)
 
     def table(self) -> QueueTable | None:
         return self._table
@@ -100,14 +100,14 @@ class FaultyTransport(SeededTransport):
 
     async def send_encoded(self, send: Send) -> list[str | None]:
         ids = await super().send_encoded(send)
-        if not self._life.crashed:
+        if not self._process.crashed:
             self._on_sent([message for message, id in zip(send.messages, ids, strict=True) if id])
         return ids
 
     async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
         # Outages spare sends, since an error or a wait could use a correct handler's attempt.
         await self._begin()
-        if not self._life.crashed:
+        if not self._process.crashed:
             self.broker.catch_up()
             for message in batch:
                 self.broker.add(message, delay)
@@ -116,11 +116,11 @@ class FaultyTransport(SeededTransport):
         self, limit: int, max_bytes: int, skip: Collection[str] = ()
     ) -> Sequence[Delivery]:
         await self._reach_broker()
-        deliveries, faults = await super().get(limit, max_bytes, skip), self._life.faults
+        deliveries, faults = await super().get(limit, max_bytes, skip), self._process.faults
         if _strikes(faults.crashes / 2, len(deliveries)):
-            self._life.nursery.start_soon(self._life.crash_soon)
+            self._process.nursery.start_soon(self._process.crash_soon)
         if _strikes(faults.revocations, len(deliveries)):
-            self._life.nursery.start_soon(self._revoke_soon)
+            self._process.nursery.start_soon(self._revoke_soon)
         if _strikes(faults.outages, len(deliveries)):
             seconds = chance.get().uniform(0.1, 5)
             self._away_until = trio.current_time() + seconds
@@ -132,10 +132,10 @@ class FaultyTransport(SeededTransport):
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         await self._reach_broker()
-        faults = self._life.faults
+        faults = self._process.faults
         if _strikes(faults.crashes / 2, len(deliveries)):
-            self._life.crash("between handling and the ack")
-        for delivery in deliveries if faults.lost_acks and not self._life.crashed else ():
+            self._process.crash("between handling and the ack")
+        for delivery in deliveries if faults.lost_acks and not self._process.crashed else ():
             if _strikes(faults.lost_acks):
                 note_fault(f"the ack of message {delivery.id} is lost")
                 self.lose([delivery], suspect=True)
@@ -171,13 +171,13 @@ class FaultyTransport(SeededTransport):
         self._recalled.set()
 
     async def _reach_broker(self) -> None:
-        if trio.current_time() < self._away_until and not self._life.crashed:
+        if trio.current_time() < self._away_until and not self._process.crashed:
             await trio.lowlevel.checkpoint()
             raise TransportError("the simulated broker is away")
 
     def _changed(self, lost: Sequence[Delivery]) -> Sequence[Delivery]:
         if not self.broker.entries:  # or else there is no point in waking `wait_idle`
-            self._life.on_change()
+            self._process.on_change()
         return lost
 
 

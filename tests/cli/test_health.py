@@ -11,7 +11,7 @@ import pytest
 
 from nexus_trio import Health, HealthState
 from nexus_trio.cli.container import available_memory
-from nexus_trio.cli.monitoring.board import Board
+from nexus_trio.cli.monitoring.status import ServiceStatus
 from nexus_trio.cli.reports import Phase, Report
 from tests.support.brokers import Kafka, Postgresql, Rabbit, Redis
 from tests.support.fleet import Fleet
@@ -258,6 +258,6 @@ def test_a_forced_exit_is_json_too(project):
 
 @pytest.mark.parametrize("state", HealthState)
 def test_the_probes_can_report_every_state(state):
-    board = Board(alone=True)
-    board.update(1, Report(Phase.CONSUMING, Health(state)))
-    assert board.health().state is state
+    service = ServiceStatus(alone=True)
+    service.update(1, Report(Phase.CONSUMING, Health(state)))
+    assert service.health().state is state

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from nexus_trio import LifecycleThresholds, TransportError
-from nexus_trio.testing.transport import FaultyTransport, Life
+from nexus_trio.testing.transport import FaultyTransport, SimulatedProcess
 from nexus_trio.worker.running import Run
 
 FLUSH_SECONDS = 2
@@ -93,7 +93,7 @@ class AuditedLife:
         reason = ""
         self.oracle.new_life()
         async with trio.open_nursery() as nursery:
-            self._life = Life(self._faults, nursery, lambda: None)
+            self._life = SimulatedProcess(self._faults, nursery, lambda: None)
             with trio.CancelScope() as self._scope:
                 reason = await self._make_run().run(self, None, False)
             nursery.cancel_scope.cancel()

@@ -21,7 +21,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio._bridge import lockstep
-from nexus_trio.testing import Faults, open_worker, patience, run, simulate
+from nexus_trio.testing import Faults, open_worker, real_waits, run, simulate
 from tests.support.messages import Order, Refund
 
 NOWHERE = "redis://127.0.0.1:1/orders"
@@ -159,7 +159,7 @@ def test_the_clock_waits_for_a_handlers_own_producer(loop, tmp_path):
 
 
 def test_it_waits_for_a_silent_socket_only_so_long(loop, monkeypatch):
-    for module in (lockstep, patience):
+    for module in (lockstep, real_waits):
         monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.2)
     with slow_server(answers=False) as port:
         assert ask_a_server(loop, port, in_lifespan=False) == (["TimeoutError"], 1)

@@ -1,1 +1,1 @@
-"""`--processes`: a parent that keeps so many worker processes consuming."""
+"""`--processes`: a parent that keeps a number of worker processes consuming."""

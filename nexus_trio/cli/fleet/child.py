@@ -35,7 +35,7 @@ class _Link:
             os._exit(ExitCode.FATAL)
         return start
 
-    def obey(self, process: WorkerProcess) -> None:
+    def follow_orders(self, process: WorkerProcess) -> None:
         with suppress(OSError, trio.RunFinishedError):
             for order in self._orders:
                 if isinstance(order, Go) and self._go is not None:
@@ -56,7 +56,7 @@ class _Link:
 
 
 def _die_with(parent: int) -> None:
-    """The kernel does this even to a process that holds the GIL. Elsewhere, `obey` has to."""
+    """Linux can kill even a process that holds the GIL. Elsewhere, `follow_orders` exits."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -69,7 +69,7 @@ def main() -> int:
     _die_with(start.parent)
     faulthandler.register(signal.SIGUSR2)  # the parent asks for the stacks before it kills
     process = WorkerProcess(start.settings, link)
-    threading.Thread(target=link.obey, args=(process,), name="orders", daemon=True).start()
+    threading.Thread(target=link.follow_orders, args=(process,), name="orders", daemon=True).start()
     try:
         process.run()
     except Exception as error:

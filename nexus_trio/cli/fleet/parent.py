@@ -1,4 +1,7 @@
-"""Keeping each place filled. The parent never imports the user's code, so it does not grow."""
+"""The parent process. It never imports the user's code, so it does not grow.
+
+`--processes N` makes N *places*. In each, one worker consumes, and its successor may stand by.
+"""
 
 import math
 import signal
@@ -13,7 +16,7 @@ from ..._util.logs import Logger
 from ..._util.nurseries import open_plain_nursery
 from ..._util.wakeup import Wakeup
 from ..exits import ExitCode
-from ..monitoring.board import Board
+from ..monitoring.status import ServiceStatus
 from ..running.signals import STOP_SIGNALS
 from ..settings import Settings
 from .plan import limits_for
@@ -29,11 +32,12 @@ _STABLE_SECONDS = 60
 class Parent:
     _nursery: trio.Nursery
 
-    def __init__(self, settings: Settings, board: Board) -> None:
+    def __init__(self, settings: Settings, service: ServiceStatus) -> None:
         self._settings = settings
-        self._board = board
+        self._service = service
         self._workers: list[ChildWorker] = []
         self._news = Wakeup()
+        #: How many SIGHUPs have come.
         self._generation = 0
         self._reloading = trio.Lock()
         self._places = trio.CancelScope()
@@ -46,13 +50,13 @@ class Parent:
         numbers = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR1)
         with trio.open_signal_receiver(*numbers) as signals:
             async with open_plain_nursery() as self._nursery:
-                self._nursery.start_soon(self._obey, signals)
+                self._nursery.start_soon(self._handle_signals, signals)
                 with self._places:
                     async with open_plain_nursery() as places:
                         for place in range(self._settings.processes or 1):
                             places.start_soon(self._keep_filled, place)
 
-                self._board.stopping()
+                self._service.stopping()
                 last = list(self._workers)
                 for worker in last:
                     worker.signal(signal.SIGTERM)
@@ -86,7 +90,7 @@ class Parent:
                 return
             # If workers last less long than they take to start, the next cannot start too soon.
             life = trio.current_time() - (current.began_at or 0)
-            short_lived = current.report.recycled and life < self._lead and not crashes
+            short_lived = current.report.recycled and life < self._lead_time and not crashes
             alive.append(current := successor)
 
     def _note_exit(self, worker: ChildWorker) -> None:
@@ -98,8 +102,8 @@ class Parent:
 
     async def _until_successor_is_due(self, current: ChildWorker) -> None:
         await self._until(
-            lambda: self._must_go(current) or current.seconds_to_a_limit() <= self._lead,
-            wake_at=current.time_is_up_at - self._lead,
+            lambda: self._must_go(current) or current.seconds_to_a_limit() <= self._lead_time,
+            wake_at=current.time_is_up_at - self._lead_time,
         )
 
     async def _hand_over(self, place: int, current: ChildWorker) -> ChildWorker | None:
@@ -139,7 +143,8 @@ class Parent:
         return f"uptime {limit + over:.1f} s reached the limit of {limit:.1f} s"
 
     @property
-    def _lead(self) -> float:
+    def _lead_time(self) -> float:
+        """How long before a worker's limit its successor is started."""
         return 1.5 * (self._start_seconds or 0) + 1
 
     async def _start(self, place: int, *, first: bool = False) -> ChildWorker:
@@ -164,11 +169,11 @@ class Parent:
             logger.error("Giving up: a worker has failed to start %d times in a row", FAILED_STARTS)
             self._exit_code = ExitCode.FATAL
         self._places.cancel()
-        while True:
+        while True:  # the first checkpoint raises `Cancelled`
             await trio.lowlevel.checkpoint()
 
     async def _watch(self, worker: ChildWorker) -> None:
-        await worker.watch(self._board)
+        await worker.watch(self._service)
         self._workers.remove(worker)
         if worker.report.output_closed:
             self._stop_all("the output was closed")
@@ -180,7 +185,7 @@ class Parent:
             how = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
             logger.error("Worker %d %s", worker.pid, how)
 
-    async def _obey(self, signals: AsyncIterator[int]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             if number == signal.SIGHUP:
                 logger.info("Replacing each worker: received SIGHUP")

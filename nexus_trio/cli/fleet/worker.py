@@ -15,7 +15,7 @@ import trio
 
 from ..._util.logs import Logger
 from ...worker.health import HealthState
-from ..monitoring.board import Board
+from ..monitoring.status import ServiceStatus
 from ..monitoring.systemd import VARIABLES
 from ..reports import Phase, Report
 from ..running.deadline import CLEAN_UP_SECONDS
@@ -28,7 +28,7 @@ logger = Logger("nexus_trio.cli")
 
 START_SECONDS = 600
 _TICK_SECONDS = 0.5
-# What a worker's own deadline gets, to act before its parent does.
+# The parent waits this much longer than a worker's own deadline, which explains more.
 _MARGIN_SECONDS = 3
 # Until a worker has set its handlers up, these would kill it.
 _IGNORED_AT_FIRST = "import signal as s; [s.signal(n, s.SIG_IGN) for n in (s.SIGHUP, s.SIGUSR1)]"
@@ -48,8 +48,9 @@ class ChildWorker:
         self._messages = Forecast(settings.limit)
         self._memory = Forecast(settings.memory_limit)
         self._heard_at = self.spawned_at
+        #: It is killed then, unless a report comes first.
         self._kill_at = math.inf
-        #: Once it is told to stop, no report puts this off.
+        #: Once it is told to stop, it is killed then whatever it reports.
         self._gone_by = math.inf
 
         self._socket, theirs = socket.socketpair()
@@ -103,25 +104,27 @@ class ChildWorker:
             seconds = graceful if number == signal.SIGTERM else AT_ONCE_SECONDS
             self._gone_by = min(self._gone_by, trio.current_time() + seconds + _MARGIN_SECONDS)
 
-    async def watch(self, board: Board) -> None:
-        """Until it has exited. If this is cancelled, it is killed."""
+    async def watch(self, service: ServiceStatus) -> None:
+        """Read its reports until it has exited. If this is cancelled, it is killed."""
         with self._socket:
             try:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._read_reports, board)
+                    nursery.start_soon(self._read_reports, service)
                     nursery.start_soon(self._kill_when_silent)
                     await trio.to_thread.run_sync(
                         self._process.wait, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
                     )
-                    nursery.cancel_scope.deadline = trio.current_time() + 0.05  # its last words
+                    nursery.cancel_scope.deadline = (
+                        trio.current_time() + 0.05
+                    )  # for its last report
             finally:
                 self._process.kill()
                 self.returncode = self._process.wait()
                 self.ended_at = trio.current_time()
-                board.remove(self.pid, self.returncode)
+                service.remove(self.pid, self.returncode)
                 self._on_news()
 
-    async def _read_reports(self, board: Board) -> None:
+    async def _read_reports(self, service: ServiceStatus) -> None:
         unfinished = b""
         with suppress(OSError):
             while True:
@@ -131,7 +134,7 @@ class ChildWorker:
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
                     self._hear(from_line(line, Report))
-                    board.update(self.pid, self.report)
+                    service.update(self.pid, self.report)
                 self._on_news()
 
     def _hear(self, report: Report) -> None:
@@ -157,7 +160,7 @@ class ChildWorker:
                 self._gone_by += pause
             if now - self._heard_at > 2 and self._is_over_its_memory():
                 self._kill_unless_heard()
-            if now > min(self._kill_at, self._heard_at + self.report.patience):
+            if now > min(self._kill_at, self._heard_at + self.report.max_silence):
                 problem = f"has been silent for {now - self._heard_at:.0f} s"
             elif now > self._gone_by:
                 problem = "does not stop"

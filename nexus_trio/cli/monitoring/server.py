@@ -14,7 +14,7 @@ import msgspec
 
 from ..._util.errors import NexusError
 from . import prometheus
-from .board import Board
+from .status import ServiceStatus
 
 _CONNECTIONS = 32
 
@@ -23,14 +23,14 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, host: str, port: int, board: Board) -> None:
+    def __init__(self, host: str, port: int, service: ServiceStatus) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.board = board
+        self.service = service
         self._open: deque[socket.socket] = deque()
         super().__init__((host, port), _Handler)
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """A probe is over at once, so when all places are taken, the oldest client loses its."""
+        """A probe is over at once, so with too many connections, the oldest is closed."""
         self._open = deque(each for each in self._open if each.fileno() != -1)
         if len(self._open) >= _CONNECTIONS:
             with suppress(OSError):
@@ -48,18 +48,18 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 5
 
     def do_GET(self) -> None:
-        board, path = self.server.board, self.path.partition("?")[0]
+        service, path = self.server.service, self.path.partition("?")[0]
         if path == "/metrics":
-            text = prometheus.render(board.metrics())
+            text = prometheus.render(service.metrics())
             self._answer(HTTPStatus.OK, prometheus.CONTENT_TYPE, text.encode(errors="replace"))
         elif path in ("/livez", "/readyz"):
-            health = board.health()
+            health = service.health()
             good = health.live if path == "/livez" else health.ready
-            body = {"state": health.state, "reason": health.reason, "workers": board.workers()}
+            body = {"state": health.state, "reason": health.reason, "workers": service.workers()}
             status = HTTPStatus.OK if good else HTTPStatus.SERVICE_UNAVAILABLE
             self._answer(status, "application/json", msgspec.json.encode(body) + b"\n")
         elif path == "/running":
-            calls = msgspec.json.encode({"running": board.running()})
+            calls = msgspec.json.encode({"running": service.running()})
             self._answer(HTTPStatus.OK, "application/json", calls + b"\n")
         else:
             known = b"try /livez, /readyz, /metrics or /running\n"
@@ -80,9 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve_health(host: str, port: int, board: Board) -> Iterator[None]:
+def serve_health(host: str, port: int, service: ServiceStatus) -> Iterator[None]:
     try:
-        server = _Server(host, port, board)
+        server = _Server(host, port, service)
     except OSError as error:
         raise NexusError(f"cannot serve --health on {host}:{port}: {error.strerror}") from None
     with server:

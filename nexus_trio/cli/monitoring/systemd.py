@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 
 from ..._util.errors import printable
 from ...worker.health import HealthState
-from .board import Board
+from .status import ServiceStatus
 
 #: They are meant for the main process alone.
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 @contextmanager
-def notify_systemd(board: Board) -> Iterator[None]:
+def notify_systemd(service: ServiceStatus) -> Iterator[None]:
     if not (address := os.environ.get("NOTIFY_SOCKET")):
         yield
         return
@@ -31,12 +31,12 @@ def notify_systemd(board: Board) -> Iterator[None]:
     def keep_telling() -> None:
         told = None
         while not ended.wait(0.2):
-            health = board.health()
+            health = service.health()
             if watched and health.live:
                 send("WATCHDOG=1")
             if health != told:
                 status = printable(f"STATUS={health.state}: {health.reason}".removesuffix(": "))
-                stopping = health.state is HealthState.STOPPING and board.is_ending
+                stopping = health.state is HealthState.STOPPING and service.is_ending
                 send(status, *["READY=1"] * health.ready, *["STOPPING=1"] * stopping)
                 told = health
 
@@ -47,6 +47,6 @@ def notify_systemd(board: Board) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
-        if board.has_consumed:  # even if it was all over before the first notice
+        if service.has_consumed:  # even if it was all over before the first notice
             send("READY=1")
         send("STOPPING=1")

@@ -5,7 +5,7 @@ import os
 
 import trio
 
-from ..monitoring.board import Board
+from ..monitoring.status import ServiceStatus
 from ..reports import Report
 from ..settings import Settings
 from .deadline import kill_if_the_gil_is_held
@@ -13,20 +13,20 @@ from .process import WorkerProcess
 
 
 class _Alone:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, service: ServiceStatus) -> None:
+        self._service = service
 
     def tell(self, report: Report) -> None:
-        self._board.update(os.getpid(), report)
-        kill_if_the_gil_is_held(report.patience)
+        self._service.update(os.getpid(), report)
+        kill_if_the_gil_is_held(report.max_silence)
 
     async def wait_for_go(self) -> None:
         await trio.lowlevel.checkpoint()
 
 
-def run_alone(settings: Settings, board: Board) -> bool:
+def run_alone(settings: Settings, service: ServiceStatus) -> bool:
     """Returns whether it stopped on a limit."""
     try:
-        return WorkerProcess(settings, _Alone(board)).run()
+        return WorkerProcess(settings, _Alone(service)).run()
     finally:
         faulthandler.cancel_dump_traceback_later()

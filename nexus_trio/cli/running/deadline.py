@@ -36,21 +36,22 @@ _SHORTEST_GIL_SECONDS = 60
 
 
 class HardDeadline:
-    """Other threads, and signal handlers, only ever set its attributes."""
+    """Its own thread decides. Other threads, and signal handlers, only set its attributes."""
 
     def __init__(self, limits: LifecycleThresholds, stop_timeout: float) -> None:
         self._limits = limits
         self._stop_timeout = stop_timeout
         self._progress: Progress | None = None
         self._began = self._beat = time.monotonic()
-        self._fixed: list[tuple[float, str]] = []
+        #: The times at which the process ends whatever it is doing, each with its cause.
+        self._fixed_ends: list[tuple[float, str]] = []
         #: Since when the worker should have been stopping, and why.
         self._breach: tuple[float, str] | None = None
         self._calls: list[float] = []
         self._ended = threading.Event()
         self.main_task: trio.lowlevel.Task | None = None
-        #: Called in the thread before a forced exit, and given little time.
-        self.last_rites: list[Callable[[], object]] = []
+        #: These are called in another thread, and get little time.
+        self.before_forced_exit: list[Callable[[], object]] = []
 
     def watch(self, progress: Progress) -> None:
         self._began = self._beat = time.monotonic()
@@ -63,7 +64,7 @@ class HardDeadline:
         self._beat = time.monotonic()
 
     def end_in(self, seconds: float, cause: str) -> None:
-        self._fixed.append((time.monotonic() + seconds, f"{duration(seconds)} after {cause}"))
+        self._fixed_ends.append((time.monotonic() + seconds, f"{duration(seconds)} after {cause}"))
 
     def limit_reached(self, reason: str) -> None:
         self._breach = self._breach or (time.monotonic(), reason)
@@ -75,10 +76,10 @@ class HardDeadline:
     def running_calls(self) -> tuple[RunningCall, ...]:
         return tuple(progress.running_calls()) if (progress := self._progress) else ()
 
-    def patience(self) -> float:
+    def longest_wait(self) -> float:
         """The longest that this thread would wait from now, whatever the loop began to do."""
         now, progress = time.monotonic(), self._progress
-        ends = [at for at, _ in self._fixed]
+        ends = [at for at, _ in self._fixed_ends]
         if progress is not None:
             call = min(progress.longest_timeout, max(-progress.overdue_seconds(), 0))
             ends.append(now + call + STUCK_SECONDS)
@@ -105,7 +106,7 @@ class HardDeadline:
             last = time.monotonic()
             self._notice_calls()
             if not excused and (verdict := self._verdict()):
-                end_by_force(f"{verdict}\n{self._evidence()}", self.last_rites)
+                end_by_force(f"{verdict}\n{self._evidence()}", self.before_forced_exit)
             on_tick()
 
     def _notice_calls(self) -> None:
@@ -121,8 +122,9 @@ class HardDeadline:
         return max(self._stop_timeout, BLOCKED_SECONDS)
 
     def _verdict(self) -> str | None:
+        """Why the process must be ended now, if it must."""
         now, progress = time.monotonic(), self._progress
-        for at, cause in self._fixed:
+        for at, cause in self._fixed_ends:
             if now >= at:
                 return f"still running {cause}"
         if progress is None:
@@ -145,6 +147,7 @@ class HardDeadline:
         return None
 
     def _evidence(self) -> str:
+        """The stacks that show what is stuck."""
         main = threading.main_thread().ident
         calls = self._progress.describe_calls(main) if self._progress else ""
         if calls and self.blocked_seconds < BLOCKED_SECONDS:
@@ -160,7 +163,7 @@ class HardDeadline:
 
 
 def guard_exit(logs: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-    """Python waits for ever for a thread that is left running. Call this just before it would."""
+    """Call it last. It ends the process by force if a thread then keeps Python from exiting."""
 
     def give_up() -> None:
         others = [t for t in threading.enumerate() if not t.daemon and t.is_alive()]
@@ -181,8 +184,8 @@ def kill_if_the_gil_is_held(seconds: float) -> None:
         faulthandler.dump_traceback_later(min(seconds, 1e6), exit=True, file=2)
 
 
-def end_by_force(why: str, last_rites: list[Callable[[], object]]) -> NoReturn:
-    def last_words() -> None:
+def end_by_force(why: str, hooks: list[Callable[[], object]]) -> NoReturn:
+    def log_and_flush() -> None:
         reason, _, stacks = why.partition("\n")
         record = logger.logger.makeRecord(
             logger.name, logging.ERROR, __file__, 0,
@@ -192,11 +195,11 @@ def end_by_force(why: str, last_rites: list[Callable[[], object]]) -> NoReturn:
         if logger.isEnabledFor(logging.ERROR):
             logger.logger.handle(record)
         sys.stdout.flush()
-        for rite in last_rites:
-            rite()
+        for hook in hooks:
+            hook()
 
     # A full pipe may be the very thing that blocks the loop, so do not wait long for the write.
-    writer = threading.Thread(target=last_words, daemon=True)
+    writer = threading.Thread(target=log_and_flush, daemon=True)
     writer.start()
     writer.join(2)
     os._exit(ExitCode.FORCED)

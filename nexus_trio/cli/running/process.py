@@ -79,9 +79,11 @@ class WorkerProcess:
                 return False
             names = settings.symfony.choose_names(worker, settings.names)
             settings.symfony.limit_queues(worker, names)
-            settings.symfony.log_idle()
+            settings.symfony.log_flags_without_effect()
             self._settings = attrs.evolve(settings, names=names)
-            self._deadline.last_rites.append(stack.enter_context(telemetry_from_environment()))
+            self._deadline.before_forced_exit.append(
+                stack.enter_context(telemetry_from_environment())
+            )
             gc.freeze()  # what was imported stays for good, so collections need not go through it
             trio.run(self._main, worker)
         return self._reporter.latest.recycled

@@ -12,7 +12,7 @@ from ...worker.progress import STALLED_SECONDS
 from ..reports import Report
 from .deadline import BEAT_SECONDS, HardDeadline
 
-#: So many of the longest calls are in each report.
+#: A report lists at most this many calls, the longest first.
 CALLS_REPORTED = 200
 
 
@@ -43,8 +43,9 @@ class Reporter:
                 stalled = Health(HealthState.STALLED, f"the loop is blocked for {blocked:.0f} s")
                 report = attrs.evolve(report, health=stalled)
             # Not from the loop's report, since a blocked loop is when it matters most.
-            report = attrs.evolve(report, running=self._deadline.running_calls()[:CALLS_REPORTED])
-            self._overseer.tell(attrs.evolve(report, patience=min(self._deadline.patience(), 1e6)))
+            running = self._deadline.running_calls()[:CALLS_REPORTED]
+            max_silence = min(self._deadline.longest_wait(), 1e6)
+            self._overseer.tell(attrs.evolve(report, running=running, max_silence=max_silence))
 
     def repeat_if_silent(self) -> None:
         """In the deadline's thread: speak for the loop when it is silent."""

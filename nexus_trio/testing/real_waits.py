@@ -10,16 +10,16 @@ from trio.lowlevel import Task
 from .._bridge.clock import PATIENCE_SECONDS
 from ..actors.hands import current_hand
 
-_client = ContextVar[Task]("client")
+_waited_for = ContextVar[Task]("client")
 
 
 def wait_for_sockets_of_this_task() -> None:
-    """For the tasks of the test and of the lifespan. A handler's are waited for anyway."""
-    _client.set(trio.lowlevel.current_task())
+    """The test's task and the lifespan's call this. A handler's sockets always hold the clock."""
+    _waited_for.set(trio.lowlevel.current_task())
 
 
-class Patience:
-    """Each wait gets only so long, since the other end might be waiting for virtual time."""
+class RealWaits:
+    """Holds the clock for each wait, but not for ever: the other end may wait for virtual time."""
 
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
@@ -48,7 +48,7 @@ def _waits_for_sockets() -> Iterator[object]:
     for task in all_tasks():
         hand = task.context.get(current_hand)
         names = {"wait_writable"}
-        if task.context.get(_client) is task or (hand is not None and hand.items):
+        if task.context.get(_waited_for) is task or (hand is not None and hand.items):
             names.add("wait_readable")
         frames = [frame for frame, _ in task.iter_await_frames()]
         if not any(frame.f_code.co_name == "accept" for frame in frames):

@@ -22,7 +22,7 @@ _PRECEDENCE = (
 )  # fmt: skip
 
 
-class Board:
+class ServiceStatus:
     def __init__(self, alone: bool) -> None:
         """`alone`: its one worker is the whole service, which ends when that does."""
         self._alone = alone

@@ -7,13 +7,13 @@ import click
 
 from .consume import consume
 from .exits import ReportingGroup
-from .failed import failed
-from .pausing import pause, resume
-from .queued import peek, purge
+from .on_call.pausing import pause, resume
+from .on_call.queued import peek, purge
+from .on_call.stats import stats
+from .parked.failed import failed
 from .running.deadline import guard_exit
 from .schema import schema
-from .send import send
-from .stats import stats
+from .sending.send import send
 
 __all__ = ["main", "run"]
 

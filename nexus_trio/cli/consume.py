@@ -10,15 +10,15 @@ import trio
 
 from .._util.errors import ConfigurationError, bare
 from ..transports.dsn import parse_size
-from .container import available_memory
 from .exits import ExitCode, report_error
 from .monitoring.status import ServiceStatus
 from .monitoring.systemd import notify_systemd
 from .options import COUNT, SECONDS, SECONDS_OR_ZERO, Parsed, app_argument
 from .running.alone import run_alone
-from .screen import share_streams
-from .settings import Settings
-from .symfony import EPILOG, SymfonyCommand, SymfonyFlags, symfony_options
+from .running.container import available_memory
+from .running.settings import Settings
+from .running.symfony import EPILOG, SymfonyCommand, SymfonyFlags, symfony_options
+from .terminal.screen import share_streams
 
 
 def _parse_memory(text: str) -> int | float:

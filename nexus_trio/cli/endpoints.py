@@ -8,7 +8,7 @@ from .._util.errors import ConfigurationError, NexusError, bare
 from ..messenger.transport import Transport
 from ..worker.endpoint import choose_endpoint
 from ..worker.worker import Worker
-from .logs import default_logging
+from .terminal.logs import default_logging
 
 Job = Callable[[str, Transport], Awaitable[None]]
 

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from .._util.errors import ConfigurationError, NexusError, bare, printable
-from .logs import JsonFormatter
-from .output import OutputClosed, printable_lines
+from .terminal.logs import JsonFormatter
+from .terminal.output import OutputClosed, printable_lines
 
 
 class ExitCode(enum.IntEnum):

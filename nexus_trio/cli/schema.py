@@ -10,7 +10,7 @@ from ..worker.endpoint import choose_endpoint
 from ..worker.transactions.records import POSTGRESQL_TABLE
 from .app import load_worker_quietly
 from .options import app_argument, endpoint_option
-from .output import emit
+from .terminal.output import emit
 
 _FOR_ONCE = (
     f"-- For ctx.once. It goes where the search path of your handlers leads.\n{POSTGRESQL_TABLE};"

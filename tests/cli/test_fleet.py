@@ -11,7 +11,7 @@ import pytest
 
 from nexus_trio import TransportStatistics
 from nexus_trio.cli.fleet.orders import from_line, line_of
-from nexus_trio.cli.reports import Report
+from nexus_trio.cli.monitoring.reports import Report
 from nexus_trio.worker.progress import RunningCall
 from tests.support.fleet import Fleet, Tally
 from tests.support.processes import wait_until

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from nexus_trio import Health, HealthState
-from nexus_trio.cli.container import available_memory
+from nexus_trio.cli.monitoring.reports import Phase, Report
 from nexus_trio.cli.monitoring.status import ServiceStatus
-from nexus_trio.cli.reports import Phase, Report
+from nexus_trio.cli.running.container import available_memory
 from tests.support.brokers import Kafka, Postgresql, Rabbit, Redis
 from tests.support.fleet import Fleet
 from tests.support.monitoring import Probe

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from nexus_trio import Outgoing, TransportError
-from nexus_trio.cli.trend import Trend
+from nexus_trio.cli.on_call.trend import Trend
 from tests.support.monitoring import Probe
 from tests.support.processes import wait_until
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from nexus_trio._util.backoff import chance
 from nexus_trio.cli.fleet.plan import Forecast, limits_for
-from nexus_trio.cli.settings import Settings
+from nexus_trio.cli.running.settings import Settings
 
 
 def plans(seed, count, first, limit=None, seconds=None, memory=None):

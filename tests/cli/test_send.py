@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from nexus_trio import Transport, TransportError
-from nexus_trio.cli import jsonlines
+from nexus_trio.cli.sending import jsonlines
 
 SEND = ("send", "orders:worker", "OrderPlaced")
 GOOD = b'{"order_id": 1}'

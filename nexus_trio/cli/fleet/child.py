@@ -13,7 +13,7 @@ import trio
 
 from ..._util.errors import ConfigurationError, bare
 from ..exits import ExitCode, report_error
-from ..reports import Phase, Report
+from ..monitoring.reports import Phase, Report
 from ..running.deadline import guard_exit
 from ..running.process import WorkerProcess
 from ..running.signals import STOP_SIGNALS

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..settings import Settings
+from ..running.settings import Settings
 
 
 class Start(msgspec.Struct, tag=True):

@@ -17,8 +17,8 @@ from ..._util.nurseries import open_plain_nursery
 from ..._util.wakeup import Wakeup
 from ..exits import ExitCode
 from ..monitoring.status import ServiceStatus
+from ..running.settings import Settings
 from ..running.signals import STOP_SIGNALS
-from ..settings import Settings
 from .plan import limits_for
 from .worker import ChildWorker
 

@@ -6,7 +6,7 @@ from collections import deque
 import attrs
 
 from ..._util.backoff import chance
-from ..settings import Settings
+from ..running.settings import Settings
 
 _JITTER = 0.1
 

@@ -15,12 +15,12 @@ import trio
 
 from ..._util.logs import Logger
 from ...worker.health import HealthState
+from ..monitoring.reports import Phase, Report
 from ..monitoring.status import ServiceStatus
 from ..monitoring.systemd import VARIABLES
-from ..reports import Phase, Report
 from ..running.deadline import CLEAN_UP_SECONDS
+from ..running.settings import Settings
 from ..running.signals import AT_ONCE_SECONDS
-from ..settings import Settings
 from .orders import Go, Recycle, Start, from_line, line_of
 from .plan import Forecast
 

@@ -9,7 +9,7 @@ import attrs
 
 from ...worker.health import Health, HealthState
 from ...worker.metrics import OF_THE_BROKER, Metric
-from ..reports import Phase, Report
+from .reports import Phase, Report
 
 #: A worker that has not reported for this long is stalled.
 SILENT_SECONDS = 10

@@ -1,1 +1,1 @@
-"""One worker process: its signals, its reports, and the deadline outside its loop."""
+"""One worker process: its settings, its signals, its reports, and the deadline outside its loop."""

@@ -5,11 +5,11 @@ import os
 
 import trio
 
+from ..monitoring.reports import Report
 from ..monitoring.status import ServiceStatus
-from ..reports import Report
-from ..settings import Settings
 from .deadline import kill_if_the_gil_is_held
 from .process import WorkerProcess
+from .settings import Settings
 
 
 class _Alone:

@@ -12,7 +12,7 @@ from ...lifecycle.memory import resident_memory
 from ...lifecycle.thresholds import LifecycleThresholds
 from ...messenger.receiver.group import ReceiverStatistics
 from ...worker.handle import WorkerHandle
-from ..screen import Screen
+from ..terminal.screen import Screen
 
 REFRESH_SECONDS = 0.25
 RATE_SAMPLES = 20

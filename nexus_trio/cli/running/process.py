@@ -23,13 +23,13 @@ from ...worker.stacks import busy_threads, task_tree
 from ...worker.worker import Worker
 from ..app import load_worker
 from ..monitoring.otel import telemetry_from_environment
-from ..output import count_of, printable_lines
-from ..reports import Phase, Report
-from ..screen import Screen, share_streams
-from ..settings import Settings
+from ..monitoring.reports import Phase, Report
+from ..terminal.output import count_of, printable_lines
+from ..terminal.screen import Screen, share_streams
 from .deadline import BEAT_SECONDS, CLEAN_UP_SECONDS, HardDeadline
 from .forks import plain_forks
 from .reporter import Overseer, Reporter
+from .settings import Settings
 from .signals import STOP_SIGNALS, Interrupted, Stopper
 
 logger = Logger("nexus_trio.cli")

@@ -9,7 +9,7 @@ import attrs
 
 from ...worker.health import Health, HealthState
 from ...worker.progress import STALLED_SECONDS
-from ..reports import Report
+from ..monitoring.reports import Report
 from .deadline import BEAT_SECONDS, HardDeadline
 
 #: A report lists at most this many calls, the longest first.

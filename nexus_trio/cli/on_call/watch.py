@@ -10,13 +10,13 @@ import trio
 from rich.live import Live
 from rich.text import Text
 
-from .._util.errors import ConfigurationError, NexusError, bare, printable
-from .._util.nurseries import open_plain_nursery
-from ..messenger.errors import TransportError
-from ..messenger.transport import Transport
-from ..worker.worker import Worker
-from .logs import default_logging
-from .output import columns, emit
+from ..._util.errors import ConfigurationError, NexusError, bare, printable
+from ..._util.nurseries import open_plain_nursery
+from ...messenger.errors import TransportError
+from ...messenger.transport import Transport
+from ...worker.worker import Worker
+from ..terminal.logs import default_logging
+from ..terminal.output import columns, emit
 from .survey import Survey, as_json, as_table
 from .trend import Trend
 

@@ -8,27 +8,27 @@ import attrs
 import click
 import trio
 
-from .._util.errors import ConfigurationError, NexusError, printable
-from ..lifecycle.thresholds import LifecycleThresholds
-from ..messenger.envelope import Outgoing
-from ..messenger.errors import MessageError
-from ..messenger.sends import encode_key, too_large
-from ..messenger.transport import Transport
-from ..messenger.type_names import type_name as name_of
-from ..transports.opening import parse_dsn
-from ..worker.endpoint import endpoint_for, final_endpoint
-from ..worker.running import STOP_SECONDS
-from ..worker.worker import Worker
-from .app import load_worker_quietly
+from ..._util.errors import ConfigurationError, NexusError, printable
+from ...lifecycle.thresholds import LifecycleThresholds
+from ...messenger.envelope import Outgoing
+from ...messenger.errors import MessageError
+from ...messenger.sends import encode_key, too_large
+from ...messenger.transport import Transport
+from ...messenger.type_names import type_name as name_of
+from ...transports.opening import parse_dsn
+from ...worker.endpoint import endpoint_for, final_endpoint
+from ...worker.running import STOP_SECONDS
+from ...worker.worker import Worker
+from ..app import load_worker_quietly
+from ..monitoring.otel import telemetry_from_environment
+from ..options import SECONDS_OR_ZERO, TEXT, app_argument
+from ..running.deadline import HardDeadline
+from ..running.signals import Interrupted, Stopper
+from ..terminal.logs import default_logging
+from ..terminal.output import count_of, emit
+from ..terminal.progress import progress_bar
 from .encoding import Encoder
 from .jsonlines import check_lines
-from .logs import default_logging
-from .monitoring.otel import telemetry_from_environment
-from .options import SECONDS_OR_ZERO, TEXT, app_argument
-from .output import count_of, emit
-from .progress import progress_bar
-from .running.deadline import HardDeadline
-from .running.signals import Interrupted, Stopper
 
 
 @click.command()

@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 import attrs
 import click
 
-from .._util.errors import ConfigurationError
-from .._util.logs import Logger
-from ..transports.opening import parse_dsn
-from ..worker.endpoint import choose_endpoint
-from ..worker.worker import Worker
-from .options import COUNT, SECONDS_OR_ZERO, TEXT
+from ..._util.errors import ConfigurationError
+from ..._util.logs import Logger
+from ...transports.opening import parse_dsn
+from ...worker.endpoint import choose_endpoint
+from ...worker.worker import Worker
+from ..options import COUNT, SECONDS_OR_ZERO, TEXT
 
 logger = Logger("nexus_trio.cli")
 

@@ -9,7 +9,7 @@ from typing import TextIO
 
 import click
 
-from .._util.errors import ConfigurationError, NexusError, printable
+from ..._util.errors import ConfigurationError, NexusError, printable
 
 
 class OutputClosed(Exception):

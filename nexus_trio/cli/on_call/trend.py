@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from .._util.logs import duration
+from ..._util.logs import duration
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SAMPLES = 20

@@ -7,17 +7,17 @@ from typing import get_args
 
 import click
 
-from .._util.errors import ConfigurationError, printable
-from .._util.logs import duration
-from ..messenger.queued import QueuedMessage, QueueState
-from ..messenger.scans import PartialResultError
-from ..messenger.transport import Transport
-from ..worker.endpoint import choose_endpoint
-from .app import load_worker_quietly
-from .endpoints import handled_endpoints, require_no_errors, visit
-from .fields import lossless, utc_time
-from .options import COUNT, app_argument, endpoint_option, format_option, full_option, type_option
-from .output import columns, confirm_removal, count_of, emit, output_width
+from ..._util.errors import ConfigurationError, printable
+from ..._util.logs import duration
+from ...messenger.queued import QueuedMessage, QueueState
+from ...messenger.scans import PartialResultError
+from ...messenger.transport import Transport
+from ...worker.endpoint import choose_endpoint
+from ..app import load_worker_quietly
+from ..endpoints import handled_endpoints, require_no_errors, visit
+from ..options import COUNT, app_argument, endpoint_option, format_option, full_option, type_option
+from ..terminal.fields import lossless, utc_time
+from ..terminal.output import columns, confirm_removal, count_of, emit, output_width
 from .partial import as_far_as_it_gets, extent, in_words
 
 _LONGEST_CELL = 40

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from .._util.errors import ConfigurationError, printable
-from ..messenger.pauses import Paused
-from ..messenger.state import no_state
-from ..messenger.transport import Transport
-from ..messenger.type_names import type_name
-from ..worker.endpoint import choose_endpoint
-from .app import load_worker_quietly
-from .endpoints import handled_endpoints, require_no_errors, visit
-from .options import app_argument, endpoint_option, type_option
-from .output import emit
+from ..._util.errors import ConfigurationError, printable
+from ...messenger.pauses import Paused
+from ...messenger.state import no_state
+from ...messenger.transport import Transport
+from ...messenger.type_names import type_name
+from ...worker.endpoint import choose_endpoint
+from ..app import load_worker_quietly
+from ..endpoints import handled_endpoints, require_no_errors, visit
+from ..options import app_argument, endpoint_option, type_option
+from ..terminal.output import emit
 
 
 def _options(command: Callable[..., None]) -> Any:

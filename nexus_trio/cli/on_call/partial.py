@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from ..messenger.scans import PartialResultError
+from ...messenger.scans import PartialResultError
 
 T = TypeVar("T")
 

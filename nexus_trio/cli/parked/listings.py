@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Protocol
 
-from .._util.errors import printable
-from ..messenger.failed import FailedMessage
-from .fields import as_text, lossless, utc_time
-from .output import emit, printable_lines
+from ..._util.errors import printable
+from ...messenger.failed import FailedMessage
+from ..terminal.fields import as_text, lossless, utc_time
+from ..terminal.output import emit, printable_lines
 
 
 class Listing(Protocol):

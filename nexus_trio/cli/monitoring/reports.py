@@ -4,9 +4,9 @@ import enum
 
 import attrs
 
-from ..worker.health import Health, HealthState
-from ..worker.metrics import Metric
-from ..worker.progress import RunningCall
+from ...worker.health import Health, HealthState
+from ...worker.metrics import Metric
+from ...worker.progress import RunningCall
 
 
 class Phase(enum.StrEnum):

@@ -5,15 +5,15 @@ from datetime import datetime
 
 import attrs
 
-from .._util.errors import NexusError, printable
-from .._util.logs import duration
-from ..messenger.errors import TransportError
-from ..messenger.pauses import Paused
-from ..messenger.scans import PartialResultError
-from ..messenger.transport import CountsByType, Transport, TransportStatistics
-from ..worker.schedules import ScheduleStatus, status_of
-from ..worker.worker import Worker
-from .output import columns
+from ..._util.errors import NexusError, printable
+from ..._util.logs import duration
+from ...messenger.errors import TransportError
+from ...messenger.pauses import Paused
+from ...messenger.scans import PartialResultError
+from ...messenger.transport import CountsByType, Transport, TransportStatistics
+from ...worker.schedules import ScheduleStatus, status_of
+from ...worker.worker import Worker
+from ..terminal.output import columns
 from .partial import as_far_as_it_gets, extent, in_words
 
 _COUNTS = ("READY", "DELAYED", "IN FLIGHT", "PARKED")

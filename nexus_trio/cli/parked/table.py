@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from .._util.errors import printable
-from ..messenger.failed import FailedMessage
-from .fields import utc_time
-from .output import cut_to, emit
+from ..._util.errors import printable
+from ...messenger.failed import FailedMessage
+from ..terminal.fields import utc_time
+from ..terminal.output import cut_to, emit
 
 _HEADINGS = ("ENDPOINT", "ID", "TYPE", "ATTEMPTS", "PARKED AT", "ERROR")
 _ENDPOINT, _ID, _TYPE, _ATTEMPTS, _PARKED_AT, _ERROR = range(6)

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from .._util.errors import printable
-from ..messenger.failed import FailedStore
-from ..worker.worker import Worker
-from .app import load_worker_quietly
+from ..._util.errors import printable
+from ...messenger.failed import FailedStore
+from ...worker.worker import Worker
+from ..app import load_worker_quietly
+from ..options import TEXT, app_argument, endpoint_option, format_option
+from ..terminal.output import confirm_removal, count_of, emit, output_width
 from .listings import DetailListing, JsonListing, Listing
-from .options import TEXT, app_argument, endpoint_option, format_option
-from .output import confirm_removal, count_of, emit, output_width
 from .selection import Page, Selection, Walk
 
 

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 
-from .._util.errors import ConfigurationError, NexusError
-from ..messenger.failed import FailedMessage, FailedStore
-from ..messenger.transport import Transport
-from ..worker.endpoint import choose_endpoint
-from ..worker.worker import Worker
-from .endpoints import require_no_errors, visit
+from ..._util.errors import ConfigurationError, NexusError
+from ...messenger.failed import FailedMessage, FailedStore
+from ...messenger.transport import Transport
+from ...worker.endpoint import choose_endpoint
+from ...worker.worker import Worker
+from ..endpoints import require_no_errors, visit
 
 Page = Sequence[FailedMessage]
 #: Given an endpoint's name, its store and a page, it returns how many messages it served.

@@ -5,9 +5,9 @@ from typing import Literal
 
 import attrs
 
-from ..lifecycle.thresholds import LifecycleThresholds
-from ..worker.running import STOP_SECONDS
-from .logs import default_logging
+from ...lifecycle.thresholds import LifecycleThresholds
+from ...worker.running import STOP_SECONDS
+from ..terminal.logs import default_logging
 from .symfony import SymfonyFlags
 
 # What `--sleep 0` waits. No pause at all would spend a whole core on an empty queue.

@@ -5,11 +5,11 @@ from functools import partial
 
 import click
 
-from ..messenger.transport import Transport
-from .app import load_worker_quietly
-from .endpoints import require_no_errors, visit
-from .options import app_argument, format_option, full_option
-from .output import emit
+from ...messenger.transport import Transport
+from ..app import load_worker_quietly
+from ..endpoints import require_no_errors, visit
+from ..options import app_argument, format_option, full_option
+from ..terminal.output import emit
 from .survey import Survey, as_json, as_table, survey
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from .._util.errors import ConfigurationError, describe
-from ..messenger.errors import MessageError
-from ..messenger.serializer import JsonSerializer
-from ..messenger.type_names import class_of, type_name
-from ..worker.endpoint import Endpoint
-from ..worker.worker import Worker
+from ..._util.errors import ConfigurationError, describe
+from ...messenger.errors import MessageError
+from ...messenger.serializer import JsonSerializer
+from ...messenger.type_names import class_of, type_name
+from ...worker.endpoint import Endpoint
+from ...worker.worker import Worker
 
 
 class Encoder:

@@ -8,8 +8,8 @@ from typing import IO
 
 import attrs
 
-from .._util.errors import ConfigurationError, NexusError
-from ..messenger.errors import MessageError
+from ..._util.errors import ConfigurationError, NexusError
+from ...messenger.errors import MessageError
 
 CHUNK_MESSAGES = 5000
 CHUNK_BYTES = 4 * 2**20

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from opentelemetry import trace
 
-from .._util.errors import printable
+from ..._util.errors import printable
 from .output import printable_lines
 
 # These log every retry while their broker is away. The transports say the same, once.

@@ -1,0 +1,1 @@
+"""The commands that look at a queue or change it: `stats`, `peek`, `purge`, `pause`, `resume`."""

@@ -1,0 +1,1 @@
+"""`failed`: showing, requeueing and deleting parked messages."""

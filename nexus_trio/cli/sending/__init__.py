@@ -1,0 +1,1 @@
+"""`send`: checking JSON, and queueing it."""

@@ -1,0 +1,1 @@
+"""What the commands print: results, logs, progress bars and the live line's screen."""

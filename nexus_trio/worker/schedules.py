@@ -48,7 +48,7 @@ class Schedule:
     cron: Cron
     #: Where its messages go, unless their classes decide.
     to: str | None
-    #: The one that keeps its mark.
+    #: The one that keeps its main mark.
     endpoint: str
 
     def __attrs_post_init__(self) -> None:
@@ -81,10 +81,14 @@ class _Mark:
     def has_passed(self, due: float) -> bool:
         return due <= self.through and due not in self.skipped
 
-    def past(self, due: float, cron: Cron, *, is_sent: bool) -> "_Mark":
+    def past(self, due: float, cron: Cron, *, is_sent: bool, is_main: bool = True) -> "_Mark":
+        """A main mark that is far behind shows downtime, after which no earlier time is owed.
+
+        That of another endpoint shows nothing by its age, since only some times may go there.
+        """
         oldest = _now() - _LATE_SECONDS
-        skipped = [each for each in self.skipped if oldest <= each != due]
-        between = self.through
+        skipped = [each for each in self.skipped if each >= oldest and each != due]
+        between = self.through if is_main else max(self.through, oldest)
         while oldest <= (between := cron.after(between)) < due:
             skipped.append(between)
         last_sent = max(self.last_sent or due, due) if is_sent else self.last_sent
@@ -200,13 +204,17 @@ class _Keeper:
 
     async def _send_once(self, endpoint: str, send: Send, due: float, old: bytes | None) -> None:
         """Only a mark on the message's own endpoint can move in one step with the send."""
-        transport = self._sender.transports[endpoint]
-        if endpoint != self._schedule.endpoint:
-            [old] = await transport.require_state("a schedule").read([self._schedule.entry])
-        mark = _Mark(0) if old is None else _read_mark(old)
-        if not mark.has_passed(due):
-            swap = self._swap(old, mark.past(due, self._cron, is_sent=True))
-            await transport.send_encoded(send._replace(swaps=[swap]))
+        transport, is_main = self._sender.transports[endpoint], endpoint == self._schedule.endpoint
+        while True:
+            if not is_main:
+                [old] = await transport.require_state("a schedule").read([self._schedule.entry])
+            if (mark := _Mark(0) if old is None else _read_mark(old)).has_passed(due):
+                return
+            new = mark.past(due, self._cron, is_sent=True, is_main=is_main)
+            [id] = await transport.send_encoded(send._replace(swaps=[self._swap(old, new)]))
+            # The swap may be lost to a worker with another time. The caller rereads the main mark.
+            if id is not None or is_main:
+                return
 
     async def _make(self, due: float) -> object:
         """In a thread, so that a function which blocks holds up nothing else."""

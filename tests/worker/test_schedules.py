@@ -1,6 +1,7 @@
 import logging
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from zoneinfo import ZoneInfo
 
 import attrs
@@ -102,6 +103,40 @@ async def test_a_worker_that_starts_after_an_outage_skips_no_time_of_another(aut
         async with started(worker):
             await trio.sleep(10)
     assert sorted(seconds(seen)) == list(range(1, 31))
+
+
+@pytest.mark.parametrize("has_sent_lately", [True, False])
+async def test_no_time_is_skipped_on_its_way_to_another_endpoint(autojump_clock, has_sent_lately):
+    endpoints = {"default": "memory://", "ticks": Endpoint("memory://", types=[Tick])}
+    worker, seen, first = Worker(endpoints), [], 1 if has_sent_lately else 3
+
+    @worker.schedule("* * * * * *")
+    def tick(due):
+        return Tick(due) if seconds([due]) >= [first] else None
+
+    @worker.handler
+    async def note(tick: Tick):
+        seen.append(tick.due)
+
+    async def refuse(send):
+        raise TransportError("it is away")
+
+    async def far_away(transport, there, back, send):
+        await trio.sleep(there)
+        ids = await type(transport).send_encoded(transport, send)
+        await trio.sleep(back)
+        return ids
+
+    async with started(worker) as first_up:
+        await trio.sleep(2.5)
+        (transport := first_up.transports["ticks"]).send_encoded = refuse
+        await trio.sleep(20)
+        transport.send_encoded = partial(far_away, transport, 0.13, 0)
+        async with started(worker) as next_up:
+            transport = next_up.transports["ticks"]
+            transport.send_encoded = partial(far_away, transport, 0, 0.2)
+            await trio.sleep(30)
+    assert sorted(seconds(seen)) == list(range(first, 53))
 
 
 def test_crashes_neither_repeat_nor_miss_a_time(caplog):

@@ -75,7 +75,7 @@ class Hand:
         with suppress(trio.WouldBlock, trio.EndOfChannel):
             for _ in range(count):
                 item = inbox.put_back.pop() if inbox.put_back else inbox.receiver.receive_nowait()
-                if not isinstance(item, Tracked) or item.max_batch is not None:
+                if not (isinstance(item, Tracked) and item.source.may_follow(item)):
                     inbox.return_to_front([item])
                     break
                 if item.source.start(item):

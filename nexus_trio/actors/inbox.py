@@ -58,6 +58,10 @@ class Source(Generic[T]):
         """Whether work may still begin, some time after `start`. Any thread may ask."""
         return True
 
+    def may_follow(self, item: T) -> bool:
+        """Whether it may be taken ahead, to begin right after another. Any thread may ask."""
+        return item.max_batch is None
+
     def put_back(self, item: T) -> bool:
         """Undo `start`, since no work has begun. Return false to keep it out of the mailbox."""
         return True

@@ -156,7 +156,8 @@ class Relay(abc.ABC):
             yield copy_context(), message
             while time.perf_counter() <= ends:
                 try:
-                    if not (item := trip.ahead[0]).source.may_begin(item):
+                    source = (item := trip.ahead[0]).source
+                    if not (source.may_begin(item) and source.may_follow(item)):
                         return
                     trip.starts.append(now())
                     trip.ahead.popleft()

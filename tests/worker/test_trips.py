@@ -208,3 +208,45 @@ async def test_a_def_decorator_around_an_async_function_is_cancelled_within_a_tr
     await send(worker, orders(300))
     assert await drain(worker) == "the queue is empty"
     assert (len(set(done)), [each.id for each in await parked(worker)]) == (299, ["251"])
+
+
+async def test_no_bulk_call_begins_while_an_urgent_message_waits(loop, trips):
+    worker, begun = Worker({"urgent": "memory://", "bulk": "memory://"}, loop=loop), []
+
+    @worker.handler
+    def ship(order: Order, ctx: HandlerContext):
+        begun.append(order.id)
+        if order.id > 0 and order.id % 200 == 0:
+            ctx.send(Order(-order.id), to="urgent")
+            while not trio.from_thread.run(is_fetched):
+                pass
+
+    async def is_fetched():
+        await trio.lowlevel.checkpoint()
+        return (await handle.transports["urgent"].statistics()).ready == 0
+
+    async with started(worker, names=["urgent", "bulk"]) as handle:
+        await send(worker, orders(2000), to="bulk")
+        await until(lambda: len(begun) == 2009)
+    assert [begun[begun.index(id) + 1] for id in range(200, 2000, 200)] == [
+        -id for id in range(200, 2000, 200)
+    ]
+    assert len(trips) < 1000
+
+
+async def test_urgent_messages_do_not_wait_in_a_trip_while_bulk_ones_begin():
+    worker, begun, waiting = Worker({"urgent": "memory://", "bulk": "memory://"}), [], []
+
+    @worker.handler
+    def ship(order: Order):
+        begun.append(order.id)
+        time.sleep(0)  # lets Trio run
+
+    @worker.handler
+    async def refund(refund: Refund):
+        waiting.append(1000 - len(begun))
+
+    await send(worker, orders(1000), to="urgent")
+    await send(worker, [Refund(1, "")], to="bulk")
+    await drain(worker, names=["urgent", "bulk"])
+    assert waiting in ([0], [1])  # the last may be on its way to the thread

@@ -113,7 +113,9 @@ class Scheduler(Source[Job]):
             number, path, wiring, reporter, nursery, self._answered, self._leases_checked
         )
         self._now = trio.lowlevel.current_clock().current_time  # quicker than Trio's function
-        self._ranked |= intake.rank is not None
+        if intake.rank is not None:
+            self._ranked = True
+            self.priority.add(intake.rank)
         self.review_rank(intake)
         return intake
 
@@ -500,6 +502,13 @@ class Scheduler(Source[Job]):
         if intake is None or intake.closed or item.stage != RUNNING or item.must_return:
             return False
         return not intake.leases.in_doubt
+
+    def may_follow(self, item: Job) -> bool:
+        """What is taken ahead counts as running, so it neither gives way nor holds others back."""
+        intake = self.intakes.get(item.intake_number) if self._ranked else None
+        if intake is not None and self.priority.is_at_stake(intake.rank):
+            return False
+        return item.max_batch is None
 
     def put_back(self, item: Job) -> bool:
         if item.stage == RUNNING:

@@ -51,6 +51,8 @@ class Trip:
         #: When each call began, by Trio's clock. Only the last may be unfinished.
         self.starts: list[float] = []
         self.seconds = 0.0
+        #: It arrived when its first message could no longer begin, which is no fault of that one.
+        self.came_too_late = False
         #: Of the first call. A message that waits for a reply is never taken ahead.
         self.result: object = None
 
@@ -103,7 +105,7 @@ class Relay(abc.ABC):
                 patience.cancel()
             self._settle(hand, trip)
             self._envelopes = []
-            if not trip.starts:  # it came too late, which is no fault of the message
+            if trip.came_too_late:
                 self._slot.deadline = float("inf")
                 hand.give_up(None)
             elif self._shares_trips:
@@ -187,6 +189,7 @@ class ToAsyncio(Relay):
         # The loop may have been busy. In this order, a call that is being cancelled never begins.
         too_late, self._slot.deadline = self._slot.deadline, self._now() + self._options.timeout
         if self._now() >= too_late or not all(item.source.may_begin(item) for item in trip.first):
+            trip.came_too_late = True
             return
         function: Call = partial(self._call_first, trip)
         with closing(self._turns(trip, message)) as turns:

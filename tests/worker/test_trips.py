@@ -250,3 +250,18 @@ async def test_urgent_messages_do_not_wait_in_a_trip_while_bulk_ones_begin():
     await send(worker, [Refund(1, "")], to="bulk")
     await drain(worker, names=["urgent", "bulk"])
     assert waiting in ([0], [1])  # the last may be on its way to the thread
+
+
+async def test_a_thread_that_cannot_start_fails_the_attempt(monkeypatch):
+    worker = Worker("memory://", retry=RetryPolicy(max_retries=0))
+
+    @worker.handler
+    def ship(order: Order): ...
+
+    async def refuse(*_, **__):
+        raise RuntimeError("can't start new thread")
+
+    await send(worker, orders(1))
+    monkeypatch.setattr(trio.to_thread, "run_sync", refuse)
+    await drain(worker)
+    assert [each.error for each in await parked(worker)] == ["RuntimeError: can't start new thread"]

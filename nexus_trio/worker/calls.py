@@ -103,6 +103,7 @@ class Caller:
             if inspect.isawaitable(result := context.run(call)):
                 result = on_loop(self._await, result)
             ctx.require_confirmed()
+        ctx.require_confirmed()  # middleware may have swallowed that error
         return result
 
     async def to_thread(self, call: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ import random
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import pytest
@@ -265,3 +265,21 @@ async def test_a_thread_that_cannot_start_fails_the_attempt(monkeypatch):
     monkeypatch.setattr(trio.to_thread, "run_sync", refuse)
     await drain(worker)
     assert [each.error for each in await parked(worker)] == ["RuntimeError: can't start new thread"]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_middleware_that_swallows_errors_does_not_hide_a_send_that_was_never_made():
+    worker = Worker(
+        "memory://", middleware=[lambda *_: suppress(Exception)], retry=RetryPolicy(max_retries=0)
+    )
+
+    async def ship(order, ctx):
+        ctx.send(Refund(order.id, ""))
+
+    @worker.handler
+    def decorated(order: Order, ctx: HandlerContext):
+        return ship(order, ctx)
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert ["before its send" in each.error for each in await parked(worker)] == [True]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -103,7 +103,8 @@ class Hand:
                 if error is None:
                     item.source.unfinished(item)
                 else:
-                    item.source.failed(item, error, len(items))
+                    with _in_trace_of(item):  # the loop is in that of the first that it took
+                        item.source.failed(item, error, len(items))
             self.actor.inbox.discard(item)
 
     def close(self, error: BaseException | None = None) -> None:
@@ -202,6 +203,16 @@ class Hands:
         if _has_ended(hand.task) and not _may_be_failing(hand.task):
             hand.abandon()
         self.on_idle()
+
+
+@contextmanager
+def _in_trace_of(item: Tracked) -> Iterator[None]:
+    token = None if item.context is None else attach(item.context)
+    try:
+        yield
+    finally:
+        if token is not None:
+            detach(token)
 
 
 def _has_ended(task: trio.lowlevel.Task | None) -> bool:

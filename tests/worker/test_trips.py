@@ -283,3 +283,20 @@ async def test_middleware_that_swallows_errors_does_not_hide_a_send_that_was_nev
     await send(worker, orders(1))
     await drain(worker)
     assert ["before its send" in each.error for each in await parked(worker)] == [True]
+
+
+async def test_a_failure_is_logged_in_the_span_of_its_own_message(make, monkeypatch, caplog):
+    recording, failed, logged = Recording(), [], []
+    monkeypatch.setattr(
+        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
+    )
+    monkeypatch.setattr(caplog.handler, "emit", lambda _: logged.append(trace.get_current_span()))
+
+    def ship(order, ctx):
+        if order.id % 200 == 199:
+            failed.append(trace.get_current_span())
+            raise OSError
+
+    await send(worker := make(ship, RetryPolicy(max_retries=0)), orders(1000))
+    await drain(worker)
+    assert (len(failed), logged) == (5, failed)

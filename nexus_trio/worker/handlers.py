@@ -4,7 +4,6 @@ import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
-from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -17,7 +16,6 @@ from .._util.errors import ConfigurationError
 from .._util.logs import duration
 from ..actors.system import ActorContext
 from ..lifecycle.watchdog import recycle
-from ..messenger.envelope import Envelope
 from ..messenger.receiver.group import ReceiverGroup
 from ..messenger.type_names import class_of
 from .calls import Call, Caller, stays_in_thread
@@ -185,10 +183,11 @@ class _Run:
     def _choose_call(self, slot: Slot) -> Call:
         handler, each, signature = self._handler, self._resources, self._handler.signature
 
-        def caller(host: HostedLoop | None, envelopes: Callable[[], list[Envelope]]) -> Caller:
-            def make_context() -> HandlerContext[Any]:
-                return HandlerContext(envelopes(), each.state, self._services)
+        def make_context() -> HandlerContext[Any]:
+            envelopes = slot.envelopes or each.group.in_hand()
+            return HandlerContext(envelopes, each.state, self._services)
 
+        def caller(host: HostedLoop | None) -> Caller:
             path = self._ctx.self.path
             return Caller(
                 handler.function, signature, each.middleware, make_context, slot, path, host
@@ -197,10 +196,10 @@ class _Run:
         shares_trips = can_share_trips(self._options, takes_batch=signature.takes_batch)
         parts = slot, self._options, each.group, self._durations, shares_trips
         if each.host is not None and signature.is_async:
-            return ToAsyncio(each.host, partial(caller, None), *parts).call
+            return ToAsyncio(each.host, caller(None), *parts).call
         if shares_trips and stays_in_thread(signature, each.middleware):
-            return ToThread(partial(caller, each.host), *parts).call
-        return caller(each.host, each.group.in_hand).choose()
+            return ToThread(caller(each.host), *parts).call
+        return caller(each.host).choose()
 
     async def _wait_turn(self, slot: Slot, rate: float) -> bool:
         """Space the calls evenly. False if the message should go back instead."""

@@ -109,7 +109,7 @@ class Progress:
         return None
 
     def _in_hand(self, slot: Slot) -> list[Envelope]:
-        return self._group.in_hand(slot.task)
+        return slot.envelopes or self._group.in_hand(slot.task)
 
     def on_stopping(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
         """Within the block, call `callback` at the very moment that the worker begins to stop."""

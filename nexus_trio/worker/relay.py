@@ -4,7 +4,7 @@ import abc
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Generator
 from contextlib import closing, suppress
 from contextvars import Context, copy_context
 from functools import partial
@@ -66,16 +66,14 @@ class Relay(abc.ABC):
 
     def __init__(
         self,
-        make_caller: Callable[[Callable[[], list[Envelope]]], Caller],
+        caller: Caller,
         slot: Slot,
         options: HandlerOptions,
         group: ReceiverGroup,
         durations: Durations | None,
         shares_trips: bool,
     ) -> None:
-        """`make_caller` is given how to find the envelopes of the call that is running."""
-        self._envelopes: list[Envelope] = []
-        self._caller = make_caller(lambda: self._envelopes)
+        self._caller = caller
         self._slot = slot
         self._options = options
         self._group = group
@@ -95,6 +93,7 @@ class Relay(abc.ABC):
         assert hand is not None
         first, ahead = hand.items.copy(), self._take_ahead(hand)
         trip = Trip(first, ahead, self._group.in_hand())
+        self._slot.envelopes = trip.envelopes[: len(first)]
         if ahead and (nursery := hand.actor.nursery):
             patience = trio.CancelScope(deadline=self._now() + 2 * self._seconds, shield=True)
             nursery.start_soon(self._settle_when_slow, hand, trip, patience)
@@ -104,7 +103,7 @@ class Relay(abc.ABC):
             if patience is not None:
                 patience.cancel()
             self._settle(hand, trip)
-            self._envelopes = []
+            self._slot.envelopes = []
             if trip.came_too_late:
                 self._slot.deadline = float("inf")
                 hand.give_up(None)
@@ -149,10 +148,10 @@ class Relay(abc.ABC):
 
     def _turns(self, trip: Trip, message: Any) -> Generator[tuple[Context, Any], None, None]:
         """Each message that may begin, with the context to call it in. The caller closes this."""
-        began, now, envelopes = time.perf_counter(), self._now, iter(trip.envelopes)
+        began, now = time.perf_counter(), self._now
+        envelopes = iter(trip.envelopes[len(trip.first) :])
         # All slots come back at the same moments, so that their acks share a trip to the broker.
         ends = began + self._seconds - began % self._seconds
-        self._envelopes = [next(envelopes) for _ in trip.first]
         trip.starts.append(now())
         try:
             yield copy_context(), message
@@ -165,7 +164,8 @@ class Relay(abc.ABC):
                     trip.ahead.popleft()
                 except IndexError:
                     return
-                self._envelopes, context = [next(envelopes)], copy_context()
+                self._slot.envelopes, self._slot.began = [next(envelopes)], trip.starts[-1]
+                context = copy_context()
                 if item.context is not None:
                     context.run(attach, item.context)
                     context.run(taken_ahead.set, item)

@@ -7,6 +7,7 @@ import trio
 
 from .._bridge.hosted import Call
 from .._util.wakeup import Wakeup
+from ..messenger.envelope import Envelope
 
 #: A call that is still running this long after it was cancelled is stuck.
 STUCK_SECONDS = 5
@@ -22,6 +23,7 @@ class Slot:
     __slots__ = (
         "began",
         "deadline",
+        "envelopes",
         "handler",
         "in_thread",
         "scope",
@@ -37,6 +39,8 @@ class Slot:
         self.deadline = math.inf
         #: When it began. Both are infinite between calls.
         self.began = math.inf
+        #: Of the running call, during a trip. The task has those of the whole trip in hand.
+        self.envelopes: list[Envelope] = []
         #: Whether the call is in a thread, where cancelling does not reach it, and in which.
         self.in_thread = False
         self.thread: int | None = None

@@ -300,3 +300,18 @@ async def test_a_failure_is_logged_in_the_span_of_its_own_message(make, monkeypa
     await send(worker := make(ship, RetryPolicy(max_retries=0)), orders(1000))
     await drain(worker)
     assert (len(failed), logged) == (5, failed)
+
+
+async def test_only_the_call_that_has_begun_is_listed_as_running(make):
+    handles, wrong = [], []
+
+    def ship(order, ctx):
+        running = [(each.message_id, each.messages) for each in handles[0].running()]
+        if running != [(ctx.envelope.message_id, 1)]:
+            wrong.append(order.id)
+
+    async with started(worker := make(ship)) as handle:
+        handles.append(handle)
+        await send(worker, orders(500))
+        await until(lambda: handle.statistics().processed == 500)
+    assert wrong == []

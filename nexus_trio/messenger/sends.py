@@ -18,7 +18,9 @@ from .tracing import trace_headers
 MAX_HEADER_SIZE = 64 * 2**10
 UNIQUE_SECONDS = 3600
 
-_random_bits = random.Random().getrandbits  # our own, since the program may seed the global one
+_generator = random.Random()  # our own, since the program may seed the global one
+_random_bits = _generator.getrandbits
+os.register_at_fork(after_in_child=_generator.seed)  # or each child's ids would begin alike
 
 Key: TypeAlias = str | bytes | int | None
 
@@ -124,7 +126,8 @@ def stamped(batch: Sequence[Outgoing]) -> list[Outgoing]:
 def _new_id() -> str:
     """Not from `secrets`, whose system call gives the GIL away on each send.
 
-    A fork or a restored snapshot repeats the generator, so the process and the time are mixed in.
+    A restored snapshot, or a fork that Python is not told of, repeats the generator. So the
+    process and the time are mixed in.
     """
     return f"{_random_bits(128) ^ os.getpid() << 64 ^ time.time_ns():032x}"
 

@@ -322,3 +322,22 @@ def test_ids_differ_even_if_the_generator_repeats_itself(monkeypatch):
         monkeypatch.setattr(time, "time_ns", partial(int, now))
         ids.add(producer.send(Order(1)))
     assert list(map(len, ids)) == [32] * 3
+
+
+FORKING_FOR_EACH_SEND = """
+import os
+from nexus_trio import Producer
+from tests.support.messages import Order
+
+for _ in range(3):
+    if not os.fork():
+        print(Producer("memory://").send(Order(1))[:10], flush=True)
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_the_ids_of_forked_processes_do_not_begin_alike():
+    command = [sys.executable, "-c", FORKING_FOR_EACH_SEND]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (len(set(done.stdout.split())), done.stderr) == (3, "")

@@ -152,6 +152,14 @@ def test_the_contributors_page_lists_every_nox_session_and_folder():
     assert [each for each in sessions + folders if f"`{each}`" not in page] == []
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text()))
+    files = [*ROOT.glob("nexus_trio/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    assert named
+    assert [each for each in named if not any(file.match(each) for file in files)] == []
+
+
 def test_the_picture_of_the_stages_has_every_stage():
     drawn = re.findall(r'class="name mid".*>(.+)<', (ROOT / "docs/stages.svg").read_text())
     assert set(drawn) == {each.lower().replace("_", " ") for each in vars(stages) if each.isupper()}

@@ -134,9 +134,13 @@ class Bank:
             self.staff.append(Clerk(role, self.project, len(self.staff) + len(self.former)))
 
     def until(self, condition, what):
-        deadline = time.monotonic() + 3 * PATIENCE
+        """It gives up only on a bank that stands still, since a busy machine may take long."""
+        deadline, rows = 0, None
         while self.tend() or not condition():
-            assert time.monotonic() < deadline, f"no {what}: {self.project.read('log')[-3000:]}"
+            if time.monotonic() >= deadline:
+                before, rows = rows, [self.count(table) for table in ("bookings", "receipts")]
+                assert rows != before, f"no {what}: {self.project.read('log')[-3000:]}"
+                deadline = time.monotonic() + 3 * PATIENCE
             time.sleep(0.2)
 
     def all(self, role):

@@ -21,7 +21,7 @@ class Batch:
     rows: Cursor
 
 
-#: Given a limit, bytes, types to skip, a reach, and seconds to add to the lease.
+#: `Fetcher._fetch`, which says what its arguments and its result mean.
 Fetch = Callable[[int, int, Collection[str], int, float], Awaitable[Batch | bool]]
 
 #: A batch that is not asked for within this time goes back. Its lease is longer by as much.

@@ -17,6 +17,7 @@ WRONG_DATABASE = "NX001"
 #: The queue, a JSON text about the messages, their keys and bodies, and the installation.
 Parameters = tuple[str, str, bytes, str | None]
 
+_SEND_KINDS = ("text", "text", "bytea", "text")
 _LONGEST_DELAY = 1e12
 _to_json = msgspec.json.Encoder().encode
 
@@ -55,20 +56,29 @@ def send_call(
 
 
 def swap_call(
-    function: str, address: Address, swap: Swap, batch: Sequence[Outgoing], delay: float, mark: str
+    function: str,
+    address: Address,
+    swap: Swap,
+    batch: Sequence[Outgoing],
+    delay: float,
+    placeholder: str,
 ) -> tuple[str, tuple[Any, ...]]:
-    """The same for `nexus_swap` or `nexus_try_swap`. `mark` is the placeholder."""
-    kinds = ("text", "text", "bytea", "text", "text", "bytea", "bytea", "float8")
-    casts = ", ".join(f"CAST({mark} AS {kind})" for kind in kinds)
+    """The same for `nexus_swap` or `nexus_try_swap`."""
+    kinds = (*_SEND_KINDS, "text", "bytea", "bytea", "float8")
     entry = (swap.name, swap.expected, swap.value, float(swap.seconds))
     values = (*parameters(address, [(delay, rows(batch))]), *entry)
-    return f"SELECT {quoted(address.schema)}.{function}({casts})", values
+    return _select(address, function, kinds, [placeholder] * len(kinds)), values
 
 
 def statement(address: Address, placeholders: Sequence[str] = ("%s",) * 4) -> str:
-    kinds = ("text", "text", "bytea", "text")
+    return _select(address, "nexus_send_batch", _SEND_KINDS, placeholders)
+
+
+def _select(
+    address: Address, function: str, kinds: Sequence[str], placeholders: Sequence[str]
+) -> str:
     casts = (f"CAST({each} AS {kind})" for each, kind in zip(placeholders, kinds, strict=True))
-    return f"SELECT {quoted(address.schema)}.nexus_send_batch({', '.join(casts)})"
+    return f"SELECT {quoted(address.schema)}.{function}({', '.join(casts)})"
 
 
 def rows(batch: Iterable[Outgoing]) -> list[Row]:

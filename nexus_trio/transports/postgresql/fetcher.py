@@ -21,7 +21,7 @@ from .wire import read_array, read_deliveries, runs, to_array, to_text_array
 # The most messages that one statement leases or goes through, since others wait for it.
 _SLICE = 2000
 _MOST_BYTES = 2**28
-# For so long one `get` goes on through a backlog that it cannot take.
+# How long one `get` may search past messages that wait for their key.
 _DIGGING_SECONDS = 0.25
 # Sends come in bursts, and not all of them notify. So polls start this close, and then spread out.
 _FIRST_PAUSE = 0.002
@@ -96,7 +96,10 @@ class Fetcher:
     async def _fetch(
         self, limit: int, max_bytes: int, skip: Collection[str], reach: int = 0, slack: float = 0
     ) -> Batch | bool:
-        """A batch, or else whether another try may find one. `slack` is added to the lease."""
+        """A batch, or else whether another try may find one.
+
+        It goes through `reach` new messages if that is above `limit`. `slack` lengthens the lease.
+        """
         schema, began = self._installation.prefix, time.monotonic()
         wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
         with self._leases.guard(lease := secrets.randbits(63), self.link):

@@ -23,7 +23,8 @@ class _Held:
 class Leases:
     """Each fetch has a random number of its own, which is the receipt of its deliveries.
 
-    With each goes a time on the server's clock before which it does not end.
+    For each lease it keeps the earliest time at which it can end, on the server's clock.
+    `nexus_end_leases` starts its search there.
     """
 
     def __init__(self, queue: str, installation: Installation) -> None:

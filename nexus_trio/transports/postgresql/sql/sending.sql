@@ -16,6 +16,7 @@ $$;
 
 -- Transactions that notify commit one at a time, and cannot be prepared. So only one open
 -- transaction does it, and nobody waits for that right. Workers find the others' rows by polling.
+-- The lock's first number is arbitrary. With 0 it guards the set-up, and with 2 that of nexus_once.
 CREATE FUNCTION @schema@nexus_notify(_queue text) RETURNS boolean
 LANGUAGE plpgsql @path@ AS $$
 BEGIN

@@ -8,7 +8,16 @@ import trio
 
 from nexus_trio import ConfigurationError, TransportError, open_transport
 from tests.conftest import running
-from tests.support.brokers import PLENTY, SERIALIZER, Note, Postgresql, notes, numbers, take
+from tests.support.brokers import (
+    PATIENCE,
+    PLENTY,
+    SERIALIZER,
+    Note,
+    Postgresql,
+    notes,
+    numbers,
+    take,
+)
 from tests.support.fleet import Fleet
 from tests.support.postgresql_server import QuickPostgresqlServer
 from tests.support.processes import Project
@@ -118,6 +127,6 @@ async def test_behind_pgbouncer_a_waiting_worker_polls(pgbouncer):
     async with broker.open() as transport, trio.open_nursery() as nursery:
         assert not await transport.get(1, PLENTY)
         nursery.start_soon(send)
-        with trio.fail_after(10):
+        with trio.fail_after(PATIENCE):
             await transport.wait(0.1)
         assert numbers(await transport.get(1, PLENTY)) == [0]

@@ -8,6 +8,7 @@ import trio
 from nexus_trio import Failure, Outgoing, TransportError
 from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link, poll
 from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
+from tests.support.workers import until
 
 
 @pytest.mark.parametrize("sender", ["sql", "transport", "transport beside an open sender"])
@@ -25,9 +26,7 @@ async def test_a_send_wakes_a_worker_that_does_not_poll(broker, transport, monke
                 db.commit()
             else:
                 await transport.send(Note(1))
-            with trio.fail_after(10):
-                while nursery.child_tasks:
-                    await trio.sleep(0.01)
+            await until(lambda: not nursery.child_tasks)
 
 
 @pytest.mark.parametrize("name", ["Note", 'a "b", \\ {%s} \'é', "NULL", ""])
@@ -70,7 +69,8 @@ async def test_overlapping_sends_share_commits(broker, transport):
     assert (count, commits <= 5) == (100, True)
 
 
-async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport):
+async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport, monkeypatch):
+    monkeypatch.setattr(link, "ANSWER_SECONDS", 3600)
     await transport.send(Note(1))
     held = await take(transport, 1)
     broker.sql(
@@ -79,7 +79,7 @@ async def test_a_send_that_is_stuck_delays_no_renewal_or_ack(broker, transport):
         CREATE TRIGGER stall AFTER INSERT ON nexus_messages EXECUTE FUNCTION stall()"""
     )
     async with trio.open_nursery() as nursery:
-        with broker.connect() as db, trio.fail_after(5):
+        with broker.connect() as db, trio.fail_after(PATIENCE):
             db.execute("SELECT pg_advisory_xact_lock(7)")
             nursery.start_soon(transport.send, Note(2))
             await until_one_waits(broker)
@@ -124,9 +124,7 @@ async def test_deleting_the_first_message_of_a_key_by_hand_lets_the_rest_go(
 
 
 async def until_one_waits(broker):
-    with trio.fail_after(PATIENCE):
-        while not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
-            await trio.sleep(0.01)
+    await until(lambda: broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
 
 async def test_deleting_a_message_just_as_its_turn_comes_strands_nothing(broker, transport):
@@ -188,7 +186,8 @@ async def steady(transport):
     await transport.send_many(notes(1000))
     held = await take(transport, 300) + await take(transport, 300)
     assert numbers(held) == list(range(600))
-    await assert_counts(transport, ready=100, in_flight=900)
+    if ahead.KEEP_SECONDS > 1:  # or it may be back already
+        await assert_counts(transport, ready=100, in_flight=900)
     return held
 
 
@@ -212,10 +211,12 @@ async def test_a_batch_that_was_fetched_ahead_overtakes_no_hand_back(transport, 
 
 @pytest.mark.parametrize("end", ["time", "close"])
 async def test_a_batch_that_nobody_asks_for_goes_back(broker, transport, monkeypatch, end):
-    monkeypatch.setattr(ahead, "KEEP_SECONDS", 1 if end == "time" else 60)
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 0.05 if end == "time" else 60)
     async with broker.open() as worker:
         await steady(worker)
         if end == "time":
+            returned = "SELECT count(*) FROM nexus_messages WHERE state = 'returned'"
+            await until(lambda: broker.sql(returned) == [(300,)])
             await assert_counts(transport, ready=400, in_flight=600)
     await assert_counts(transport, ready=1000)
 

@@ -79,7 +79,6 @@ async def test_what_a_call_has_confirmed_survives_a_crash(broker, server, transp
         await getattr(transport, last)([delivery])
     server.kill()
     server.start()
-    await trio.sleep(0.05)  # an idle connection notices by itself that it is closed
     await assert_counts(transport, in_flight=int(last == "get"), delayed=int(last == "defer"))
 
 
@@ -127,6 +126,7 @@ async def test_a_frozen_server_fails_calls_in_time_and_strands_nothing(
     try:
         with pytest.raises(TransportError, match="no answer for"):
             await transport.get(1, PLENTY)
+        monkeypatch.undo()
         with trio.move_on_after(0.1) as scope:
             await transport.send(Note(2))
         assert scope.cancelled_caught
@@ -152,7 +152,8 @@ async def test_a_poll_notices_a_frozen_server(server, transport, monkeypatch):
     assert numbers(await take(transport, 1)) == [1]
 
 
-async def test_closing_does_not_wait_for_a_frozen_server(broker, server, caplog):
+async def test_closing_does_not_wait_for_a_frozen_server(broker, server, caplog, monkeypatch):
+    monkeypatch.setattr(link, "ANSWER_SECONDS", 2 * PATIENCE)
     try:
         async with broker.open() as transport:
             await transport.send(Note(1))
@@ -162,7 +163,7 @@ async def test_closing_does_not_wait_for_a_frozen_server(broker, server, caplog)
                 with trio.move_on_after(0.05):
                     await call
             began = trio.current_time()
-        assert trio.current_time() - began < 3
+        assert trio.current_time() - began < PATIENCE / 4
     finally:
         server.thaw()
     assert "comes back when its lease ends" in caplog.text
@@ -177,7 +178,7 @@ async def test_a_worker_that_stops_reading_a_large_fetch_holds_up_nobody(broker,
             proxy.bandwidth = 100_000
             nursery.start_soon(slow.get, 3, PLENTY)
             await assert_counts(transport, ready=1, in_flight=3)
-            with trio.fail_after(5):
+            with trio.fail_after(PATIENCE):  # the large ones would take four minutes
                 assert not await transport.ack(await take(transport, 1))
             nursery.cancel_scope.cancel()
 

@@ -25,6 +25,7 @@ from tests.support.brokers import (
 )
 from tests.support.fleet import Fleet
 from tests.support.processes import Project, wait_until
+from tests.support.workers import until
 
 ODD = "'; -- \"\\ %s :name $1 é 🦉"
 
@@ -138,8 +139,7 @@ async def test_a_transaction_that_ends_while_a_fetch_waits_keeps_its_order(
         other_worker.execute("SELECT nexus_lock('default')")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(fetch)
-            while not broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
-                await trio.sleep(0.01)
+            await until(lambda: broker.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
             slow.commit()
             other_worker.commit()
     assert numbers(taken) == [1, 0, 2]
@@ -183,7 +183,11 @@ async def test_only_one_open_transaction_notifies(broker, transport):
             send(db, number)
         for db in senders:
             db.commit()
-        assert len(list(listener.notifies(timeout=0.3))) == 1
+        heard = []
+        listener.add_notify_handler(heard.append)
+        for _ in range(2):  # the server may write them after its first answer
+            listener.execute("SELECT 1")
+        assert len(heard) == 1
 
 
 # The call that any driver can make

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.stuck import write_app
+from tests.support.stuck import LIMITS_WAIT_FOR_A_CALL, write_app
 
 CONSUME = ("consume", "orders:worker")
 BLOCK = "time.sleep(600)"
@@ -52,7 +52,7 @@ def test_a_stuck_handler_is_shown_and_its_message_is_parked_in_the_end(project, 
     [("-t0.5", "uptime", BLOCK), ("-m200M", "memory", f"kept = b'x' * 2**28; {BLOCK}")],
 )
 def test_a_loop_that_is_blocked_past_a_limit_is_ended(project, loop, limit, word, body):
-    write_app(project, body, loop=loop)
+    write_app(project, body, LIMITS_WAIT_FOR_A_CALL, loop=loop)
     project.fill(2)
     log = project.run(*CONSUME, limit, "--shutdown-timeout", "0", code=3).stderr
     assert all(text in log for text in (word, BLOCK, "OrderPlaced(order_id=0) in hand"))
@@ -106,7 +106,7 @@ def test_many_short_blocking_calls_in_a_row_are_no_blocked_loop(project, loop):
 
 
 def test_a_recycle_waits_for_a_slow_handler_and_exits_with_the_chosen_code(project):
-    write_app(project, "await trio.sleep(3)")
+    write_app(project, "await trio.sleep(3)", LIMITS_WAIT_FOR_A_CALL)
     project.fill(1)
     project.env |= {"NEXUS_TRIO_TIME_LIMIT": "1", "NEXUS_TRIO_RECYCLE_EXIT_CODE": "75"}
     project.run(*CONSUME, code=75)

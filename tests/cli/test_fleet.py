@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from itertools import pairwise
+from textwrap import dedent
 
 import pytest
 
@@ -15,7 +16,7 @@ from nexus_trio.cli.monitoring.reports import Report
 from nexus_trio.worker.progress import RunningCall
 from tests.support.fleet import Fleet, Tally
 from tests.support.processes import wait_until
-from tests.support.stuck import is_gone, pids, write_app
+from tests.support.stuck import NO_FORCE_AT_A_SECOND_CTRL_C, NOTE_PHASES, is_gone, pids, write_app
 
 ONE = ("consume", "orders:worker", "--processes", "1")
 TWO = ("consume", "orders:worker", "--processes", "2")
@@ -41,15 +42,19 @@ def test_fifty_recycles_under_load_lose_and_repeat_nothing(project):
 
 
 @pytest.mark.parametrize(
-    ("limit", "body"),
+    ("limit", "work", "is_near"),
     [
-        ("-t1", "await trio.sleep(0.02)"),
-        ("-l150", "await trio.sleep(0.02)"),
-        ("-m200M", "globals()[f'kept{order}'] = b'x' * 2**20; await trio.sleep(0.02)"),
+        ("-t1", "pass", "False"),
+        ("-l150", "pass", "order.order_id == 140"),
+        ("-m200M", "kept.append(b'x' * 2**20)", "process.resident_memory() > 190 * 2**20"),
     ],
+    ids=["time", "messages", "memory"],
 )
-def test_the_successor_is_ready_before_the_old_worker_leaves(project, limit, body):
-    write_app(project, body)
+def test_the_successor_is_ready_before_the_old_worker_leaves(project, limit, work, is_near):
+    # Just short of its limit the old worker waits, so the successor's start may take any time.
+    body = f"""{work}; await trio.sleep(0.02)
+    while {is_near} and open("notes").read().count("ready") < 2: await trio.sleep(0.01)"""
+    write_app(project, body, "kept = []")
     project.fill(2000)
     parent = project.start(*ONE, limit)
     wait_for(project, "began", 2)
@@ -77,9 +82,15 @@ def test_sighup_loads_new_code_one_place_at_a_time(project):
 
 @pytest.mark.parametrize("crash", ["os._exit(9)", "1 / 0"])
 def test_a_worker_that_keeps_crashing_is_replaced_ever_more_slowly(project, crash):
-    later = f"async def crash(): await trio.sleep(0.1); note(f'at:{{time.time_ns()}}'); {crash}"
-    born = "note(f'born:{int(__import__(\"psutil\").Process().create_time() * 1000)}')"
-    write_app(project, enter=f"{later}\n        background.start_soon(crash); {born}")
+    once_it_consumes = f"""
+    async def crash():
+        note(f"born:{{int(__import__('psutil').Process().create_time() * 1000)}}")
+        while f"phase-consuming:{{os.getpid()}}" not in open("notes").read().split():
+            await trio.sleep(0.01)
+        {crash}
+    """
+    after = NOTE_PHASES + dedent(once_it_consumes)
+    write_app(project, after=after, enter="background.start_soon(crash)")
     parent = project.start(*ONE)
     wait_for(project, "born", 6)
     parent.terminate()
@@ -153,17 +164,19 @@ def test_a_paused_parent_does_not_blame_its_paused_child(project):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT])
 def test_a_signal_lets_running_handlers_finish(project, number):
-    write_app(project, "await trio.sleep(0.5)")
+    write_app(project, "while not os.path.exists('go'): await trio.sleep(0.01)")
     project.fill(1)
     parent = project.start(*TWO)
     wait_for(project, "began", 1)
     parent.send_signal(number)
+    project.wait_for("stderr", "Running handlers have")
+    project.write("go")
     assert parent.wait(60) == 0
     assert project.handled() == [0]
 
 
 def test_a_second_ctrl_c_stops_at_once_and_hands_back(project):
-    write_app(project, "await trio.sleep(600)")
+    write_app(project, "await trio.sleep(600)", NO_FORCE_AT_A_SECOND_CTRL_C)
     project.fill(1)
     parent = project.start(*ONE, "--shutdown-timeout", "600")
     wait_for(project, "began", 1)
@@ -182,19 +195,9 @@ def test_the_last_workers_failure_is_the_parents_exit_code(project, leave, code)
     assert f"exited with {code}" in log
 
 
-NOTE_PHASES = """
-tell = process.Reporter.tell
-def note_and_tell(self, report):
-    note(f"phase-{report.phase}:{os.getpid()}")
-    tell(self, report)
-process.Reporter.tell = note_and_tell
-"""
-
-
 def test_a_successor_that_is_never_needed_leaves_its_lifespan_as_any_worker_does(project, loop):
     leave = "await anyio.sleep(0.01); note(f'closed:{os.getpid()}')"
-    write_app(project, "await anyio.sleep(0.02)", leave=leave, loop=loop)
-    project.write("orders.py", project.read("orders.py"), NOTE_PHASES)
+    write_app(project, "await anyio.sleep(0.02)", NOTE_PHASES, leave=leave, loop=loop)
     project.fill(99)  # the limit seems near, and then the queue is idle
     parent = project.start(*ONE, "--limit", "100")
     first, successor = dict.fromkeys(wait_for(project, "phase-ready", 2))

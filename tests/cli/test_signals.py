@@ -6,14 +6,15 @@ import pytest
 
 from nexus_trio import TransportStatistics
 from tests.support.processes import wait_until
+from tests.support.stuck import NO_FORCE_AT_A_SECOND_CTRL_C
 
 CONSUME = ("consume", "orders:worker")
 WAITS = "note('began'); await wait_for('go'); note(order.order_id)"
 BLOCKS = "note('began'); time.sleep(600)"
 
 
-def start_busy(project, body, *args):
-    project.app(body)
+def start_busy(project, body, *args, before=""):
+    project.app(body, before=before)
     project.fill(5)
     worker = project.start(*CONSUME, *args)
     project.wait_for("notes", "began")
@@ -56,7 +57,9 @@ def test_the_shutdown_timeout_cuts_a_handler_off_and_hands_its_message_back(proj
 
 
 def test_a_second_ctrl_c_cancels_the_handler_and_hands_its_message_back(project):
-    worker = start_busy(project, WAITS, "--shutdown-timeout", "600")
+    worker = start_busy(
+        project, WAITS, "--shutdown-timeout=600", before=NO_FORCE_AT_A_SECOND_CTRL_C
+    )
     worker.send_signal(SIGINT)
     project.wait_for("stderr", "Stopping")
     worker.send_signal(SIGINT)

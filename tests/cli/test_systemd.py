@@ -5,6 +5,8 @@ import uuid
 
 import pytest
 
+from tests.support.stuck import LIMITS_WAIT_FOR_A_CALL
+
 
 class Manager:
     def __init__(self, channel):
@@ -58,7 +60,7 @@ def test_the_watchdog_is_not_fed_while_the_loop_is_blocked(project, systemd):
 
 
 def test_a_recycle_that_waits_for_a_handler_does_not_start_the_stop_timeout(project, systemd):
-    project.app('await wait_for("go")')
+    project.app('note("began"); await wait_for("go")', before=LIMITS_WAIT_FOR_A_CALL)
     project.fill(1)
     project.start("consume", "orders:worker", "--time-limit", "1")
     systemd.wait_for("STATUS=stopping")

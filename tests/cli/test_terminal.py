@@ -44,10 +44,10 @@ def test_the_live_line_shows_progress_and_leaves_prints_and_logs_whole(project):
 def test_the_live_line_tells_failed_attempts_from_parked_messages(project):
     body = """from nexus_trio import UnrecoverableError
     raise UnrecoverableError if order.order_id else ValueError"""
-    project.app(body)
+    project.app(body, args="retry=RetryPolicy(delay=3600, max_delay=3600)")
     project.fill(2)
     terminal = project.start_on_terminal("consume", "orders:worker", columns=80)
-    line = "[23] failed attempts  1 parked"
+    line = "2 failed attempts  1 parked"
     wait_until(lambda: re.search(line, uncoloured(terminal.text)), "the live line")
 
 

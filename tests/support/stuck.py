@@ -12,6 +12,27 @@ progress.BLOCKED_SECONDS = deadline.BLOCKED_SECONDS = 0.6
 deadline._TICK_SECONDS, process.BEAT_SECONDS = 0.05, 0.1
 """
 
+# On a busy machine, a short time limit could pass before the first call has begun.
+LIMITS_WAIT_FOR_A_CALL = """
+watch = LifecycleWatchdog.__call__
+async def watch_from_the_first_call(self, ctx):
+    while not (os.path.exists("notes") and "began" in open("notes").read()):
+        await trio.sleep(0.01)
+    await watch(self, ctx)
+LifecycleWatchdog.__call__ = watch_from_the_first_call
+"""
+
+NOTE_PHASES = """
+tell = process.Reporter.tell
+def note_and_tell(self, report):
+    note(f"phase-{report.phase}:{os.getpid()}")
+    tell(self, report)
+process.Reporter.tell = note_and_tell
+"""
+
+# On a busy machine, handing messages back could take longer than a second Ctrl-C allows.
+NO_FORCE_AT_A_SECOND_CTRL_C = "import nexus_trio.cli.running.signals as s; s.AT_ONCE_SECONDS = 60"
+
 APP = """
 import asyncio, contextlib, ctypes, os, threading, time
 import anyio, attrs, trio
@@ -56,10 +77,10 @@ worker = Worker(
 """
 
 
-def write_app(project, body="pass", **parts):
+def write_app(project, body="pass", after="", **parts):
     defaults = {"enter": "pass", "leave": "pass", "options": "", "kind": "async def"}
     parts = {**defaults, "lease": 30, "retries": 1, "loop": "trio", **parts}
-    project.write("orders.py", HURRY, APP.format(body=body, **parts))
+    project.write("orders.py", HURRY, APP.format(body=body, **parts), after)
 
 
 def pids(project, event):

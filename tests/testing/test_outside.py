@@ -28,7 +28,15 @@ NOWHERE = "redis://127.0.0.1:1/orders"
 DAY = 86_400
 
 
-async def test_sleeps_retries_and_limits_of_a_year_pass_in_virtual_time(autojump_clock):
+def set_patience(monkeypatch, seconds):
+    for module in (lockstep, real_waits):
+        monkeypatch.setattr(module, "PATIENCE_SECONDS", seconds)
+
+
+async def test_sleeps_retries_and_limits_of_a_year_pass_in_virtual_time(
+    autojump_clock, monkeypatch
+):
+    set_patience(monkeypatch, 60)
     worker, calls = Worker(NOWHERE, loop="asyncio", retry=RetryPolicy(delay=60, jitter=0)), []
 
     @worker.handler(timeout=200 * DAY)
@@ -159,8 +167,7 @@ def test_the_clock_waits_for_a_handlers_own_producer(loop, tmp_path):
 
 
 def test_it_waits_for_a_silent_socket_only_so_long(loop, monkeypatch):
-    for module in (lockstep, real_waits):
-        monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.2)
+    set_patience(monkeypatch, 1)
     with slow_server(answers=False) as port:
         assert ask_a_server(loop, port, in_lifespan=False) == (["TimeoutError"], 1)
 

@@ -27,6 +27,9 @@ logger = Logger("nexus_trio.worker")
 T = TypeVar("T")
 Connect: TypeAlias = Callable[[str], AbstractAsyncContextManager[Transport]]
 
+#: Work that gives way to a fork first gets this long, or one fork after another would starve it.
+_SECONDS_BETWEEN_FORKS = 0.1
+
 
 class ForkedError(Exception):
     """The connection was closed for a fork, before the work had ended."""
@@ -226,6 +229,7 @@ class _Thread:
         self, use: Callable[[Transport], Awaitable[T]], transport: Transport
     ) -> T:
         async def watch() -> None:
+            await trio.sleep(_SECONDS_BETWEEN_FORKS)
             await self._forking.wait()
             nursery.cancel_scope.cancel()
 

@@ -276,6 +276,7 @@ def test_a_trio_block_that_is_cancelled_still_closes_the_producer(tmp_path):
 FORKING_DURING_AN_ASK = """
 import asyncio, os, sys, threading, trio
 from nexus_trio import LifecycleThresholds, Worker
+from nexus_trio.messenger.replies import Replies
 from tests.support.messages import Order
 
 worker = Worker(sys.argv[1])
@@ -289,25 +290,38 @@ async def wait_for_both_questions():
         while (await queue.statistics()).ready < 2:
             await trio.sleep(0.01)
 
-replies = []
-for ask in (
-    lambda: worker.producer().ask(Order(1)),
-    lambda: asyncio.run(worker.async_producer().ask(Order(2))),
-):
-    threading.Thread(target=lambda ask=ask: replies.append(ask())).start()
+async def look_far_away(self, look=Replies._look):
+    looking.set()
+    await trio.sleep(0.05)
+    await look(self)
+
+Replies._look = look_far_away
+replies, looking = [], threading.Event()
+askers = [
+    threading.Thread(target=lambda ask=ask: replies.append(ask()))
+    for ask in (
+        lambda: worker.producer().ask(Order(1)),
+        lambda: asyncio.run(worker.async_producer().ask(Order(2))),
+    )
+]
+for thread in askers:
+    thread.start()
 trio.run(wait_for_both_questions)
 if not os.fork():
     trio.run(lambda: worker.run(thresholds=LifecycleThresholds(message_limit=2)))
     os._exit(0)
-os.wait()
-for thread in threading.enumerate():
-    if not thread.daemon and thread is not threading.current_thread():
-        thread.join()
+children = 1
+while any(thread.is_alive() for thread in askers):
+    if looking.wait(0.1):  # a fork comes during every look for the reply
+        looking.clear()
+        children += bool(os.fork() or os._exit(0))
+for _ in range(children):
+    os.wait()
 print(sorted(replies))
 """
 
 
-def test_a_fork_does_not_wait_for_a_reply_and_the_ask_goes_on(redis_server):
+def test_forks_do_not_wait_for_a_reply_and_the_ask_goes_on_between_them(redis_server):
     command = [sys.executable, "-W", "ignore", "-c", FORKING_DURING_AN_ASK, Redis(redis_server).dsn]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("[2, 4]\n", "")

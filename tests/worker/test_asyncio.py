@@ -128,16 +128,18 @@ async def test_a_timeout_cancels_once_and_waits_for_the_clean_up(autojump_clock)
     assert "took more than 5 s" in (await parked(worker))[0].error
 
 
-async def test_a_timeout_waits_for_the_calls_thread_so_a_key_keeps_its_order():
-    worker, steps, cancelled = on_asyncio(retry=ONCE), [], threading.Event()
+async def test_a_timeout_waits_for_the_calls_thread_so_a_key_keeps_its_order(real_clock):
+    worker, steps = on_asyncio(retry=ONCE), []
+    began, cancelled = threading.Event(), threading.Event()
 
     def work(order):
         if order.id == 0:
+            began.set()
             cancelled.wait(60)
-            time.sleep(0.2)
+            time.sleep(0.2)  # the next call must not begin meanwhile
         steps.append(order.id)
 
-    @worker.handler(timeout=0.5)
+    @worker.handler(timeout=10)
     async def ship(order: Order):
         try:
             await asyncio.to_thread(work, order)
@@ -145,26 +147,32 @@ async def test_a_timeout_waits_for_the_calls_thread_so_a_key_keeps_its_order():
             cancelled.set()
 
     await send(worker, orders(2), key="ada")
-    await drain(worker)
+    async with started(worker) as handle:
+        await until(began.is_set)
+        real_clock.jump(10)
+        await until(lambda: handle.statistics().processed == 2)
     [failed] = await parked(worker)
     assert (steps, "in ship" in failed.traceback) == ([0, 1], True)
 
 
-async def test_a_thread_that_does_not_end_shows_in_health_with_its_stack(monkeypatch):
+async def test_a_thread_that_does_not_end_shows_in_health_with_its_stack(monkeypatch, real_clock):
     monkeypatch.setattr(timeouts, "STUCK_SECONDS", 0.1)
-    worker, release = on_asyncio(), threading.Event()
+    worker, began, release = on_asyncio(), threading.Event(), threading.Event()
 
     def work():
+        began.set()
         release.wait(60)
 
-    @worker.handler(timeout=0.5)
+    @worker.handler(timeout=10)
     async def ship(order: Order):
         await asyncio.to_thread(work)
 
     await send(worker, orders(1))
     async with started(worker) as handle:
         try:
-            await until(lambda: handle.health().state is HealthState.STALLED, 10)
+            await until(began.is_set)
+            real_clock.jump(10)
+            await until(lambda: handle.health().state is HealthState.STALLED)
             assert progress_of(handle).describe_calls(None).splitlines()[1].endswith("in work")
         finally:
             release.set()
@@ -186,7 +194,7 @@ async def test_a_thread_that_a_handler_gave_up_on_holds_up_only_the_stop_and_is_
         try:
             await until(lambda: handle.statistics().processed)
             handle.shutdown()
-            await until(lambda: "Waiting for 1 thread(s)" in caplog.text, 10)
+            await until(lambda: "Waiting for 1 thread(s)" in caplog.text)
         finally:
             release.set()
 
@@ -219,27 +227,30 @@ async def test_cancelling_the_run_cancels_calls_and_lets_the_lifespan_clean_up(a
     assert (steps, await left(worker)) == (["cancelled", "closed"], {"ready": 1})
 
 
-async def test_a_blocked_loop_shows_in_health_and_only_its_call_is_blamed(monkeypatch):
+async def test_a_blocked_loop_shows_in_health_and_only_its_call_is_blamed(monkeypatch, real_clock):
     monkeypatch.setattr(timeouts, "STUCK_SECONDS", 0.2)
     monkeypatch.setattr(progress, "BLOCKED_SECONDS", 0.05)
     monkeypatch.setattr(progress, "STALLED_SECONDS", 0.05)
-    worker, began, release = on_asyncio(), threading.Event(), threading.Event()
+    worker, began, release = on_asyncio(), [], threading.Event()
     entries = worker.endpoints["default"].options["broker"].entries
 
-    @worker.handler(timeout=0.5)
+    @worker.handler(timeout=10)
     async def refund(refund: Refund):
-        began.set()
+        began.append(refund)
         await asyncio.sleep(60)
 
-    @worker.handler(timeout=0.5)
+    @worker.handler(timeout=10)
     async def ship(order: Order):
+        began.append(order)
         release.wait(60)
 
     async with started(worker) as handle:
         try:
             await handle.send(Refund(1))
-            await until(began.is_set)
+            await until(lambda: began)
             await handle.send(Order(2))
+            await until(lambda: len(began) == 2)
+            real_clock.jump(10)
             await until(lambda: entries[2].attempts)
             health = handle.health()
             assert (health.state, entries[1].attempts) == (HealthState.STALLED, 0)

@@ -23,7 +23,7 @@ def broker(request):
 @pytest.fixture
 def fleet(broker, tmp_path):
     with Project(tmp_path) as project:
-        yield lambda **options: Fleet(project, broker.dsn_with_lease(1), **options)
+        yield lambda lease=1, **options: Fleet(project, broker.dsn_with_lease(lease), **options)
 
 
 def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_handled(fleet):
@@ -47,8 +47,9 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_handl
 def test_a_retry_holds_up_its_own_key_and_no_other(fleet):
     fleet = fleet(
         work="assert job.number != 0 or ctx.attempt > 1",
-        options="concurrency=4, retry=RetryPolicy(delay=1)",
+        options="concurrency=4, retry=RetryPolicy(delay=3)",
         keys=2,
+        lease=10,
     )
     fleet.send(3)  # A1, B1, A2
     assert fleet.add("--until-empty").wait(60) == 0
@@ -74,14 +75,14 @@ def test_attempts_and_waits_survive_recycles(fleet):
 def test_slow_workers_split_the_work_and_outlast_their_leases(broker, fleet):
     if not broker.shares_work:
         pytest.skip("this broker splits by partition")
-    fleet = fleet(work="await trio.sleep(1.5)", keys=None)
+    fleet = fleet(work="await trio.sleep(2.5)", keys=None, lease=2)
     fleet.add(), fleet.add()
     wait_until(lambda: fleet.log.count("Consuming") == 2, "both workers")
-    fleet.send(10)
-    fleet.wait_for(10)
+    fleet.send(8)
+    fleet.wait_for(8)
     fleet.stop(*fleet.workers)
     assert fleet.tally() == Tally(lost=0, repeated=0, out_of_order=0)
-    assert sorted(Counter(pid for _, pid in fleet.handled).values()) in ([5, 5], [4, 6])
+    assert sorted(Counter(pid for _, pid in fleet.handled).values()) in ([4, 4], [3, 5])
 
 
 def test_keys_stay_in_order_across_concurrent_processes_and_crashes(broker, fleet):

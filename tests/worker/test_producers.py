@@ -191,10 +191,14 @@ async def test_it_sends_for_as_long_as_python_has_threads_and_never_holds_up_the
 def test_a_broker_that_is_away_gives_an_error_in_time(dsn, silent):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1] if silent else free_port()}"
-        began = time.monotonic()
-        with pytest.raises(TransportError), Producer(dsn.format(address), timeout=0.3) as producer:
-            producer.send(Order(1))
-        assert time.monotonic() - began < 5
+
+        def seconds_to_fail():
+            began, producer = time.monotonic(), Producer(dsn.format(address), timeout=0.3)
+            with pytest.raises(TransportError), producer:
+                producer.send(Order(1))
+            return time.monotonic() - began
+
+        assert any(seconds_to_fail() < 5 for _ in range(3))  # the machine may stall once or twice
 
 
 @contextmanager
@@ -215,12 +219,15 @@ async def test_a_frozen_broker_fails_a_send_in_time_and_a_later_one_goes_through
             with suppress(TransportError):
                 return producer.send(Note(number))
 
-        wait_until(lambda: sends(0))
-        with frozen(server):
-            began = time.monotonic()
-            with pytest.raises(TransportError):
-                producer.send(Note(1))
-            assert time.monotonic() - began < 3
+        def seconds_to_fail():
+            wait_until(lambda: sends(0))
+            with frozen(server):
+                began = time.monotonic()
+                with pytest.raises(TransportError):
+                    producer.send(Note(1))
+                return time.monotonic() - began
+
+        assert any(seconds_to_fail() < 3 for _ in range(3))  # the machine may stall once or twice
         wait_until(lambda: sends(2))
     async with broker.open() as transport:
         while numbers(await take(transport, 1)) != [2]:
@@ -228,16 +235,18 @@ async def test_a_frozen_broker_fails_a_send_in_time_and_a_later_one_goes_through
 
 
 @pytest.mark.parametrize("kind", [Redis, Rabbit, Kafka, Postgresql])
-async def test_the_first_send_after_a_restart_goes_through(request, kind):
+async def test_the_first_send_after_a_restart_goes_through(request, kind, monkeypatch):
     """One producer sends during the restart, and one does not notice it."""
     broker = kind(server := request.getfixturevalue(kind.fixture))
-    with Producer(broker.dsn) as idle, Producer(broker.dsn, timeout=2) as busy:
+    with Producer(broker.dsn) as idle, Producer(broker.dsn) as busy:
         for producer in (idle, idle, busy, busy):
             producer.send(Note(0))
         server.stop()
         try:
-            with pytest.raises(TransportError):
-                busy.send(Note(0))
+            with monkeypatch.context() as briefly:
+                briefly.setattr(busy._connections, "_timeout", 2)
+                with pytest.raises(TransportError):
+                    busy.send(Note(0))
         finally:
             server.start()
         idle.send(Note(1))

@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from nexus_trio import HandlerContext, LifecycleThresholds, RetryPolicy, Worker
+from nexus_trio.worker import relay
 from nexus_trio.worker.relay import Relay
 from tests.support.messages import Order, Refund, orders
 from tests.support.telemetry import Recording
@@ -49,6 +50,8 @@ def make(request):
 
 @pytest.fixture
 def trips(monkeypatch):
+    """Each is as long as any may be, so that many calls fit in on a busy machine too."""
+    monkeypatch.setattr(relay, "TRIP_SECONDS", 1)
     made, call = [], Relay.call
     monkeypatch.setattr(Relay, "call", lambda *given: made.append(1) or call(*given))
     return made
@@ -193,15 +196,17 @@ async def test_each_call_in_a_thread_has_its_own_middleware_sends_and_failure(lo
     assert [(each.id, each.error) for each in await parked(worker)] == [("778", "OSError: 777")]
 
 
-async def test_a_def_decorator_around_an_async_function_is_cancelled_within_a_trip():
+async def test_a_def_decorator_around_an_async_function_is_cancelled_within_a_trip(real_clock):
     worker, done = Worker("memory://", retry=RetryPolicy(max_retries=0)), []
 
     def logged(function):
         return functools.wraps(function)(lambda order: function(order))
 
-    @worker.handler(timeout=1)
+    @worker.handler(timeout=10)
     @logged
     async def ship(order: Order):
+        if order.id == 250:
+            real_clock.jump(10)
         await (trio.sleep_forever() if order.id == 250 else trio.lowlevel.checkpoint())
         done.append(order.id)
 

@@ -136,10 +136,10 @@ class Progress:
         calls = [
             RunningCall(
                 slot.handler, type_name(type(held[0].message)), held[0].message_id[:200],
-                held[0].delivery.attempts + 1, self._now() - slot.began, len(held),
+                held[0].delivery.attempts + 1, self._now() - began, len(held),
             )
             for slot in self.slots
-            if slot.began < math.inf and (held := self._in_hand(slot))
+            if (began := slot.began) < math.inf and (held := self._in_hand(slot))
         ]  # fmt: skip
         return sorted(calls, key=lambda call: -call.seconds)
 

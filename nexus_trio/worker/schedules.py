@@ -48,7 +48,7 @@ class Schedule:
     cron: Cron
     #: Where its messages go, unless their classes decide.
     to: str | None
-    #: The one that keeps its main mark.
+    #: The one that keeps its main cursor.
     endpoint: str
 
     def __attrs_post_init__(self) -> None:
@@ -69,8 +69,8 @@ class Schedule:
 
 
 @attrs.frozen
-class _Mark:
-    """What the workers share of one schedule."""
+class _Cursor:
+    """How far one schedule has got. The workers share it."""
 
     #: No time up to this is still to be sent, apart from the `skipped` ones.
     through: float
@@ -81,8 +81,8 @@ class _Mark:
     def has_passed(self, due: float) -> bool:
         return due <= self.through and due not in self.skipped
 
-    def past(self, due: float, cron: Cron, *, is_sent: bool, is_main: bool = True) -> "_Mark":
-        """A main mark that is far behind shows downtime, after which no earlier time is owed.
+    def past(self, due: float, cron: Cron, *, is_sent: bool, is_main: bool = True) -> "_Cursor":
+        """A main cursor that is far behind shows downtime, after which no earlier time is owed.
 
         That of another endpoint shows nothing by its age, since only some times may go there.
         """
@@ -92,7 +92,7 @@ class _Mark:
         while oldest <= (between := cron.after(between)) < due:
             skipped.append(between)
         last_sent = max(self.last_sent or due, due) if is_sent else self.last_sent
-        return _Mark(max(self.through, due), last_sent, tuple(skipped))
+        return _Cursor(max(self.through, due), last_sent, tuple(skipped))
 
 
 @attrs.frozen
@@ -109,7 +109,7 @@ class ScheduleStatus:
 
 async def status_of(schedule: Schedule, transport: Transport) -> ScheduleStatus:
     [raw] = await transport.require_state("a schedule").read([schedule.entry])
-    cron, last = schedule.cron, None if raw is None else _read_mark(raw).last_sent
+    cron, last = schedule.cron, None if raw is None else _read_cursor(raw).last_sent
     return ScheduleStatus(
         schedule.name, cron.expression, str(cron.zone), schedule.endpoint,
         None if last is None else cron.local(last), cron.local(cron.after(_now())),
@@ -155,13 +155,13 @@ class _Keeper:
     async def _send_next(self) -> None:
         [old] = await self._state.read([self._schedule.entry])
         if old is None:  # it is new, so it has missed nothing
-            await self._state.swap(self._swap(None, _Mark(self._up_since)))
+            await self._state.swap(self._swap(None, _Cursor(self._up_since)))
             return
-        cron, mark, now = self._cron, _read_mark(old), _now()
-        self._check_the_clock(mark, now)
-        if owed := [each for each in mark.skipped if each >= self._up_since]:
+        cron, cursor, now = self._cron, _read_cursor(old), _now()
+        self._check_the_clock(cursor, now)
+        if owed := [each for each in cursor.skipped if each >= self._up_since]:
             due = owed[0]
-        elif (due := cron.after(mark.through)) > now:
+        elif (due := cron.after(cursor.through)) > now:
             longest = math.inf if time_is_virtual() else _LONGEST_SLEEP
             await trio.sleep(min(max(due - now, 1e-6), longest))
             return
@@ -170,17 +170,17 @@ class _Keeper:
         elif due < self._up_since:
             due = max(due, cron.latest(self._up_since))
         is_sent = await self._send(due, old)
-        # A send to the mark's own endpoint has moved it already, and then this changes nothing.
-        await self._state.swap(self._swap(old, mark.past(due, cron, is_sent=is_sent)))
+        # A send to the cursor's own endpoint has moved it already, and then this changes nothing.
+        await self._state.swap(self._swap(old, cursor.past(due, cron, is_sent=is_sent)))
 
-    def _check_the_clock(self, mark: _Mark, now: float) -> None:
+    def _check_the_clock(self, cursor: _Cursor, now: float) -> None:
         """Nobody knows which clock was right, and going back could send a time twice."""
-        is_behind = mark.through > now + _LATE_SECONDS
+        is_behind = cursor.through > now + _LATE_SECONDS
         if is_behind and not self._was_behind:
             logger.error(
                 "The schedule %s sends nothing until %s, since a worker's clock has been ahead of "
                 "this one. If this clock is right, rename the function to start afresh.",
-                self._schedule.name, self._cron.local(self._cron.after(mark.through)).isoformat(),
+                self._schedule.name, self._cron.local(self._cron.after(cursor.through)).isoformat(),
             )  # fmt: skip
         self._was_behind = is_behind
 
@@ -203,16 +203,16 @@ class _Keeper:
         return True
 
     async def _send_once(self, endpoint: str, send: Send, due: float, old: bytes | None) -> None:
-        """Only a mark on the message's own endpoint can move in one step with the send."""
+        """Only a cursor on the message's own endpoint can move in one step with the send."""
         transport, is_main = self._sender.transports[endpoint], endpoint == self._schedule.endpoint
         while True:
             if not is_main:
                 [old] = await transport.require_state("a schedule").read([self._schedule.entry])
-            if (mark := _Mark(0) if old is None else _read_mark(old)).has_passed(due):
+            if (cursor := _Cursor(0) if old is None else _read_cursor(old)).has_passed(due):
                 return
-            new = mark.past(due, self._cron, is_sent=True, is_main=is_main)
+            new = cursor.past(due, self._cron, is_sent=True, is_main=is_main)
             [id] = await transport.send_encoded(send._replace(swaps=[self._swap(old, new)]))
-            # The swap may be lost to a worker with another time. The caller rereads the main mark.
+            # A worker with another time may win the swap. The caller rereads the main cursor.
             if id is not None or is_main:
                 return
 
@@ -231,16 +231,16 @@ class _Keeper:
             logging.ERROR, "The schedule %s failed, and this worker sends nothing for %s: %s",
             self._schedule.name, self._cron.local(due).isoformat(), describe(error), error=error,
         )  # fmt: skip
-        # It may work on another worker, so that one gets its chance before the mark moves.
+        # It may work on another worker, so that one gets its chance before the cursor moves.
         await trio.sleep(min(self._cron.after(due) - due, _FUNCTION_SECONDS))
         return False
 
-    def _swap(self, old: bytes | None, new: _Mark) -> Swap:
+    def _swap(self, old: bytes | None, new: _Cursor) -> Swap:
         return Swap(self._schedule.entry, old, msgspec.json.encode(new), FOR_GOOD)
 
 
-def _read_mark(entry: bytes) -> _Mark:
-    return msgspec.json.decode(entry, type=_Mark)
+def _read_cursor(entry: bytes) -> _Cursor:
+    return msgspec.json.decode(entry, type=_Cursor)
 
 
 def _now() -> float:

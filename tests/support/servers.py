@@ -7,7 +7,7 @@ import ssl
 import subprocess
 import time
 
-START_SECONDS = 90
+START_SECONDS = 180
 
 
 class Unavailable(Exception):

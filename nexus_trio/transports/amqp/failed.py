@@ -7,6 +7,7 @@ there each message that stays is replaced by a copy. All go round once, which ke
 import asyncio
 import itertools
 import tempfile
+import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,13 +20,14 @@ from ...messenger.failed import PAGE_BYTES, FailedMessage, FailedStore
 from ..page import Page
 from . import topology
 from .connections import Connections, Use
-from .line import Line, spawn
+from .line import Line, RefusedError, spawn
 from .messages import Content, Draft, Progress, handed_back, parked_again, read_parked
 from .methods import Get
 from .own_queues import OwnQueues
 from .settings import Settings
 
 _COPY_MESSAGES = 500
+_LOCK_PAUSE_SECONDS = 0.25
 #: How long a quorum queue is given to store the last acks, which closing would otherwise drop.
 _LAST_ACKS_SECONDS = 0.25
 
@@ -58,6 +60,7 @@ class FailedReader(FailedStore):
         self._queues = list(queues)
         self._connections = connections
         self._ids = ids
+        self._lock_seconds = settings.rpc_timeout
         self._line = Line(settings, self._hear)
         self._unread: dict[OwnQueues, int] = {}  # counted at the start, so that reading ends
         self._quorum: set[OwnQueues] = set()
@@ -68,12 +71,28 @@ class FailedReader(FailedStore):
 
     async def open(self) -> None:
         await self._line.open()
+        for own in sorted(self._queues, key=lambda own: own.queue):  # so no two wait for each other
+            await self._lock(own)
         for own in self._queues:
             self._unread[own] = await topology.count(self._line, own.failed) or 0
             if self._unread[own] and await topology.is_quorum(self._line, own.failed):
                 self._quorum.add(own)
         if self._quorum:  # nothing is read that could not be put back
             await (await self._connections.get(Use.COPIES)).probe()
+
+    async def _lock(self, own: OwnQueues) -> None:
+        """A second reader would not see what the first one holds, and would call it missing."""
+        deadline = time.monotonic() + self._lock_seconds
+        try:
+            while not await topology.lock(self._line, f"{own.prefix}failed.lock"):
+                if time.monotonic() > deadline:
+                    raise self._line.error(
+                        f"another command is reading {own.failed!r}; try again when it has ended"
+                    )
+                await asyncio.sleep(_LOCK_PAUSE_SECONDS)
+        except RefusedError as error:
+            if not error.says("ACCESS_REFUSED"):  # a user who may only read goes without
+                raise
 
     async def next_page(self) -> list[FailedMessage]:
         page = Page()

@@ -12,7 +12,6 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from ...messenger.envelope import Delivery
 from . import topology
@@ -20,7 +19,7 @@ from .connections import Connections
 from .consumer import Consumer
 from .line import RefusedError, spawn
 from .messages import Draft, Progress, stand_in
-from .methods import DeclareQueue, DeleteQueue
+from .methods import DeleteQueue
 from .own_queues import OwnQueues
 from .publisher import Publisher
 from .subscriptions import MAX_PREFETCH, Purpose
@@ -124,7 +123,7 @@ class Holding:
                 if found is not None and not found.consumer_count and await self._take(own, name):
                     return name
             except RefusedError as error:
-                if not error.says("RESOURCE_LOCKED", "NOT_FOUND"):  # or its node is down
+                if not error.says("NOT_FOUND"):  # its node is down
                     raise
 
     async def _take(self, own: OwnQueues, name: str) -> bool:
@@ -134,13 +133,10 @@ class Holding:
         trouble may delete a living owner's lock, and count a queue's consumers as none. So we first
         subscribe at a low priority, which takes nothing from an owner. A true count includes us.
         """
-        line, subscriptions, lock = (
-            self._consumer.line,
-            self._consumer.subscriptions,
-            f"{name}.lock",
-        )
-        classic: dict[str, Any] = {"x-queue-type": "classic"}
-        await line.request(DeclareQueue(0, lock, exclusive=True, arguments=classic))
+        line, subscriptions = self._consumer.line, self._consumer.subscriptions
+        lock = f"{name}.lock"
+        if not await topology.lock(line, lock):
+            return False
         await own.wait_saved(await self._questions(), name)
         async with subscriptions.changing:
             probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)

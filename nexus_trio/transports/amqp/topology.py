@@ -105,6 +105,18 @@ async def is_quorum(line: Line, queue: str) -> bool:
     raise ConfigurationError("this broker does not answer as RabbitMQ 3.10 and later do")
 
 
+async def lock(line: Line, name: str) -> bool:
+    """Whether we got it. It is an empty exclusive queue, so it ends with the connection."""
+    arguments: dict[str, Any] = {"x-queue-type": "classic"}
+    try:
+        await line.request(DeclareQueue(0, name, exclusive=True, arguments=arguments))
+    except RefusedError as error:
+        if error.says("RESOURCE_LOCKED"):
+            return False
+        raise
+    return True
+
+
 class Flag:
     """One bit that all workers share, and can set during an alarm: whether an exchange exists."""
 

@@ -4,6 +4,7 @@ import json
 import struct
 
 import pytest
+import trio
 from pamqp.commands import Basic
 from pamqp.encode import short_string
 
@@ -63,6 +64,22 @@ async def test_foreign_messages_are_listed_and_newer_ones_are_refused(broker, ot
         with pytest.raises(TransportError, match="newer nexus-trio"):
             await transport.remove_failed(None)
         await assert_counts(transport, failed=1)
+
+
+async def test_a_second_reader_waits_for_the_first_and_misses_nothing(broker):
+    async def read_a_page(task_status):
+        async with first.open_failed() as store:
+            await store.next_page()
+            task_status.started()
+            with pytest.raises(TransportError, match="another command is reading"):
+                await hasty.list_failed()
+
+    async with broker.open() as first, broker.open(rpc_timeout=1) as hasty, broker.open() as second:
+        await first.send(Note(1))
+        await first.reject([Failure((await take(first, 1))[0], "no")])
+        async with trio.open_nursery() as nursery:
+            await nursery.start(read_a_page)
+            assert numbers(await second.list_failed()) == [1]
 
 
 async def test_odd_properties_survive_every_kind_of_copy(broker, other_client):

@@ -7,21 +7,18 @@ not fit in memory waits in a temporary file. The consumer is paused by then, and
 the buffer is empty, so the file takes one prefetch at most.
 """
 
-import os
-import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
-from typing import IO
 
 from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
-from .messages import Content, read
+from .content_file import ContentFile, Place
+from .messages import NO_CONTENT, Content, read
 
 logger = Logger("nexus_trio.transports")
 
 #: Only a message that is alone in the buffer may be larger.
 MEMORY_BYTES = 16 * 2**20
-_ELSEWHERE = Content(b"", b"")
 
 
 class PrefetchBuffer:
@@ -29,9 +26,8 @@ class PrefetchBuffer:
         self._line: deque[Delivery] = deque()
         #: In memory and in the file together.
         self.size = 0
-        self._file: IO[bytes] | None = None
-        #: Each one's offset in the file, and the lengths of its properties and its body.
-        self._spilled: dict[Delivery, tuple[int, int, int]] = {}
+        self._file = ContentFile()
+        self._spilled: dict[Delivery, Place] = {}
         self._warned = False
 
     def __len__(self) -> int:
@@ -78,43 +74,30 @@ class PrefetchBuffer:
 
     def content_of(self, delivery: Delivery) -> Content:
         """Of any delivery that is ours, whether it is still in here or not."""
-        if self._file is None or delivery not in self._spilled:
-            return delivery.receipt.content  # type: ignore[no-any-return]
-        offset, properties, body = self._spilled[delivery]
-        self._file.seek(offset)
-        return Content(self._file.read(properties), self._file.read(body))
+        if delivery in self._spilled:
+            return self._file.read(self._spilled[delivery])
+        return delivery.receipt.content  # type: ignore[no-any-return]
 
     def forget(self, delivery: Delivery) -> None:
         if self._spilled.pop(delivery, None) and not self._spilled:
-            self._close_file()
+            self._file.clear()
 
     def clear(self) -> None:
         self._replace([])
         self._spilled.clear()
-        self._close_file()
+        self._file.clear()
 
     def _replace(self, deliveries: list[Delivery]) -> None:
         self._line = deque(deliveries)
         self.size = sum(delivery.size for delivery in deliveries)
 
     def _spill(self, delivery: Delivery) -> None:
-        content = delivery.receipt.content
         try:
-            # Unbuffered, so that a full disk shows here and not in some later call.
-            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            offset = self._file.seek(0, os.SEEK_END)
-            if self._file.write(content.properties) + self._file.write(content.body) < content.size:
-                raise OSError("the disk is full")
+            self._spilled[delivery] = self._file.write(delivery.receipt.content)
         except OSError as error:
             if not self._warned:
                 logger.warning("Prefetched messages stay in memory, not in a file: %s", error)
             self._warned = True
             return
-        self._spilled[delivery] = offset, len(content.properties), len(content.body)
-        delivery.receipt.content, delivery.body, delivery.headers = _ELSEWHERE, None, {}
+        delivery.receipt.content, delivery.body, delivery.headers = NO_CONTENT, None, {}
         delivery.key = delivery.key and b""  # it still shows whether there is one
-
-    def _close_file(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None

@@ -13,11 +13,11 @@ from pamqp.commands import Basic
 from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
-from . import messages, topology
+from . import messages, quorum, topology
 from .buffer import MEMORY_BYTES, PrefetchBuffer
 from .delays import DelayQueues
 from .frames import short_text
-from .line import Line, spawn
+from .line import Line, shielded, spawn
 from .messages import STANDS_FOR, Content, Progress, read
 from .own_queues import OwnQueues
 from .settings import Settings
@@ -26,8 +26,6 @@ from .subscriptions import MAX_PREFETCH, Purpose, Subscription, Subscriptions
 
 logger = Logger("nexus_trio.transports")
 
-#: How long a quorum queue is given to store the last acks, if it cannot be seen to have done so.
-_LAST_ACKS_SECONDS = 0.25
 _DELIVERY = struct.Struct(">Q?B")  # its tag, whether it came before, and its exchange's length
 
 
@@ -110,7 +108,7 @@ class Consumer:
         wanted = max(1, min(limit, fitting, MAX_PREFETCH))
         if not self.buffer:
             if stale := [queue for queue in self._queues if not self._suits(queue, wanted)]:
-                await asyncio.shield(spawn(self._subscribe(stale, wanted)))
+                await shielded(self._subscribe(stale, wanted))
             if not self.buffer and not self._dry:
                 await self._catch_up()
         elif len(self.buffer) > 2 * wanted * len(self._queues) + 2:
@@ -118,7 +116,7 @@ class Consumer:
             self._pause_soon([queue for queue in self._queues if queue not in self._quorum])
         elif self._active and (idle := [q for q in self._queues if q not in self._active]):
             # A busy queue may never let the buffer run empty, and must not starve the others.
-            await asyncio.shield(spawn(self._subscribe(idle, wanted)))
+            await shielded(self._subscribe(idle, wanted))
 
     def take(self, limit: int, max_bytes: int) -> list[Delivery]:
         try:
@@ -168,7 +166,7 @@ class Consumer:
                 if not self._closing and source not in self._active:
                     await self.subscriptions.pull(purpose, source, queue, count)
 
-        await asyncio.shield(spawn(pull()))
+        await shielded(pull())
 
     async def _catch_up(self) -> None:
         """Let what the queues have for us arrive, so that an empty fetch means empty queues."""
@@ -190,7 +188,7 @@ class Consumer:
                 await self.subscriptions.pause(queues or self._queues, urgent=True)
             self._news.set()
 
-        await asyncio.shield(spawn(cancel()))
+        await shielded(cancel())
 
     async def stop(self) -> None:
         """Afterwards nothing more arrives."""
@@ -269,11 +267,11 @@ class Consumer:
         for each in list(self.subscriptions.by_tag.values()):
             await self.subscriptions.cancel(each)
         for queue in self._quorum:
-            while time.monotonic() < self._acked_at + _LAST_ACKS_SECONDS:
+            while time.monotonic() < self._acked_at + quorum.LAST_ACKS_SECONDS:
                 found = await topology.look(self.line, queue)
                 if found is None or not found.consumer_count:
                     break
-                await asyncio.sleep(_LAST_ACKS_SECONDS / 10)
+                await asyncio.sleep(quorum.LAST_ACKS_SECONDS / 10)
 
     def _unreadable(self, error: OSError) -> TransportError:
         reason = f"the file of prefetched messages cannot be read: {error}"

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
+from ..._util.slices import slices
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
@@ -12,15 +13,11 @@ from . import messages
 from .connections import Connections, Use
 from .consumer import Consumer
 from .holding import Holding
-from .line import spawn
+from .line import shielded
 from .messages import Draft, Progress
 from .own_queues import OwnQueues
-from .publisher import Publisher
+from .publisher import COPY_BYTES, COPY_MESSAGES, Publisher, first_refusal
 from .surplus import Surplus
-
-# So much is in the broker twice at any moment, and is repeated if the process dies just then.
-_CHUNK_MESSAGES = 1000
-_CHUNK_BYTES = 4 * 2**20
 
 #: Copies one chunk, and returns the broker's reason if it refused a copy. Other chunks go ahead.
 _Work = Callable[[Publisher, list[Delivery]], Awaitable[str | None]]
@@ -121,7 +118,7 @@ class Copier:
             self._consumer.buffer.withdraw(surplus)
             try:
                 # It waits an alarm out, or it would put back what is then handed back after all.
-                await asyncio.shield(spawn(self._copy(surplus, hand_back)))
+                await shielded(self._copy(surplus, hand_back))
             finally:
                 self._consumer.put_back(surplus)
 
@@ -144,8 +141,8 @@ class Copier:
 
     async def _copy(self, deliveries: Collection[Delivery], work: _Work) -> None:
         """One chunk at a time among all callers, so no delivery is ever copied twice at once."""
-        refusals = []
-        for chunk in _chunks(filter(self._consumer.holds, deliveries)):
+        refusals, ours = [], list(filter(self._consumer.holds, deliveries))
+        for chunk, _ in slices(ours, lambda d: d.size, COPY_BYTES, COPY_MESSAGES):
             async with self._copying:
                 publisher = await self._connections.get(Use.COPIES)
                 if publisher.missed:
@@ -153,7 +150,7 @@ class Copier:
                     publisher.missed = False
                 if held := list(filter(self._consumer.holds, chunk)):
                     refusals.append(await work(publisher, held))
-        if refusal := next(filter(None, refusals), None):
+        if refusal := first_refusal(refusals):
             raise self._consumer.line.error(refusal)
 
     async def _hand_back_or_defer(
@@ -188,7 +185,7 @@ class Copier:
 
     async def _wait_saved(self, targets: Mapping[Delivery, str]) -> None:
         for own, name in {(self._own(d), name) for d, name in targets.items()}:
-            if own.is_quorum:
+            if own.is_quorum:  # or a classic one would need the connection for nothing
                 await own.wait_saved(await self._connections.questions(), name)
 
     def _own(self, delivery: Delivery) -> OwnQueues:
@@ -202,17 +199,4 @@ class Copier:
                 if self._consumer.in_transit:  # or the acks would let more of those come
                     await self._consumer.subscriptions.end_pulls()
                 await self._consumer.ack(copied)
-        return next(filter(None, refusals), None)
-
-
-def _chunks(deliveries: Iterable[Delivery]) -> Iterator[list[Delivery]]:
-    chunk: list[Delivery] = []
-    size = 0
-    for delivery in deliveries:
-        chunk.append(delivery)
-        size += delivery.size
-        if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+        return first_refusal(refusals)

@@ -5,8 +5,6 @@ there each message that stays is replaced by a copy. All go round once, which ke
 """
 
 import asyncio
-import itertools
-import tempfile
 import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -15,21 +13,21 @@ from typing import Any
 import attrs
 from pamqp.commands import Basic
 
+from ..._util.slices import slices
 from ...messenger.errors import TransportError
 from ...messenger.failed import PAGE_BYTES, FailedMessage, FailedStore
 from ..page import Page
-from . import topology
+from . import quorum, topology
 from .connections import Connections, Use
+from .content_file import ContentFile, Place
 from .line import Line, RefusedError, spawn
 from .messages import Content, Draft, Progress, handed_back, parked_again, read_parked
 from .methods import Get
 from .own_queues import OwnQueues
+from .publisher import COPY_BYTES, COPY_MESSAGES
 from .settings import Settings
 
-_COPY_MESSAGES = 500
 _LOCK_PAUSE_SECONDS = 0.25
-#: How long a quorum queue is given to store the last acks, which closing would otherwise drop.
-_LAST_ACKS_SECONDS = 0.25
 
 
 @attrs.frozen
@@ -37,16 +35,6 @@ class ParkedMessage(FailedMessage):
     queue: str = attrs.field(repr=False)
     tag: int = attrs.field(repr=False)
     content: Content = attrs.field(repr=False)
-
-
-@attrs.frozen
-class _Kept:
-    """Where a message from a quorum queue lies in the reader's file."""
-
-    queue: str
-    offset: int
-    properties: int
-    body: int
 
 
 class FailedReader(FailedStore):
@@ -64,8 +52,10 @@ class FailedReader(FailedStore):
         self._line = Line(settings, self._hear)
         self._unread: dict[OwnQueues, int] = {}  # counted at the start, so that reading ends
         self._quorum: set[OwnQueues] = set()
-        self._held: dict[int, _Kept | None] = {}  # by delivery tag, oldest first
-        self._file = tempfile.SpooledTemporaryFile(PAGE_BYTES)  # noqa: SIM115
+        self._held: set[int] = set()  # delivery tags
+        #: Those of them that came from a quorum queue, oldest first, each with that queue.
+        self._kept: dict[int, tuple[str, Place]] = {}
+        self._file = ContentFile(PAGE_BYTES)
         self._answer: asyncio.Future[tuple[int, Content] | None] = asyncio.Future()
         self._working: asyncio.Future[Any] | None = None
 
@@ -113,7 +103,10 @@ class FailedReader(FailedStore):
             if (found := await self._line.ask(self._answer)) is None:
                 self._unread[own] = 0
             else:
-                self._held[found[0]] = self._keep(own, found[1]) if own in self._quorum else None
+                tag, content = found
+                self._held.add(tag)
+                if own in self._quorum:
+                    self._kept[tag] = own.failed, self._file.write(content)
             return found
 
         if not self._unread[own]:
@@ -121,11 +114,6 @@ class FailedReader(FailedStore):
         self._unread[own] -= 1
         self._working = reading = spawn(read())
         return await asyncio.shield(reading)
-
-    def _keep(self, own: OwnQueues, content: Content) -> _Kept:
-        kept = _Kept(own.failed, self._file.seek(0, 2), len(content.properties), len(content.body))
-        self._file.writelines([content.properties, content.body])
-        return kept
 
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         return await self._move({
@@ -138,7 +126,7 @@ class FailedReader(FailedStore):
 
     async def finish(self) -> None:
         """Read the rest of each quorum queue that has been begun, and put all back."""
-        begun = {kept.queue for kept in self._held.values() if kept}
+        begun = {queue for queue, _ in self._kept.values()}
         for own in self._quorum:
             while own.failed in begun and await self._read(own):
                 pass
@@ -151,24 +139,18 @@ class FailedReader(FailedStore):
                     if self._working is not None and not self._working.done():
                         await asyncio.wait([self._working], timeout=self._line.patience)
                     await self._put_back()
-                await asyncio.sleep(_LAST_ACKS_SECONDS)
+                await asyncio.sleep(quorum.LAST_ACKS_SECONDS)
         finally:
-            self._file.close()
+            self._file.clear()
             await self._line.close()
 
     async def _put_back(self) -> None:
-        kept = ((tag, each) for tag, each in list(self._held.items()) if each)
-        while True:
-            drafts, size = {}, 0
-            for tag, each in itertools.islice(kept, _COPY_MESSAGES):
-                self._file.seek(each.offset)
-                content = Content(self._file.read(each.properties), self._file.read(each.body))
-                drafts[tag] = Draft("", each.queue, parked_again(content))
-                if (size := size + content.size) >= PAGE_BYTES:
-                    break
-            if not drafts:
-                return
-            await self._move(drafts)
+        kept = [(tag, queue, place) for tag, (queue, place) in self._kept.items()]
+        for chunk, _ in slices(kept, lambda each: each[2].size, COPY_BYTES, COPY_MESSAGES):
+            await self._move({
+                tag: Draft("", queue, parked_again(self._file.read(place)))
+                for tag, queue, place in chunk
+            })  # fmt: skip
 
     async def _move(self, drafts: dict[int, Draft]) -> int:
         """Ack each, by its tag, once its copy is confirmed."""
@@ -176,8 +158,7 @@ class FailedReader(FailedStore):
         async def move() -> int:
             refusals = await publisher.publish(list(drafts.values()))
             count = await self._ack({t for t, why in zip(drafts, refusals, strict=True) if not why})
-            if refusal := next(filter(None, refusals), None):
-                raise publisher.line.error(refusal)
+            publisher.raise_first(refusals)
             return count
 
         publisher = await self._connections.get(Use.COPIES)
@@ -187,7 +168,8 @@ class FailedReader(FailedStore):
 
     async def _ack(self, tags: set[int]) -> int:
         for tag in tags:
-            self._held.pop(tag, None)
+            self._held.discard(tag)
+            self._kept.pop(tag, None)
         self._line.send(map(Basic.Ack, sorted(tags)))
         await self._line.call(Basic.Qos())  # its answer shows that they are read
         return len(tags)

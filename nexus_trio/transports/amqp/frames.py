@@ -15,7 +15,7 @@ from pamqp import constants
 from pamqp.commands import Basic, Channel, Connection
 from pamqp.heartbeat import Heartbeat
 
-from .messages import Content
+from .messages import NO_CONTENT, Content
 
 #: The channel that carries messages. Any other is aiormq's alone.
 MAIN = 1
@@ -29,7 +29,6 @@ _ALARMS = {(0, Connection.Blocked.index), (0, Connection.Unblocked.index)}
 _CLOSES = {(0, Connection.Close.index), (MAIN, Channel.Close.index)}
 _HEARTBEAT = Heartbeat().marshal()
 _GOODBYE = pamqp.frame.marshal(Connection.CloseOk(), 0)
-NOTHING = Content(b"", b"")
 
 #: Is given a method's index, its encoded arguments and its content.
 Listener = Callable[[int, bytes, Content], None]
@@ -99,7 +98,7 @@ class FrameSplitter(asyncio.StreamReader):
                 return True
             if channel == MAIN and method in _WITHOUT_CONTENT:
                 self.progress += 1
-                self._listener(method, payload[4:], NOTHING)
+                self._listener(method, payload[4:], NO_CONTENT)
                 return True
             if (channel, method) in _ALARMS:
                 blocked = method == Connection.Blocked.index

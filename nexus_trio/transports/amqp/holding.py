@@ -17,7 +17,7 @@ from ...messenger.envelope import Delivery
 from . import topology
 from .connections import Connections
 from .consumer import Consumer
-from .line import RefusedError, spawn
+from .line import RefusedError, shielded
 from .messages import Draft, Progress, stand_in
 from .methods import DeleteQueue
 from .own_queues import OwnQueues
@@ -49,7 +49,7 @@ class Holding:
                     self._subscriptions[queue] = 1
 
         if queues := {d.receipt.queue for d in deliveries} - self._names.keys():
-            await asyncio.shield(spawn(claim()))
+            await shielded(claim())
 
     async def swap(self, publisher: Publisher, records: Mapping[Delivery, Progress]) -> None:
         """One call at a time. A delivery may be acked meanwhile."""
@@ -76,8 +76,7 @@ class Holding:
             if consumer.line.alive:
                 consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
         await consumer.barrier()
-        if refusal := next(filter(None, refusals), None):
-            raise publisher.line.error(refusal)
+        publisher.raise_first(refusals)
 
     async def _wait_for_stand_ins(self, tags: Mapping[Delivery, asyncio.Future[int]]) -> None:
         """For as long as they keep coming. Other messages say nothing of the holding queue."""

@@ -48,6 +48,11 @@ def spawn(work: Awaitable[T]) -> asyncio.Future[T]:
     return task
 
 
+def shielded(work: Awaitable[T]) -> Awaitable[T]:
+    """Wait for work that must not be left half done. A cancellation ends only the wait."""
+    return asyncio.shield(spawn(work))
+
+
 class Line(TransportFactory):
     channel: Any
     _connection: aiormq.Connection

@@ -47,6 +47,9 @@ class Content(msgspec.Struct, gc=False):
         return len(self.properties) + len(self.body)
 
 
+NO_CONTENT = Content(b"", b"")
+
+
 class Draft(msgspec.Struct, gc=False):
     exchange: str
     routing_key: str

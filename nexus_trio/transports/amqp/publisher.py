@@ -4,7 +4,7 @@ import asyncio
 import functools
 import itertools
 import struct
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import pamqp.frame
 from pamqp import constants, decode
 from pamqp.commands import Basic
 
+from ..._util.slices import slices
 from ...messenger.errors import MessageError, TransportError
 from .frames import MAIN, PREAMBLE
 from .line import Line, spawn
@@ -26,11 +27,14 @@ T = TypeVar("T")
 # So much may be unconfirmed, for one caller.
 _CHUNK_MESSAGES = 2000
 _CHUNK_BYTES = 8 * 2**20
+# So much is copied at once. It is in the broker twice, and is repeated if the process dies then.
+COPY_MESSAGES = 1000
+COPY_BYTES = 4 * 2**20
 
 
 @attrs.define
 class _Chunk:
-    drafts: list[Draft]
+    drafts: Sequence[Draft]
     refusals: list[str | None]
     unconfirmed: int
     done: asyncio.Future[None]
@@ -55,15 +59,13 @@ class Publisher:
     async def publish(self, drafts: Sequence[Draft]) -> list[str | None]:
         """For each draft, `None` if the broker has it, or else why not."""
         refusals: list[str | None] = []
-        chunk: list[Draft] = []
-        size = 0
-        for number, draft in enumerate(drafts, 1):
-            chunk.append(draft)
-            size += draft.content.size
-            if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES or number == len(drafts):
-                refusals += await self._publish_chunk(chunk)
-                chunk, size = [], 0
+        for chunk, _ in slices(drafts, lambda d: d.content.size, _CHUNK_BYTES, _CHUNK_MESSAGES):
+            refusals += await self._publish_chunk(chunk)
         return refusals
+
+    def raise_first(self, refusals: Iterable[str | None]) -> None:
+        if refusal := first_refusal(refusals):
+            raise self.line.error(refusal)
 
     async def wait_confirmed(self) -> None:
         """Until nothing is on its way. A failure is left for its own caller to report."""
@@ -90,7 +92,7 @@ class Publisher:
         nowhere = Draft("", "amq.nexus-trio.probe", Content(bytes(2), b"?"))
         await self.unless_alarm(self.publish([nowhere]))
 
-    async def _publish_chunk(self, drafts: list[Draft]) -> list[str | None]:
+    async def _publish_chunk(self, drafts: Sequence[Draft]) -> list[str | None]:
         await self.line.wait_alarm(raised=False)
         chunk = _Chunk(drafts, [], 0, asyncio.get_running_loop().create_future())
         frames: list[bytes | memoryview] = []
@@ -152,6 +154,10 @@ class Publisher:
             draft = chunk.drafts[place]
             if id in draft.content.properties and (draft.exchange, draft.routing_key) == address:
                 chunk.refusals[place] = f"no queue takes messages for {_destination(draft)}"
+
+
+def first_refusal(refusals: Iterable[str | None]) -> str | None:
+    return next(filter(None, refusals), None)
 
 
 @functools.lru_cache(maxsize=64)

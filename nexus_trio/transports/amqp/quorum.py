@@ -16,6 +16,8 @@ from .methods import DeclareQueue
 
 #: The broker saves a name within a second. The rest is for a broker that is busy.
 SAVE_SECONDS = 1.5
+#: How long a quorum queue is given to store the last acks, which closing would otherwise drop.
+LAST_ACKS_SECONDS = 0.25
 
 #: With no limit at all, RabbitMQ 4.0 to 4.2 would put a returned message at the end of its queue.
 ARGUMENTS = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}

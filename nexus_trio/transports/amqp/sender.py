@@ -81,8 +81,7 @@ class Sender:
             drafts = [self._delays.draft(content, delay) for content in contents]
         refusals = await publisher.publish(drafts)
         self._largest = max(self._largest, size)
-        if refusal := next(filter(None, refusals), None):
-            raise publisher.line.error(refusal)
+        publisher.raise_first(refusals)
 
     async def _set_up(self) -> Publisher:
         publisher = await self._connections.get(Use.SENDS)

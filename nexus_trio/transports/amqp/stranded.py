@@ -7,23 +7,19 @@ it has connected again. If only the connection was lost, they are handled twice.
 """
 
 import asyncio
-import tempfile
 from collections import deque
 from collections.abc import Mapping
-from typing import IO
 
-import msgspec
-
+from ..._util.slices import slices
 from ...messenger.envelope import Delivery
 from . import messages
 from .buffer import MEMORY_BYTES
 from .connections import Connections, Use
-from .line import spawn
+from .content_file import ContentFile, Place
+from .line import shielded
 from .messages import Content, Draft, Progress
 from .own_queues import OwnQueues
-
-_CHUNK_MESSAGES = 1000
-_CHUNK_BYTES = 4 * 2**20
+from .publisher import COPY_BYTES, COPY_MESSAGES
 
 
 class Stranded:
@@ -32,25 +28,23 @@ class Stranded:
     def __init__(self, own: Mapping[str, OwnQueues], connections: Connections) -> None:
         self._own = own
         self._connections = connections
-        self._file: IO[bytes] | None = None
-        self._places = deque[tuple[int, int]]()  # each copy's offset in the file, and its length
+        self._file = ContentFile(MEMORY_BYTES)
+        self._copies = deque[tuple[str, Place]]()  # each with its wait queue
         self._sending = asyncio.Lock()
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._copies)
 
     def add(self, delivery: Delivery, content: Content) -> None:
         progress = Progress.stored(delivery)
         queue = self._own[delivery.receipt.queue].wait_queue(progress.wait)
-        draft = Draft("", queue, messages.deferred(content, str(delivery.id), progress))
-        self._file = self._file or tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
-        offset = self._file.seek(0, 2)
-        self._places.append((offset, self._file.write(msgspec.msgpack.encode(draft))))
+        copy = messages.deferred(content, str(delivery.id), progress)
+        self._copies.append((queue, self._file.write(copy)))
 
     async def send(self) -> None:
         """A cancellation does not end it, or the next call would send a chunk twice."""
-        if self._places:
-            await asyncio.shield(spawn(self._send()))
+        if self._copies:
+            await shielded(self._send())
 
     async def _send(self) -> None:
         async with self._sending:
@@ -61,24 +55,16 @@ class Stranded:
                         await own.wait_saved(line, name)
                 publisher = await self._connections.get(Use.COPIES)
                 refusals = await publisher.publish(drafts)
-                places = [self._places.popleft() for _ in drafts]
-                self._places.extend(p for p, why in zip(places, refusals, strict=True) if why)
-                if refusal := next(filter(None, refusals), None):
-                    raise publisher.line.error(refusal)
+                tried = [self._copies.popleft() for _ in drafts]
+                self._copies.extend(each for each, why in zip(tried, refusals, strict=True) if why)
+                publisher.raise_first(refusals)
             self.close()
 
     def _read_chunk(self) -> list[Draft]:
-        drafts: list[Draft] = []
-        size = 0
-        for offset, length in self._places:
-            if self._file is None or len(drafts) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES:
-                break
-            self._file.seek(offset)
-            drafts.append(msgspec.msgpack.decode(self._file.read(length), type=Draft))
-            size += length
-        return drafts
+        chunks = slices(list(self._copies), lambda each: each[1].size, COPY_BYTES, COPY_MESSAGES)
+        first, _ = next(chunks, ((), 0))
+        return [Draft("", queue, self._file.read(place)) for queue, place in first]
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        self._copies.clear()
+        self._file.clear()

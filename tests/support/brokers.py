@@ -218,7 +218,7 @@ class Rabbit(Broker):
         return f"{self.dsn}?heartbeat={int(seconds) + 1}"
 
     async def lose_leases(self, transport):
-        await transport._call(transport.session.consumer.line.close)
+        await transport._call(transport.session.consumer.connection.close)
 
     async def die(self, transport):
         await self.lose_leases(transport)

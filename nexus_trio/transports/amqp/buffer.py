@@ -23,7 +23,7 @@ MEMORY_BYTES = 16 * 2**20
 
 class PrefetchBuffer:
     def __init__(self) -> None:
-        self._line: deque[Delivery] = deque()
+        self._deliveries: deque[Delivery] = deque()
         #: In memory and in the file together.
         self.size = 0
         self._file = ContentFile()
@@ -31,22 +31,22 @@ class PrefetchBuffer:
         self._warned = False
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._deliveries)
 
     def __iter__(self) -> Iterator[Delivery]:
-        return iter(self._line)
+        return iter(self._deliveries)
 
     def add(self, delivery: Delivery) -> None:
-        if self.size + delivery.size > MEMORY_BYTES and self._line:
+        if self.size + delivery.size > MEMORY_BYTES and self._deliveries:
             self._spill(delivery)
-        self._line.append(delivery)
+        self._deliveries.append(delivery)
         self.size += delivery.size
 
     def take(self, limit: int, max_bytes: int) -> list[Delivery]:
         batch: list[Delivery] = []
         size = 0
-        while self._line and len(batch) < limit and size < max_bytes:
-            batch.append(delivery := self._line.popleft())
+        while self._deliveries and len(batch) < limit and size < max_bytes:
+            batch.append(delivery := self._deliveries.popleft())
             size += delivery.size
             if self._spilled and delivery in self._spilled:
                 delivery.receipt.content = self.content_of(delivery)
@@ -59,7 +59,7 @@ class PrefetchBuffer:
     def withdraw(self, deliveries: Collection[Delivery]) -> None:
         """Keep these from `take`. Their content stays readable until they are forgotten."""
         leaving = set(deliveries)
-        self._replace([delivery for delivery in self._line if delivery not in leaving])
+        self._replace([delivery for delivery in self._deliveries if delivery not in leaving])
 
     def discard(self, deliveries: Collection[Delivery]) -> None:
         self.withdraw(deliveries)
@@ -67,7 +67,7 @@ class PrefetchBuffer:
             self.forget(delivery)
 
     def put_back(self, deliveries: Collection[Delivery]) -> None:
-        self._replace(sorted([*deliveries, *self._line], key=lambda d: d.receipt.arrived))
+        self._replace(sorted([*deliveries, *self._deliveries], key=lambda d: d.receipt.arrived))
 
     def has_spilled(self, delivery: Delivery) -> bool:
         return delivery in self._spilled
@@ -88,7 +88,7 @@ class PrefetchBuffer:
         self._file.clear()
 
     def _replace(self, deliveries: list[Delivery]) -> None:
-        self._line = deque(deliveries)
+        self._deliveries = deque(deliveries)
         self.size = sum(delivery.size for delivery in deliveries)
 
     def _spill(self, delivery: Delivery) -> None:

@@ -15,13 +15,13 @@ from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from . import messages, quorum, topology
 from .buffer import MEMORY_BYTES, PrefetchBuffer
+from .connection import Connection, shielded, spawn
 from .delays import DelayQueues
 from .frames import short_text
-from .line import Line, shielded, spawn
 from .messages import STANDS_FOR, Content, Progress, read
 from .own_queues import OwnQueues
+from .resender import Resender
 from .settings import Settings
-from .stranded import Stranded
 from .subscriptions import MAX_PREFETCH, Purpose, Subscription, Subscriptions
 
 logger = Logger("nexus_trio.transports")
@@ -54,7 +54,7 @@ class Consumer:
         settings: Settings,
         own: Mapping[str, OwnQueues],
         delays: DelayQueues,
-        stranded: Stranded,
+        resender: Resender,
         on_recall: Callable[[], None],
         *,
         after_outage: bool,
@@ -67,10 +67,10 @@ class Consumer:
         # copy and a crash. This process outlived the outage, so it trusts each queue up to its
         # first fresh message. If one of those does kill it, the next process suspects them all.
         self._trusted = set(self._queues if after_outage else ())
-        self._stranded = stranded
+        self._resender = resender
         self._on_recall = on_recall
-        self.line = Line(settings, self._hear, self._recall)
-        self.subscriptions = Subscriptions(self.line, settings, self._quorum)
+        self.connection = Connection(settings, self._on_method, self._recall)
+        self.subscriptions = Subscriptions(self.connection, settings, self._quorum)
         self.barrier = self.subscriptions.barrier
         self._active = self.subscriptions.active
         self.name = secrets.token_hex(5)
@@ -90,10 +90,10 @@ class Consumer:
         self._largest = 0  # until the first message has come
         self._max_bytes = 0
         self._acked_at = 0.0
-        self._dry = False
+        self._is_drained = False
         self._closing = False
         self._pausing: asyncio.Future[None] | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     # Fetching
 
@@ -109,7 +109,7 @@ class Consumer:
         if not self.buffer:
             if stale := [queue for queue in self._queues if not self._suits(queue, wanted)]:
                 await shielded(self._subscribe(stale, wanted))
-            if not self.buffer and not self._dry:
+            if not self.buffer and not self._is_drained:
                 await self._catch_up()
         elif len(self.buffer) > 2 * wanted * len(self._queues) + 2:
             # A quorum queue's consumer is paused only when its messages grow old or large.
@@ -129,11 +129,11 @@ class Consumer:
         return batch
 
     async def wait(self, timeout: float) -> None:
-        if self.line.alive and self._active and not self.buffer and not self.interrupted:
-            self._news.clear()
+        if self.connection.alive and self._active and not self.buffer and not self.interrupted:
+            self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    await self._news.wait()
+                    await self._changed.wait()
 
     def forget_sizes(self) -> None:
         """Little by little, or one huge message would keep the prefetch small for good."""
@@ -155,7 +155,7 @@ class Consumer:
                     new = await subscriptions.start(Purpose.WORK, queue, queue, prefetch)
                     if new.tag in subscriptions.by_tag:  # or the broker has cancelled it already
                         self._active[queue] = new
-                    self._dry = False
+                    self._is_drained = False
             if self.buffer.size > self._max_bytes:
                 await subscriptions.pause(self._queues, urgent=True)
 
@@ -174,7 +174,7 @@ class Consumer:
             await self.subscriptions.count_ready(queue)
         if not self.buffer:
             await self.barrier()
-        self._dry = not self.buffer
+        self._is_drained = not self.buffer
 
     def _pause_soon(self, queues: list[str]) -> None:
         if self._active.keys() & queues and (self._pausing is None or self._pausing.done()):
@@ -186,7 +186,7 @@ class Consumer:
         async def cancel() -> None:
             async with self.subscriptions.changing:
                 await self.subscriptions.pause(queues or self._queues, urgent=True)
-            self._news.set()
+            self._changed.set()
 
         await shielded(cancel())
 
@@ -200,7 +200,7 @@ class Consumer:
         """Return to the buffer those that could not be handed back."""
         if held := list(filter(self.holds, deliveries)):
             self.buffer.put_back(held)
-            self._news.set()
+            self._changed.set()
 
     # Settling
 
@@ -247,7 +247,7 @@ class Consumer:
 
         The others go oldest first, as the broker searches for each from its oldest unacked one.
         """
-        self._dry, self._acked_at = False, time.monotonic()
+        self._is_drained, self._acked_at = False, time.monotonic()
         for tag in tags:
             if delivery := self.unacked.pop(tag, None):
                 self.buffer.forget(delivery)
@@ -257,7 +257,7 @@ class Consumer:
         frames = [Basic.Ack(tag) for tag in sorted(tags) if tag > stays]
         if prefix := max((tag for tag in tags if tag < stays), default=0):
             frames.insert(0, Basic.Ack(prefix, multiple=True))
-        self.line.send(frames)
+        self.connection.send(frames)
 
     async def flush_acks(self) -> None:
         """A channel gathers acks for a busy quorum queue, and drops them if it is closed then.
@@ -268,33 +268,36 @@ class Consumer:
             await self.subscriptions.cancel(each)
         for queue in self._quorum:
             while time.monotonic() < self._acked_at + quorum.LAST_ACKS_SECONDS:
-                found = await topology.look(self.line, queue)
+                found = await topology.find_queue(self.connection, queue)
                 if found is None or not found.consumer_count:
                     break
                 await asyncio.sleep(quorum.LAST_ACKS_SECONDS / 10)
 
     def _unreadable(self, error: OSError) -> TransportError:
         reason = f"the file of prefetched messages cannot be read: {error}"
-        self.line.end(reason)
-        return self.line.error(reason)
+        self.connection.end(reason)
+        return self.connection.error(reason)
 
     # What the broker says
 
-    def _hear(self, method: int, arguments: bytes, content: Content) -> None:
+    def _on_method(self, method: int, arguments: bytes, content: Content) -> None:
         subscription = self.subscriptions.by_tag.get(short_text(arguments))
         if method == Basic.Cancel.index:
             self._cancelled(subscription)
         elif subscription is None:
-            self.line.end("a message came for a consumer that was cancelled")
-        elif self.line.alive:
+            self.connection.end("a message came for a consumer that was cancelled")
+        elif self.connection.alive:
             self.subscriptions.arrival.set()
-            hear = self._hear_work if subscription.purpose is Purpose.WORK else self._hear_own
-            hear(subscription, arguments[1 + arguments[0] :], content)
+            is_work = subscription.purpose is Purpose.WORK
+            on_message = self._on_work_message if is_work else self._on_own_message
+            on_message(subscription, arguments[1 + arguments[0] :], content)
 
-    def _hear_work(self, subscription: Subscription, arguments: bytes, content: Content) -> None:
+    def _on_work_message(
+        self, subscription: Subscription, arguments: bytes, content: Content
+    ) -> None:
         tag, redelivered, exchange_size = _DELIVERY.unpack_from(arguments)
         if b"x-death" in content.properties:
-            content = messages.without_traces(content, lambda q: q.startswith(self._our_names))
+            content = messages.without_our_deaths(content, lambda q: q.startswith(self._our_names))
         if exchange_size and (routing_key := arguments[_DELIVERY.size + exchange_size + 1 :]):
             content = messages.with_routing_key(content, routing_key)
         delivery, queue = read(f"{self.name}-{tag}", content)[0], subscription.queue
@@ -311,10 +314,10 @@ class Consumer:
         self._largest = max(self._largest, delivery.size)
         if self.buffer.size > self._max_bytes:
             self._pause_soon(self._queues)
-        self._dry = False
-        self._news.set()
+        self._is_drained = False
+        self._changed.set()
 
-    def _hear_own(self, source: Subscription, arguments: bytes, content: Content) -> None:
+    def _on_own_message(self, source: Subscription, arguments: bytes, content: Content) -> None:
         tag, redelivered, _ = _DELIVERY.unpack_from(arguments)
         delivery, ours = read(f"{self.name}-{tag}", content)
         ticket = str(ours.get(STANDS_FOR))
@@ -324,7 +327,7 @@ class Consumer:
                 delivery.receipt.stay_ends = time.monotonic() + stay - messages.waited(ours)
             self.in_transit.add(delivery)
         elif redelivered:
-            self.line.end("the holding queue took its messages back")
+            self.connection.end("the holding queue took its messages back")
         else:
             self.unacked[tag] = None
             self.on_stand_in(ticket, tag)
@@ -340,26 +343,27 @@ class Consumer:
     def _cancelled(self, subscription: Subscription | None) -> None:
         if subscription is not None:
             if subscription.purpose is Purpose.HOLD:
-                self.line.end("the holding queue was deleted, or its node is down")
+                self.connection.end("the holding queue was deleted, or its node is down")
             self.subscriptions.forget(subscription)
             self.interrupted = True
-            self._news.set()
+            self._changed.set()
 
     def _recall(self) -> None:
         for delivery in filter(None, self.unacked.values()):
             delivery.recalled = True
-            if self._may_be_stranded(delivery.receipt):
+            if self._may_be_overlooked(delivery.receipt):
                 try:
-                    self._stranded.add(delivery, self.content_of(delivery))
+                    self._resender.add(delivery, self.content_of(delivery))
                 except (OSError, TransportError) as error:
                     logger.warning("Could not keep a copy of message %s: %s", delivery.id, error)
         for each in self.unacked, self.buffer, self.in_transit, self.returned:
             each.clear()
-        self._news.set()
+        self._changed.set()
         self._on_recall()
 
-    def _may_be_stranded(self, receipt: Receipt) -> bool:
+    def _may_be_overlooked(self, receipt: Receipt) -> bool:
         source = receipt.subscription
         if source is None or source.tag in self.subscriptions.by_tag:
             return False
-        return receipt.queue in self._quorum and self.line.lost and self.line.version < (4, 3)
+        connection = self.connection
+        return receipt.queue in self._quorum and connection.lost and connection.version < (4, 3)

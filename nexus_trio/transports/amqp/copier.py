@@ -10,12 +10,12 @@ from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
 from . import messages
-from .connections import Connections, Use
+from .connection import shielded
 from .consumer import Consumer
-from .holding import Holding
-from .line import shielded
-from .messages import Draft, Progress
+from .holding import HoldingQueues
+from .messages import Progress, Publication
 from .own_queues import OwnQueues
+from .pool import ConnectionPool, Use
 from .publisher import COPY_BYTES, COPY_MESSAGES, Publisher, first_refusal
 from .surplus import Surplus
 
@@ -27,12 +27,12 @@ class Copier:
     """For the deliveries of one connection."""
 
     def __init__(
-        self, consumer: Consumer, connections: Connections, prepare: Callable[[], Awaitable[None]]
+        self, consumer: Consumer, pool: ConnectionPool, prepare: Callable[[], Awaitable[None]]
     ) -> None:
         self._consumer = consumer
-        self._connections = connections
+        self._pool = pool
         self._prepare = prepare
-        self._holding = Holding(consumer, connections)
+        self._holding = HoldingQueues(consumer, pool)
         self._surplus = Surplus(consumer)
         self._copying = asyncio.Lock()
 
@@ -40,11 +40,11 @@ class Copier:
         by_delivery = {failure.delivery: failure for failure in failures}
 
         async def park(publisher: Publisher, chunk: list[Delivery]) -> str | None:
-            room, drafts = publisher.line.properties_room, {}
+            room, publications = publisher.connection.properties_room, {}
             for d in chunk:
                 content = messages.parked(self._consumer.content_of(d), by_delivery[d], room)
-                drafts[d] = Draft("", self._own(d).failed, content)
-            return await self._move(publisher, drafts)
+                publications[d] = Publication("", self._own(d).failed, content)
+            return await self._move(publisher, publications)
 
         await self._wait_saved({d: self._own(d).failed for d in by_delivery})
         await self._in_chunks(by_delivery, park)
@@ -57,7 +57,7 @@ class Copier:
             return await self._hand_back_or_defer(publisher, {d: progress[d] for d in chunk})
 
         if any(map(consumer.holds, progress)):
-            self._connections.check_alarm(Use.COPIES)
+            self._pool.check_alarm(Use.COPIES)
             # The acks free credit, on which the copies would come straight back.
             with suppress(TransportError):  # the connection is gone, and they are reported lost
                 await consumer.pause()
@@ -114,7 +114,7 @@ class Copier:
             return await self._hand_back(publisher, {d: Progress.stored(d) for d in chunk})
 
         if surplus := await self._surplus.find():
-            self._connections.check_alarm(Use.COPIES)
+            self._pool.check_alarm(Use.COPIES)
             self._consumer.buffer.withdraw(surplus)
             try:
                 # It waits an alarm out, or it would put back what is then handed back after all.
@@ -135,8 +135,8 @@ class Copier:
     async def _in_chunks(self, deliveries: Collection[Delivery], work: _Work) -> None:
         """Neither a cancellation nor an alarm comes between a copy and its ack, and doubles it."""
         if deliveries:
-            publisher = await self._connections.get(Use.COPIES)
-            publisher.line.check_alarm()
+            publisher = await self._pool.get(Use.COPIES)
+            publisher.connection.check_alarm()
             await publisher.unless_alarm(self._copy(deliveries, work))
 
     async def _copy(self, deliveries: Collection[Delivery], work: _Work) -> None:
@@ -144,14 +144,14 @@ class Copier:
         refusals, ours = [], list(filter(self._consumer.holds, deliveries))
         for chunk, _ in slices(ours, lambda d: d.size, COPY_BYTES, COPY_MESSAGES):
             async with self._copying:
-                publisher = await self._connections.get(Use.COPIES)
-                if publisher.missed:
+                publisher = await self._pool.get(Use.COPIES)
+                if publisher.was_unroutable:
                     await self._prepare()
-                    publisher.missed = False
+                    publisher.was_unroutable = False
                 if held := list(filter(self._consumer.holds, chunk)):
                     refusals.append(await work(publisher, held))
         if refusal := first_refusal(refusals):
-            raise self._consumer.line.error(refusal)
+            raise self._consumer.connection.error(refusal)
 
     async def _hand_back_or_defer(
         self, publisher: Publisher, progress: Mapping[Delivery, Progress]
@@ -164,21 +164,21 @@ class Copier:
     async def _hand_back(
         self, publisher: Publisher, progress: Mapping[Delivery, Progress]
     ) -> str | None:
-        drafts = {}
+        publications = {}
         for d, each in progress.items():
             content = messages.handed_back(self._consumer.content_of(d), str(d.id), each)
-            drafts[d] = Draft("", d.receipt.queue, content)
-        return await self._move(publisher, drafts)
+            publications[d] = Publication("", d.receipt.queue, content)
+        return await self._move(publisher, publications)
 
     async def _defer(
         self, publisher: Publisher, progress: Mapping[Delivery, Progress]
     ) -> str | None:
         await self._wait_saved(targets := self._wait_queues(progress))
-        consumer, drafts = self._consumer, {}
+        consumer, publications = self._consumer, {}
         for d in filter(consumer.holds, progress):
             content = messages.deferred(consumer.content_of(d), str(d.id), progress[d])
-            drafts[d] = Draft("", targets[d], content)
-        return await self._move(publisher, drafts)
+            publications[d] = Publication("", targets[d], content)
+        return await self._move(publisher, publications)
 
     def _wait_queues(self, progress: Mapping[Delivery, Progress]) -> dict[Delivery, str]:
         return {d: self._own(d).wait_queue(each.wait) for d, each in progress.items()}
@@ -186,15 +186,17 @@ class Copier:
     async def _wait_saved(self, targets: Mapping[Delivery, str]) -> None:
         for own, name in {(self._own(d), name) for d, name in targets.items()}:
             if own.is_quorum:  # or a classic one would need the connection for nothing
-                await own.wait_saved(await self._connections.questions(), name)
+                await own.wait_saved(await self._pool.for_queries(), name)
 
     def _own(self, delivery: Delivery) -> OwnQueues:
         return self._consumer.own[delivery.receipt.queue]
 
-    async def _move(self, publisher: Publisher, drafts: Mapping[Delivery, Draft]) -> str | None:
+    async def _move(
+        self, publisher: Publisher, publications: Mapping[Delivery, Publication]
+    ) -> str | None:
         """Ack each whose copy is confirmed. Returns why another's was not."""
-        refusals = await publisher.publish(list(drafts.values()))
-        if copied := [d for d, why in zip(drafts, refusals, strict=True) if not why]:
+        refusals = await publisher.publish(list(publications.values()))
+        if copied := [d for d, why in zip(publications, refusals, strict=True) if not why]:
             with suppress(TransportError):  # the connection is gone, and they are reported lost
                 if self._consumer.in_transit:  # or the acks would let more of those come
                     await self._consumer.subscriptions.end_pulls()

@@ -18,8 +18,8 @@ import time
 
 from ...messenger.errors import MessageError
 from . import messages, quorum, topology
-from .line import Line, RefusedError
-from .messages import Content, Draft
+from .connection import Connection, RefusedError
+from .messages import Content, Publication
 from .methods import BindQueue, DeclareExchange
 from .settings import Settings
 
@@ -51,7 +51,7 @@ class DelayQueues:
         self._declared_at = -math.inf
         self._are_in_use = False
 
-    def draft(self, content: Content, delay: float) -> Draft:
+    def publication(self, content: Content, delay: float) -> Publication:
         """After `set_up`. The route is rounded up, and the first queue is asked to make up for it.
 
         It does, unless a message that must stay longer is at its head.
@@ -60,9 +60,9 @@ class DelayQueues:
         top = seconds.bit_length()
         path = [_STEPS[n][0] for n in range(top, -1, -1) if not n or seconds >> (n - 1) & 1]
         first_stay = _STEPS[top][1] - (seconds + _LAST_SECONDS - delay)
-        return Draft(self.names[top], ".".join(path), messages.expiring(content, first_stay))
+        return Publication(self.names[top], ".".join(path), messages.expiring(content, first_stay))
 
-    async def set_up(self, line: Line, delay: float) -> None:
+    async def set_up(self, connection: Connection, delay: float) -> None:
         """Declare all that `delay` needs, from the bottom, so that none leads nowhere."""
         if (needed := _whole_seconds(delay).bit_length() + 1) > len(_STEPS):
             raise MessageError("RabbitMQ can delay a message by 17 years at most")
@@ -70,45 +70,50 @@ class DelayQueues:
             if time.monotonic() > self._declared_at + _DECLARE_AGAIN_SECONDS:
                 self._declared, self._declared_at = 0, time.monotonic()
             for number in range(self._declared, needed):
-                await self._declare(line, number)
+                await self._declare(connection, number)
                 self._declared = number + 1
-            await self._new.wait_saved(line, self.names[:needed])
+            await self._new.wait_saved(connection, self.names[:needed])
 
-    def distrust(self) -> None:
+    def forget_declared(self) -> None:
         """Declare them again before their next use."""
         self._declared = 0
 
-    async def _declare(self, line: Line, number: int) -> None:
+    async def _declare(self, connection: Connection, number: int) -> None:
         name, (step, seconds) = self.names[number], _STEPS[number]
         if number:
             onward = {"alternate-exchange": self.names[number - 1]}
             arguments = quorum.dead_lettering(self.names[number - 1])
         else:
             onward, arguments = {}, quorum.dead_lettering(self._exchange, self._key)
-        await self._new.declare(line, name, {**arguments, "x-message-ttl": round(seconds * 1000)})
-        await line.request(DeclareExchange(0, name, "topic", durable=True, arguments={**onward}))
-        await line.request(BindQueue(0, name, name, f"#.{step}.#"))
+        await self._new.declare(
+            connection, name, {**arguments, "x-message-ttl": round(seconds * 1000)}
+        )
+        await connection.request(
+            DeclareExchange(0, name, "topic", durable=True, arguments={**onward})
+        )
+        await connection.request(BindQueue(0, name, name, f"#.{step}.#"))
 
-    async def count(self, line: Line) -> int:
+    async def count(self, connection: Connection) -> int:
         """From the top, as the messages move. AMQP cannot list queues, so it asks for each."""
         height = 0
         try:
             while (
-                height < len(_STEPS) and await topology.look(line, self.names[height]) is not None
+                height < len(_STEPS)
+                and await topology.find_queue(connection, self.names[height]) is not None
             ):
                 height += 1
         except RefusedError as error:
             if not error.says("ACCESS_REFUSED"):  # from 4.3.1 on, looking needs some permission
                 raise
         self._are_in_use = height > 0
-        return sum([await topology.count(line, name) or 0 for name in self.names[:height][::-1]])
+        return await topology.count_all(connection, reversed(self.names[:height]))
 
-    def blind_for(self, line: Line) -> float:
+    def unreliable_for(self, connection: Connection) -> float:
         """After `count`: for how long it may yet miss messages, if the broker has just started.
 
         AMQP does not tell that, but the broker is at least as old as a connection to it.
         """
-        return max(0, _ELECTION_SECONDS - line.age) if self._are_in_use else 0
+        return max(0, _ELECTION_SECONDS - connection.age) if self._are_in_use else 0
 
 
 def _whole_seconds(delay: float) -> int:

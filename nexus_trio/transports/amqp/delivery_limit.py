@@ -11,11 +11,11 @@ it sets a flag, and no later worker takes messages until it can make copies agai
 import asyncio
 
 from ..._util.errors import ConfigurationError
-from .connections import Connections, Use
+from .connection import AlarmError
 from .consumer import Consumer
 from .copier import Copier
-from .line import AlarmError
 from .own_queues import OwnQueues
+from .pool import ConnectionPool, Use
 from .settings import Settings
 from .subscriptions import Purpose
 from .topology import Flag
@@ -37,37 +37,37 @@ def check_arguments(settings: Settings) -> None:
             )
 
 
-async def check_flag(own: OwnQueues, connections: Connections) -> None:
+async def check_flag(own: OwnQueues, pool: ConnectionPool) -> None:
     """Before a connection consumes. It raises if that could use up a message's deliveries."""
-    line = await connections.questions()
-    if own.is_quorum and await _flag(own).is_set(line):
+    connection = await pool.for_queries()
+    if own.is_quorum and await _flag(own).is_set(connection):
         try:
-            await (await connections.get(Use.COPIES)).probe()
+            await (await pool.get(Use.COPIES)).probe()
         except AlarmError as error:
             raise AlarmError(
                 f"{error}. Until that is over, this worker leaves {own.queue!r} alone, because "
                 "messages there could reach its delivery limit"
             ) from None
-        await _flag(own).clear(line)
+        await _flag(own).clear(connection)
 
 
-class Rescuer:
-    def __init__(self, consumer: Consumer, copier: Copier, connections: Connections) -> None:
+class DeliveryLimitGuard:
+    def __init__(self, consumer: Consumer, copier: Copier, pool: ConnectionPool) -> None:
         self._consumer = consumer
         self._copier = copier
-        self._connections = connections
-        self._rescuing = asyncio.Lock()
+        self._pool = pool
+        self._swapping = asyncio.Lock()
         self._flagged: set[str] = set()
 
-    async def rescue(self) -> None:
+    async def swap_returned(self) -> None:
         """Returns once no message that came twice is in hand or next in line, or in an alarm."""
         consumer = self._consumer
-        async with self._rescuing:
+        async with self._swapping:
             try:
                 await self._swap_all()
             except AlarmError:
                 for queue in {d.receipt.queue for d in consumer.returned} - self._flagged:
-                    await _flag(consumer.own[queue]).set(await self._connections.questions())
+                    await _flag(consumer.own[queue]).set(await self._pool.for_queries())
                     self._flagged.add(queue)
 
     async def _swap_all(self) -> None:
@@ -75,7 +75,7 @@ class Rescuer:
         consumer, size = self._consumer, 1
         while consumer.returned:
             consumer.returned[:] = [d for d in consumer.returned if consumer.holds(d)]
-            self._connections.check_alarm(Use.COPIES)
+            self._pool.check_alarm(Use.COPIES)
             for queue in list(consumer.returning):
                 if await consumer.subscriptions.count_ready(queue):
                     await consumer.pause([queue])

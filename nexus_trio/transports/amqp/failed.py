@@ -18,12 +18,12 @@ from ...messenger.errors import TransportError
 from ...messenger.failed import PAGE_BYTES, FailedMessage, FailedStore
 from ..page import Page
 from . import quorum, topology
-from .connections import Connections, Use
+from .connection import Connection, RefusedError, spawn
 from .content_file import ContentFile, Place
-from .line import Line, RefusedError, spawn
-from .messages import Content, Draft, Progress, handed_back, parked_again, read_parked
+from .messages import Content, Progress, Publication, handed_back, parked_again, read_parked
 from .methods import Get
 from .own_queues import OwnQueues
+from .pool import ConnectionPool, Use
 from .publisher import COPY_BYTES, COPY_MESSAGES
 from .settings import Settings
 
@@ -42,14 +42,14 @@ class FailedReader(FailedStore):
         self,
         settings: Settings,
         queues: Iterable[OwnQueues],
-        connections: Connections,
+        pool: ConnectionPool,
         ids: Collection[str] | None,
     ) -> None:
         self._queues = list(queues)
-        self._connections = connections
+        self._pool = pool
         self._ids = ids
         self._lock_seconds = settings.rpc_timeout
-        self._line = Line(settings, self._hear)
+        self._connection = Connection(settings, self._on_method)
         self._unread: dict[OwnQueues, int] = {}  # counted at the start, so that reading ends
         self._quorum: set[OwnQueues] = set()
         self._held: set[int] = set()  # delivery tags
@@ -60,23 +60,23 @@ class FailedReader(FailedStore):
         self._working: asyncio.Future[Any] | None = None
 
     async def open(self) -> None:
-        await self._line.open()
+        await self._connection.open()
         for own in sorted(self._queues, key=lambda own: own.queue):  # so no two wait for each other
             await self._lock(own)
         for own in self._queues:
-            self._unread[own] = await topology.count(self._line, own.failed) or 0
-            if self._unread[own] and await topology.is_quorum(self._line, own.failed):
+            self._unread[own] = await topology.count(self._connection, own.failed) or 0
+            if self._unread[own] and await topology.is_quorum(self._connection, own.failed):
                 self._quorum.add(own)
         if self._quorum:  # nothing is read that could not be put back
-            await (await self._connections.get(Use.COPIES)).probe()
+            await (await self._pool.get(Use.COPIES)).probe()
 
     async def _lock(self, own: OwnQueues) -> None:
         """A second reader would not see what the first one holds, and would call it missing."""
         deadline = time.monotonic() + self._lock_seconds
         try:
-            while not await topology.lock(self._line, f"{own.prefix}failed.lock"):
+            while not await topology.lock(self._connection, f"{own.prefix}failed.lock"):
                 if time.monotonic() > deadline:
-                    raise self._line.error(
+                    raise self._connection.error(
                         f"another command is reading {own.failed!r}; try again when it has ended"
                     )
                 await asyncio.sleep(_LOCK_PAUSE_SECONDS)
@@ -99,8 +99,8 @@ class FailedReader(FailedStore):
     async def _read(self, own: OwnQueues) -> tuple[int, Content] | None:
         async def read() -> tuple[int, Content] | None:
             self._answer = asyncio.Future()
-            self._line.send([Get(0, own.failed)])
-            if (found := await self._line.ask(self._answer)) is None:
+            self._connection.send([Get(0, own.failed)])
+            if (found := await self._connection.wait_for_answer(self._answer)) is None:
                 self._unread[own] = 0
             else:
                 tag, content = found
@@ -117,7 +117,7 @@ class FailedReader(FailedStore):
 
     async def requeue(self, messages: Sequence[FailedMessage]) -> int:
         return await self._move({
-            m.tag: Draft("", m.queue, handed_back(m.content, m.message_id, Progress()))
+            m.tag: Publication("", m.queue, handed_back(m.content, m.message_id, Progress()))
             for m in self._still_held(messages)
         })  # fmt: skip
 
@@ -134,35 +134,37 @@ class FailedReader(FailedStore):
 
     async def close(self) -> None:
         try:
-            if self._quorum and self._line.alive:
+            if self._quorum and self._connection.alive:
                 with suppress(TransportError):  # they go back as they are
                     if self._working is not None and not self._working.done():
-                        await asyncio.wait([self._working], timeout=self._line.patience)
+                        timeout = self._connection.liveness_timeout
+                        await asyncio.wait([self._working], timeout=timeout)
                     await self._put_back()
                 await asyncio.sleep(quorum.LAST_ACKS_SECONDS)
         finally:
             self._file.clear()
-            await self._line.close()
+            await self._connection.close()
 
     async def _put_back(self) -> None:
         kept = [(tag, queue, place) for tag, (queue, place) in self._kept.items()]
         for chunk, _ in slices(kept, lambda each: each[2].size, COPY_BYTES, COPY_MESSAGES):
             await self._move({
-                tag: Draft("", queue, parked_again(self._file.read(place)))
+                tag: Publication("", queue, parked_again(self._file.read(place)))
                 for tag, queue, place in chunk
             })  # fmt: skip
 
-    async def _move(self, drafts: dict[int, Draft]) -> int:
+    async def _move(self, publications: dict[int, Publication]) -> int:
         """Ack each, by its tag, once its copy is confirmed."""
 
         async def move() -> int:
-            refusals = await publisher.publish(list(drafts.values()))
-            count = await self._ack({t for t, why in zip(drafts, refusals, strict=True) if not why})
+            refusals = await publisher.publish(list(publications.values()))
+            copied = {tag for tag, why in zip(publications, refusals, strict=True) if not why}
+            count = await self._ack(copied)
             publisher.raise_first(refusals)
             return count
 
-        publisher = await self._connections.get(Use.COPIES)
-        publisher.line.check_alarm()
+        publisher = await self._pool.get(Use.COPIES)
+        publisher.connection.check_alarm()
         self._working = moving = spawn(move())
         return await publisher.unless_alarm(moving)
 
@@ -170,14 +172,14 @@ class FailedReader(FailedStore):
         for tag in tags:
             self._held.discard(tag)
             self._kept.pop(tag, None)
-        self._line.send(map(Basic.Ack, sorted(tags)))
-        await self._line.call(Basic.Qos())  # its answer shows that they are read
+        self._connection.send(map(Basic.Ack, sorted(tags)))
+        await self._connection.call(Basic.Qos())  # its answer shows that they are read
         return len(tags)
 
     def _still_held(self, messages: Sequence[FailedMessage]) -> list[ParkedMessage]:
         return [m for m in messages if isinstance(m, ParkedMessage) and m.tag in self._held]
 
-    def _hear(self, method: int, arguments: bytes, content: Content) -> None:
+    def _on_method(self, method: int, arguments: bytes, content: Content) -> None:
         if not self._answer.done():
             found = method == Basic.GetOk.index
             self._answer.set_result((int.from_bytes(arguments[:8]), content) if found else None)

@@ -15,12 +15,12 @@ from collections.abc import Iterable, Mapping
 
 from ...messenger.envelope import Delivery
 from . import topology
-from .connections import Connections
+from .connection import RefusedError, shielded
 from .consumer import Consumer
-from .line import RefusedError, shielded
-from .messages import Draft, Progress, stand_in
+from .messages import Progress, Publication, stand_in
 from .methods import DeleteQueue
 from .own_queues import OwnQueues
+from .pool import ConnectionPool
 from .publisher import Publisher
 from .subscriptions import MAX_PREFETCH, Purpose
 
@@ -28,10 +28,10 @@ _COUNT_TRIES = 20
 _COUNT_PAUSE_SECONDS = 0.1
 
 
-class Holding:
-    def __init__(self, consumer: Consumer, connections: Connections) -> None:
+class HoldingQueues:
+    def __init__(self, consumer: Consumer, pool: ConnectionPool) -> None:
         self._consumer = consumer
-        self._questions = connections.questions
+        self._for_queries = pool.for_queries
         self._names: dict[str, str] = {}  # of our holding queues, by work queue
         self._claiming = asyncio.Lock()
         self._subscriptions = Counter[str]()  # by work queue too
@@ -57,14 +57,14 @@ class Holding:
         consumer, number = self._consumer, next(self._swaps)
         names = {q: await self._queue_for(q) for q in {d.receipt.queue for d in records}}
         tickets = {d: f"{d.id}.{number}" for d in records if consumer.holds(d)}
-        drafts = []
+        publications = []
         for d, ticket in tickets.items():
             content = stand_in(consumer.content_of(d), str(d.id), records[d], ticket)
-            drafts.append(Draft("", names[d.receipt.queue], content))
+            publications.append(Publication("", names[d.receipt.queue], content))
         self._awaited = {ticket: asyncio.Future() for ticket in tickets.values()}
         spent = set()
         try:
-            refusals = await publisher.publish(drafts)
+            refusals = await publisher.publish(publications)
             copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
             await self._wait_for_stand_ins({d: self._awaited[tickets[d]] for d in copied})
             await consumer.subscriptions.wait_to_ack()
@@ -73,23 +73,23 @@ class Holding:
                 delivery.receipt.recorded = records[delivery]
         finally:
             unused, self._awaited = self._awaited.values(), {}
-            if consumer.line.alive:
+            if consumer.connection.alive:
                 consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
         await consumer.barrier()
         publisher.raise_first(refusals)
 
     async def _wait_for_stand_ins(self, tags: Mapping[Delivery, asyncio.Future[int]]) -> None:
         """For as long as they keep coming. Other messages say nothing of the holding queue."""
-        line, missing = self._consumer.line, list(tags)
+        connection, missing = self._consumer.connection, list(tags)
         arrived = asyncio.gather(*tags.values())
         while missing:
-            await line.wait_once(arrived)
+            await connection.wait_once(arrived)
             if not arrived.done():  # some may be behind large messages
-                await self._consumer.barrier(line.patience)
+                await self._consumer.barrier(connection.liveness_timeout)
             before, missing = missing, [d for d in missing if not tags[d].done()]
             if missing == before:  # no reason to drop the connection, and all that it holds
                 self._leave({d.receipt.queue for d in missing})
-                raise line.error("a stand-in did not arrive")
+                raise connection.error("a stand-in did not arrive")
 
     def _leave(self, queues: Iterable[str]) -> None:
         """Some other client takes their messages, so the next swap claims new ones."""
@@ -114,11 +114,11 @@ class Holding:
 
     async def _claim(self, own: OwnQueues) -> str:
         """The first holding queue that is free. It is ours until the connection ends."""
-        line, numbers = await self._questions(), itertools.count()
+        connection, numbers = await self._for_queries(), itertools.count()
         while True:
             try:
-                name = await own.holding(line, next(numbers))
-                found = await topology.look(line, name)
+                name = await own.holding(connection, next(numbers))
+                found = await topology.find_queue(connection, name)
                 if found is not None and not found.consumer_count and await self._take(own, name):
                     return name
             except RefusedError as error:
@@ -132,11 +132,11 @@ class Holding:
         trouble may delete a living owner's lock, and count a queue's consumers as none. So we first
         subscribe at a low priority, which takes nothing from an owner. A true count includes us.
         """
-        line, subscriptions = self._consumer.line, self._consumer.subscriptions
+        connection, subscriptions = self._consumer.connection, self._consumer.subscriptions
         lock = f"{name}.lock"
-        if not await topology.lock(line, lock):
+        if not await topology.lock(connection, lock):
             return False
-        await own.wait_saved(await self._questions(), name)
+        await own.wait_saved(await self._for_queries(), name)
         async with subscriptions.changing:
             probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)
             try:
@@ -145,14 +145,15 @@ class Holding:
             finally:
                 await subscriptions.cancel(probe)
         if not is_free:
-            await line.request(DeleteQueue(0, lock))
+            await connection.request(DeleteQueue(0, lock))
         return is_free
 
     async def _count_consumers(self, name: str) -> int:
         """Of a queue that we consume. The broker says 0 if the queue is slow to answer."""
-        line = self._consumer.line
+        connection = self._consumer.connection
         for _ in range(_COUNT_TRIES):
-            if (found := await topology.look(line, name)) is not None and found.consumer_count:
+            found = await topology.find_queue(connection, name)
+            if found is not None and found.consumer_count:
                 return found.consumer_count
             await asyncio.sleep(_COUNT_PAUSE_SECONDS)
-        raise line.error(f"the queue {name!r} does not answer")
+        raise connection.error(f"the queue {name!r} does not answer")

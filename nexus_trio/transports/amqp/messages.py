@@ -50,7 +50,7 @@ class Content(msgspec.Struct, gc=False):
 NO_CONTENT = Content(b"", b"")
 
 
-class Draft(msgspec.Struct, gc=False):
+class Publication(msgspec.Struct, gc=False):
     exchange: str
     routing_key: str
     content: Content
@@ -83,7 +83,7 @@ class Progress(msgspec.Struct, gc=False):
         return max(0, self.due - time.monotonic())
 
 
-class Note(msgspec.Struct):
+class FailureNote(msgspec.Struct):
     """Why a message is parked."""
 
     version: int
@@ -148,7 +148,7 @@ def waited(ours: dict[str, Any]) -> float:
     return max(0, time.time() - _seconds(ours.get(DUE)) + _seconds(ours.get(WAIT)))
 
 
-def without_traces(content: Content, is_ours: Callable[[str], bool]) -> Content:
+def without_our_deaths(content: Content, is_ours: Callable[[str], bool]) -> Content:
     properties = Properties.split(content.properties)
     dead_letters.erase(properties, is_ours)
     return Content(properties.join(), content.body)
@@ -191,7 +191,7 @@ def parked(content: Content, failure: Failure, room: int) -> Content:
     id, attempts = str(failure.delivery.id), failure.delivery.attempts
     properties = _copy(content, id, Progress(), 0, "expiration")
     for error, traceback in (failure.error, failure.traceback), (failure.error[:100], ""):
-        note = Note(1, id, error, traceback, attempts, time.time())
+        note = FailureNote(1, id, error, traceback, attempts, time.time())
         properties.write_headers({FAILED: msgspec.json.encode(note).decode()})
         if len(joined := properties.join()) <= room:
             break
@@ -208,11 +208,11 @@ def parked_again(content: Content) -> Content:
 def read_parked(content: Content) -> FailedMessage:
     message, ours = read("", content)
     try:
-        note = msgspec.json.decode(str(ours.get(FAILED)), type=Note)
+        note = msgspec.json.decode(str(ours.get(FAILED)), type=FailureNote)
         message_id: str | None = message.message_id or note.id
     except msgspec.DecodeError:
         id = hashlib.sha256(content.body).hexdigest()[:16]
-        note = Note(1, id, "another program put this message in the failed queue")
+        note = FailureNote(1, id, "another program put this message in the failed queue")
         message_id = message.message_id  # not the hash, which two messages may share
     if note.version != 1:
         raise TransportError(

@@ -22,11 +22,11 @@ from ..._util.errors import describe
 from ..._util.logs import Logger
 from ...messenger.errors import TransportError
 from . import topology
-from .connections import Connections, Use
 from .consumer import Consumer
 from .copier import Copier
 from .own_queues import OwnQueues
-from .stranded import Stranded
+from .pool import ConnectionPool, Use
+from .resender import Resender
 from .subscriptions import Purpose
 
 logger = Logger("nexus_trio.transports")
@@ -45,13 +45,13 @@ _SPARES_SECONDS = 1
 
 class Mover:
     def __init__(
-        self, consumer: Consumer, copier: Copier, stranded: Stranded, connections: Connections
+        self, consumer: Consumer, copier: Copier, resender: Resender, pool: ConnectionPool
     ) -> None:
         self._consumer = consumer
         self._copier = copier
-        self._stranded = stranded
-        self._connections = connections
-        self._questions = connections.questions
+        self._resender = resender
+        self._pool = pool
+        self._for_queries = pool.for_queries
         self._moving = asyncio.Lock()
         self._looks = itertools.count(int(consumer.name, 16), _ORPHAN_LOOKS)
         self._searched_at = time.monotonic()
@@ -61,19 +61,19 @@ class Mover:
         """Until the consumer's connection ends."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat(self._watch_holdings))
-            tasks.create_task(self._repeat(self._send_stranded))
+            tasks.create_task(self._repeat(self._resend))
             for own in self._consumer.own.values():
                 for name in own.waits:
                     tasks.create_task(self._repeat(partial(self._move_waits, own, name)))
 
     async def _repeat(self, step: Callable[[], Awaitable[float]]) -> None:
         """`step` returns the seconds until it is due again."""
-        while self._consumer.line.alive:
+        while self._consumer.connection.alive:
             try:
                 rest = await step()
                 self._troubles.pop(step, None)
             except Exception as error:  # whatever it is, retries must not stop in silence
-                if self._consumer.line.alive and str(error) not in self._troubles.values():
+                if self._consumer.connection.alive and str(error) not in self._troubles.values():
                     logger.warning("Could not move waiting messages on: %s", describe(error))
                 self._troubles[step], rest = str(error), 1
             await asyncio.sleep(min(rest, _LONGEST_REST_SECONDS))
@@ -83,8 +83,8 @@ class Mover:
         with suppress(TransportError):  # a worker that lacks one makes it, or reports why not
             for own in self._consumer.own.values():
                 if own.is_quorum:
-                    async with self._connections.open_extra() as line:
-                        await own.keep_spares(line)
+                    async with self._pool.open_extra() as connection:
+                        await own.keep_spares(connection)
 
     async def wait_for_leaders(self) -> None:
         """A quorum queue is counted as empty until it has a leader, but a pull waits for one.
@@ -93,29 +93,29 @@ class Mover:
         """
         for own in self._consumer.own.values():
             for name in [*own.waits, *own.holdings[:-1]] if own.is_quorum else ():
-                found = await self._look(name)
+                found = await self._find_queue(name)
                 if found is not None and not (found.message_count or found.consumer_count):
                     await self._move(own, name, 1)
 
-    async def _look(self, name: str) -> Queue.DeclareOk | None:
+    async def _find_queue(self, name: str) -> Queue.DeclareOk | None:
         """`None` if it is missing or down, when a pull would end the consumer's connection."""
-        with topology.unless_down():
-            return await topology.look(await self._questions(), name)
+        with topology.skip_if_down():
+            return await topology.find_queue(await self._for_queries(), name)
         return None
 
-    async def _send_stranded(self) -> float:
-        await self._stranded.send()
+    async def _resend(self) -> float:
+        await self._resender.send()
         return _LONGEST_REST_SECONDS
 
     async def _move_waits(self, own: OwnQueues, name: str) -> float:
-        line, began = await self._questions(), time.monotonic()
-        if (ready := await topology.count(line, name)) is None:
-            await own.declare(line, name)
+        connection, began = await self._for_queries(), time.monotonic()
+        if (ready := await topology.count(connection, name)) is None:
+            await own.declare(connection, name)
         # The stay of a message that comes after this count ends later still.
         ends = await self._move(own, name, ready or 0)
         return min([*ends, began + own.waits[name]]) - time.monotonic()
 
-    async def bring_orphans_home(self) -> None:
+    async def return_orphans(self) -> None:
         for own in self._consumer.own.values():
             for name in list(own.holdings):
                 await self._empty_holding(own, name)
@@ -127,7 +127,7 @@ class Mover:
         for own in self._consumer.own.values():
             if search or not own.holdings:
                 self._searched_at = time.monotonic()
-                await own.find_holdings(await self._questions())
+                await own.find_holdings(await self._for_queries())
             known = list(own.holdings)
             turn = {known[(first + n) % len(known)] for n in range(_ORPHAN_LOOKS) if known}
             for name in turn.union(known[-1:]):
@@ -136,10 +136,10 @@ class Mover:
 
     async def _empty_holding(self, own: OwnQueues, name: str) -> None:
         """A living owner takes all at once, so whatever is ready there is an orphan."""
-        if (found := await self._look(name)) is not None:
+        if (found := await self._find_queue(name)) is not None:
             # Workers take the first that is free, so only now can the next one come into use.
             if name == own.holdings[-1] and (found.consumer_count or found.message_count):
-                await own.holding(await self._questions(), len(own.holdings))
+                await own.holding(await self._for_queries(), len(own.holdings))
             await self._move(own, name, found.message_count or 0)
 
     async def _move(self, own: OwnQueues, name: str, most: int) -> list[float]:
@@ -148,7 +148,7 @@ class Mover:
         while most > 0:
             async with self._moving:
                 await self._copier.move_on()  # what a failure has left, so that nothing piles up
-                self._connections.check_alarm(Use.COPIES)
+                self._pool.check_alarm(Use.COPIES)
                 await self._consumer.pull(Purpose.MOVE, name, own.queue, min(size, most))
                 moved = await self._copier.move_on()
             stays = [d.receipt.stay_ends for d in moved if d.receipt.stay_ends is not None]

@@ -5,9 +5,9 @@ from typing import Any
 
 from ...messenger.errors import TransportError
 from . import quorum, topology
-from .line import Line, RefusedError
+from .connection import Connection, RefusedError
 from .methods import DeclareQueue, DeleteQueue
-from .topology import unless_down
+from .topology import skip_if_down
 
 #: The wait queues, and for how many seconds a retry may stay in each before it is moved on.
 _WAITS = {"1s": 1, "5s": 5, "30s": 30, "3m": 180, "20m": 1200, "2h": 7200}
@@ -30,18 +30,18 @@ class OwnQueues:
         fitting = (name for name, stay in reversed(self.waits.items()) if stay <= seconds)
         return next(fitting, None) or next(iter(self.waits))
 
-    async def prepare(self, line: Line) -> None:
+    async def prepare(self, connection: Connection) -> None:
         """Declare them all, and so try each permission that a worker needs."""
         try:
-            self.is_quorum = await topology.is_quorum(line, self.queue)
+            self.is_quorum = await topology.is_quorum(connection, self.queue)
             # To name a dead-letter exchange, one must be allowed to read here and to write there.
             trial = f"{self.prefix}trial.{secrets.token_hex(4)}"
             arguments: dict[str, Any] = {"x-queue-type": "classic", "x-dead-letter-exchange": ""}
-            await line.request(DeclareQueue(0, trial, exclusive=True, arguments=arguments))
-            await line.request(DeleteQueue(0, trial))
+            await connection.request(DeclareQueue(0, trial, exclusive=True, arguments=arguments))
+            await connection.request(DeleteQueue(0, trial))
             for name in self.failed, *self.waits, self._holding_name(0):
-                with unless_down():
-                    await self.declare(line, name)
+                with skip_if_down():
+                    await self.declare(connection, name)
         except RefusedError as error:
             if error.says("ACCESS_REFUSED"):
                 raise TransportError(
@@ -50,58 +50,58 @@ class OwnQueues:
                     "amq.default"
                 ) from None
             raise
-        await self.find_holdings(line)
+        await self.find_holdings(connection)
 
-    async def declare(self, line: Line, name: str) -> None:
+    async def declare(self, connection: Connection, name: str) -> None:
         """Nothing is meant to expire in them. Should a policy say otherwise, it goes home."""
         if self.is_quorum:
             arguments = quorum.dead_lettering("", self.queue)
             await self._new.declare(
-                line, name, quorum.ARGUMENTS if name == self.failed else arguments
+                connection, name, quorum.ARGUMENTS if name == self.failed else arguments
             )
-        elif await topology.look(line, name) is None:
+        elif await topology.find_queue(connection, name) is None:
             home = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": self.queue}
             arguments = {"x-queue-type": "classic", **({} if name == self.failed else home)}
-            await line.request(DeclareQueue(0, name, durable=True, arguments=arguments))
+            await connection.request(DeclareQueue(0, name, durable=True, arguments=arguments))
 
-    async def wait_saved(self, line: Line, name: str) -> None:
+    async def wait_saved(self, connection: Connection, name: str) -> None:
         if self.is_quorum:
-            await self._new.wait_saved(line, [name])
+            await self._new.wait_saved(connection, [name])
 
     def _flag_name(self, name: str) -> str:
         return f"{self.prefix}failed.saved" if name == self.failed else f"{name}.saved"
 
     # Holding queues
 
-    async def find_holdings(self, line: Line) -> None:
+    async def find_holdings(self, connection: Connection) -> None:
         """AMQP cannot list queues, so it asks for the next until one is missing."""
         while True:
             number = len(self.holdings)
-            with unless_down():
-                if await topology.look(line, self._holding_name(number)) is None:
+            with skip_if_down():
+                if await topology.find_queue(connection, self._holding_name(number)) is None:
                     return
-            self._know(number)
+            self._add_holding(number)
 
-    async def holding(self, line: Line, number: int) -> str:
+    async def holding(self, connection: Connection, number: int) -> str:
         """Declare it. All below it must be known."""
-        with unless_down():
-            await self.declare(line, self._holding_name(number))
-        self._know(number)
+        with skip_if_down():
+            await self.declare(connection, self._holding_name(number))
+        self._add_holding(number)
         return self.holdings[number]
 
-    async def keep_spares(self, line: Line) -> None:
+    async def keep_spares(self, connection: Connection) -> None:
         """Two for each worker, and one more, since no quorum queue can be made while a node hangs.
 
         That is just when all need one, and when those that were on that node need a second.
         """
-        found = await topology.look(line, self.queue)
+        found = await topology.find_queue(connection, self.queue)
         workers = max(1, (found and found.consumer_count) or 0)
-        await self.find_holdings(line)
+        await self.find_holdings(connection)
         for number in range(len(self.holdings), 2 * workers + 1):
-            await self.holding(line, number)
-        await self._new.wait_saved(line, list(self.holdings))
+            await self.holding(connection, number)
+        await self._new.wait_saved(connection, list(self.holdings))
 
-    def _know(self, number: int) -> None:
+    def _add_holding(self, number: int) -> None:
         if number == len(self.holdings):  # or another task has found it meanwhile
             self.holdings.append(self._holding_name(number))
 
@@ -110,11 +110,11 @@ class OwnQueues:
 
     # Counting
 
-    async def count_waiting(self, line: Line) -> int:
+    async def count_waiting(self, connection: Connection) -> int:
         """From the top, as the messages move."""
-        return sum([await topology.count(line, name) or 0 for name in reversed(self.waits)])
+        return await topology.count_all(connection, reversed(self.waits))
 
-    async def count_orphans(self, line: Line) -> int:
+    async def count_orphans(self, connection: Connection) -> int:
         """What dead workers have left in their holding queues."""
-        await self.find_holdings(line)
-        return sum([await topology.count(line, name) or 0 for name in self.holdings])
+        await self.find_holdings(connection)
+        return await topology.count_all(connection, self.holdings)

@@ -16,8 +16,8 @@ from pamqp.commands import Basic
 
 from ..._util.logs import Logger
 from . import messages, topology
+from .connection import Connection
 from .delays import DelayQueues
-from .line import Line
 from .messages import Content
 from .methods import Consume, PurgeQueue
 from .own_queues import OwnQueues
@@ -35,7 +35,7 @@ class Purge:
     """It has a connection of its own, so whatever it has taken and not removed goes back."""
 
     def __init__(self, settings: Settings, delays: DelayQueues) -> None:
-        self._line = Line(settings, self._hear)
+        self._connection = Connection(settings, self._on_method)
         self._delays = delays
         self._began = time.time()
         self.removed = 0
@@ -46,7 +46,7 @@ class Purge:
         self._has_kept_any = False
 
     async def run(self, queues: Collection[OwnQueues]) -> None:
-        await self._line.open()
+        await self._connection.open()
         try:
             lengths = {}
             for own in queues:  # in the order that messages move, so that none is missed
@@ -59,32 +59,35 @@ class Purge:
                 await self._empty_in_steps(queue, length)
             await self._warn_of_delays()
         finally:
-            await self._line.close()
+            await self._connection.close()
 
     async def _empty(self, queue: str) -> None:
-        answer = await self._line.request(PurgeQueue(0, queue))
+        answer = await self._connection.request(PurgeQueue(0, queue))
         self.removed += answer.message_count
 
     async def _empty_own(self, own: OwnQueues) -> None:
-        await own.find_holdings(self._line)
+        await own.find_holdings(self._connection)
         for name in *reversed(own.waits), *own.holdings:
-            found = await topology.look(self._line, name)
+            found = await topology.find_queue(self._connection, name)
             # What arrives in a living worker's holding queue stands in for a message in flight.
             if found is not None and (name in own.waits or not found.consumer_count):
                 await self._empty(name)
 
     async def _length_for_steps(self, queue: str) -> int:
         """0 if the broker should purge it."""
-        found = await topology.look(self._line, queue)
+        found = await topology.find_queue(self._connection, queue)
         if found is None or found.consumer_count or (found.message_count or 0) <= _SHORT_MESSAGES:
             return 0
-        return 0 if await topology.is_quorum(self._line, queue) else found.message_count or 0
+        return 0 if await topology.is_quorum(self._connection, queue) else found.message_count or 0
 
     async def _empty_in_steps(self, queue: str, left: int) -> None:
         """Expiry and priorities can bring a new message forward, so its time is checked too."""
-        while left and (found := await topology.look(self._line, queue)) and found.message_count:
+        while left:
+            found = await topology.find_queue(self._connection, queue)
+            if found is None or not found.message_count:
+                return
             if found.consumer_count:
-                raise self._line.error(
+                raise self._connection.error(
                     f"a worker began to consume {queue!r}, so the purge has stopped; purge again"
                 )
             step = await self._take(queue, min(left, found.message_count, _STEP_MESSAGES))
@@ -97,21 +100,21 @@ class Purge:
 
     async def _take(self, queue: str, count: int) -> dict[int, bool]:
         self._step, self._step_size, self._step_full = {}, count, asyncio.Future()
-        await self._line.call(Basic.Qos(prefetch_count=count))
-        await self._line.call(Consume(0, queue, _TAG))
-        await self._line.wait_once(self._step_full)
-        await self._line.call(Basic.Cancel(_TAG))
+        await self._connection.call(Basic.Qos(prefetch_count=count))
+        await self._connection.call(Consume(0, queue, _TAG))
+        await self._connection.wait_once(self._step_full)
+        await self._connection.call(Basic.Cancel(_TAG))
         return self._step
 
     async def _remove(self, tags: list[int]) -> None:
         if tags and not self._has_kept_any:
-            self._line.send([Basic.Ack(tags[-1], multiple=True)])
+            self._connection.send([Basic.Ack(tags[-1], multiple=True)])
         else:
-            self._line.send(map(Basic.Ack, tags))
-        await self._line.call(Basic.Qos())  # its answer shows that they are read
+            self._connection.send(map(Basic.Ack, tags))
+        await self._connection.call(Basic.Qos())  # its answer shows that they are read
         self.removed += len(tags)
 
-    def _hear(self, method: int, arguments: bytes, content: Content) -> None:
+    def _on_method(self, method: int, arguments: bytes, content: Content) -> None:
         if method == Basic.Deliver.index:
             tag = int.from_bytes(arguments[1 + len(_TAG) :][:8])
             self._step[tag] = (messages.read("", content)[0].sent_at or 0) > self._began
@@ -119,7 +122,7 @@ class Purge:
                 self._step_full.set_result(None)
 
     async def _warn_of_delays(self) -> None:
-        if left := await self._delays.count(self._line):
+        if left := await self._delays.count(self._connection):
             logger.warning(
                 "%d message(s) that were sent with a delay stay: they are on their way to the "
                 "exchange, and other queues may be bound to it. Purge again once they are due, or, "

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import topology
-from .line import Line
+from .connection import Connection
 from .methods import DeclareQueue
 
 #: The broker saves a name within a second. The rest is for a broker that is busy.
@@ -39,30 +39,30 @@ class NewQueues:
 
     def __init__(self, flag_name: Callable[[str], str]) -> None:
         self._flag_name = flag_name
-        self._seen: dict[str, tuple[Line, float]] = {}
+        self._seen: dict[str, tuple[Connection, float]] = {}
         self._saved: set[str] = set()
 
-    async def declare(self, line: Line, queue: str, arguments: dict[str, Any]) -> None:
+    async def declare(self, connection: Connection, queue: str, arguments: dict[str, Any]) -> None:
         """One that exists is left as it is."""
-        if await topology.look(line, queue) is None:
+        if await topology.find_queue(connection, queue) is None:
             self._saved.discard(queue)
             self._seen.pop(queue, None)
-            await self._flag(queue).clear(line)  # one of that name may have been deleted
-            await line.request(DeclareQueue(0, queue, durable=True, arguments=arguments))
-        self._age(line, queue)
+            await self._flag(queue).clear(connection)  # one of that name may have been deleted
+            await connection.request(DeclareQueue(0, queue, durable=True, arguments=arguments))
+        self._age(connection, queue)
 
-    async def wait_saved(self, line: Line, queues: Iterable[str]) -> None:
-        ages = {queue: self._age(line, queue) for queue in queues if queue not in self._saved}
-        if young := [queue for queue in ages if not await self._flag(queue).is_set(line)]:
+    async def wait_saved(self, connection: Connection, queues: Iterable[str]) -> None:
+        ages = {queue: self._age(connection, queue) for queue in queues if queue not in self._saved}
+        if young := [queue for queue in ages if not await self._flag(queue).is_set(connection)]:
             await asyncio.sleep(SAVE_SECONDS - min(ages[queue] for queue in young))
             for queue in young:
-                await self._flag(queue).set(line)
+                await self._flag(queue).set(connection)
         self._saved.update(ages)
 
-    def _age(self, line: Line, queue: str) -> float:
+    def _age(self, connection: Connection, queue: str) -> float:
         """As far as one connection has seen: that it lives shows that the broker did too."""
-        if queue not in self._seen or self._seen[queue][0] is not line:
-            self._seen[queue] = line, time.monotonic()
+        if queue not in self._seen or self._seen[queue][0] is not connection:
+            self._seen[queue] = connection, time.monotonic()
         return time.monotonic() - self._seen[queue][1]
 
     def _flag(self, queue: str) -> topology.Flag:

@@ -28,24 +28,24 @@ class Renewer:
     @property
     def consumer_timeout(self) -> float:
         """A policy can set it lower than the DSN says, which shows only when it has struck."""
-        timed_out = _TIMED_OUT.search(self._consumer.line.end_reason)
+        timed_out = _TIMED_OUT.search(self._consumer.connection.end_reason)
         return min(self._timeout, int(timed_out[1]) / 1000) if timed_out else self._timeout
 
     async def renew(self) -> None:
         """Afterwards, what the consumer still holds is ours for a lease and a half."""
-        line = self._consumer.line
+        connection = self._consumer.connection
         try:
-            if line.alive:
-                await self._consumer.barrier(line.patience)
+            if connection.alive:
+                await self._consumer.barrier(connection.liveness_timeout)
                 await self._refresh(3 / 4)
         except TransportError:
-            if line.alive:  # otherwise all that it held is recalled
+            if connection.alive:  # otherwise all that it held is recalled
                 raise
 
     async def run(self) -> None:
         """Renews by itself, since the receiver knows nothing of what waits in the buffer."""
         consumer = self._consumer
-        while consumer.line.alive:
+        while consumer.connection.alive:
             await asyncio.sleep(min(1, self._timeout / 8))
             try:
                 await self._refresh(1 / 2)

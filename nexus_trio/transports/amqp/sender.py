@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from ...messenger.envelope import Outgoing
 from . import messages, topology
-from .connections import Connections, Use
+from .connection import spawn
 from .delays import DelayQueues
-from .line import spawn
-from .messages import Content, Draft
+from .messages import Content, Publication
+from .pool import ConnectionPool, Use
 from .publisher import Publisher
 from .settings import Settings
 
@@ -20,9 +20,9 @@ _SMALL_BYTES = 4096
 
 
 class Sender:
-    def __init__(self, settings: Settings, connections: Connections, delays: DelayQueues) -> None:
+    def __init__(self, settings: Settings, pool: ConnectionPool, delays: DelayQueues) -> None:
         self._settings = settings
-        self._connections = connections
+        self._pool = pool
         self._delays = delays
         self._turn = asyncio.Lock()
         self._set_up_on: Publisher | None = None
@@ -32,7 +32,7 @@ class Sender:
         """It waits out an alarm for `confirm_timeout`, and then fails with the broker's reason."""
         contents = [messages.compose(message) for message in batch]
         due = time.monotonic() + delay if delay and batch else None
-        publisher = await self._connections.get(Use.SENDS)
+        publisher = await self._pool.get(Use.SENDS)
         for content in contents:
             if error := publisher.oversize(content, _COPY_BYTES):
                 raise error
@@ -41,7 +41,7 @@ class Sender:
             while not sending.done():
                 await asyncio.wait([sending], timeout=self._settings.confirm_timeout)
                 if not sending.done():
-                    self._connections.check_alarm(Use.SENDS)
+                    self._pool.check_alarm(Use.SENDS)
         finally:
             sending.cancel()
         sending.result()
@@ -54,7 +54,7 @@ class Sender:
         if due is not None:  # before its turn, since new queues take a while
             async with self._turn:
                 publisher = await self._set_up()
-            await self._delays.set_up(publisher.line, due - time.monotonic())
+            await self._delays.set_up(publisher.connection, due - time.monotonic())
         size = max((len(content.body) for content in contents), default=0)
         await self._turn.acquire()
         alone = None
@@ -75,19 +75,20 @@ class Sender:
         if due is None:
             exchange = self._settings.exchange
             address = exchange["name"], exchange.get("default_publish_routing_key", "")
-            drafts = [Draft(*address, content) for content in contents]
+            publications = [Publication(*address, content) for content in contents]
         else:
             delay = max(0, due - time.monotonic())
-            drafts = [self._delays.draft(content, delay) for content in contents]
-        refusals = await publisher.publish(drafts)
+            publications = [self._delays.publication(content, delay) for content in contents]
+        refusals = await publisher.publish(publications)
         self._largest = max(self._largest, size)
         publisher.raise_first(refusals)
 
     async def _set_up(self) -> Publisher:
-        publisher = await self._connections.get(Use.SENDS)
-        if publisher is not self._set_up_on or publisher.missed:
+        publisher = await self._pool.get(Use.SENDS)
+        if publisher is not self._set_up_on or publisher.was_unroutable:
             if self._settings.auto_setup:
-                await topology.set_up(publisher.line, self._settings)
-            self._delays.distrust()
-            self._set_up_on, self._largest, publisher.missed = publisher, _SMALL_BYTES, False
+                await topology.set_up(publisher.connection, self._settings)
+            self._delays.forget_declared()
+            self._set_up_on, self._largest = publisher, _SMALL_BYTES
+            publisher.was_unroutable = False
         return publisher

@@ -11,21 +11,21 @@ from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
 from ...messenger.transport import TransportStatistics
 from . import delivery_limit, topology
-from .connections import Connections
+from .connection import AlarmError, spawn
 from .consumer import Consumer
 from .copier import Copier
 from .counting import MessageCounter
 from .delays import DelayQueues
-from .delivery_limit import Rescuer
-from .line import AlarmError, spawn
+from .delivery_limit import DeliveryLimitGuard
 from .messages import Progress
 from .mover import Mover
 from .own_queues import OwnQueues
+from .pool import ConnectionPool
 from .purging import Purge
 from .renewal import Renewer
+from .resender import Resender
 from .sender import Sender
 from .settings import Settings
-from .stranded import Stranded
 
 logger = Logger("nexus_trio.transports")
 
@@ -36,36 +36,36 @@ _BUFFER_CHECK_SECONDS = 0.25
 class Session:
     _copier: Copier
     _renewer: Renewer
-    _rescuer: Rescuer
+    _limit_guard: DeliveryLimitGuard
 
     def __init__(self, settings: Settings, on_recall: Callable[[], None]) -> None:
         self._settings = settings
         self._on_recall = on_recall
-        self.connections = Connections(settings)
+        self.pool = ConnectionPool(settings)
         self.own = {queue: OwnQueues(queue) for queue in settings.consumed}
         self._delays = DelayQueues(settings)
-        self._stranded = Stranded(self.own, self.connections)
-        self.sender = Sender(settings, self.connections, self._delays)
+        self._resender = Resender(self.own, self.pool)
+        self.sender = Sender(settings, self.pool, self._delays)
         # Made by the first fetch, so that sending or counting takes no message.
         self.consumer: Consumer | None = None
         self._counter = MessageCounter(
             settings,
-            self.connections,
+            self.pool,
             self.own,
             self._delays,
-            self._stranded,
+            self._resender,
             lambda: self.consumer,
         )
-        self._joining = asyncio.Lock()
-        self._chores: list[asyncio.Future[None]] = []
+        self._starting = asyncio.Lock()
+        self._tasks: list[asyncio.Future[None]] = []
 
     async def start(self) -> None:
-        await self.connections.get(None)
+        await self.pool.get(None)
 
     async def stop(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        if (consumer := self.consumer) is not None and consumer.line.alive:
+        for task in self._tasks:
+            task.cancel()
+        if (consumer := self.consumer) is not None and consumer.connection.alive:
             with suppress(TransportError, TimeoutError):
                 async with asyncio.timeout(_HAND_BACK_SECONDS):
                     with suppress(TransportError):
@@ -75,15 +75,15 @@ class Session:
                 logger.warning("%d message(s) go back to RabbitMQ as after a crash", left)
         with suppress(TransportError, TimeoutError):
             async with asyncio.timeout(_HAND_BACK_SECONDS):
-                await self._stranded.send()
-        if left := len(self._stranded):
+                await self._resender.send()
+        if left := len(self._resender):
             logger.warning(
                 "If this worker's node of a RabbitMQ cluster has died, %d message(s) stay "
                 "unacknowledged until their queue next elects a leader", left,
             )  # fmt: skip
-        self._stranded.close()
+        self._resender.close()
         await asyncio.gather(
-            self.connections.close(), *([consumer.line.close()] if consumer else [])
+            self.pool.close(), *([consumer.connection.close()] if consumer else [])
         )
 
     # Receiving
@@ -91,12 +91,12 @@ class Session:
     async def prepare(self) -> None:
         self._require_queues()
         delivery_limit.check_arguments(self._settings)
-        line = await self.connections.questions()
+        connection = await self.pool.for_queries()
         if self._settings.auto_setup:
-            await topology.set_up(line, self._settings)
+            await topology.set_up(connection, self._settings)
         for queue, own in self.own.items():
-            await self._counter.count_ready(line, queue)
-            await own.prepare(line)
+            await self._counter.count_ready(connection, queue)
+            await own.prepare(connection)
 
     def _require_queues(self) -> None:
         if not self._settings.consumed:
@@ -109,46 +109,46 @@ class Session:
         consumer = self.consumer
         if consumer and consumer.subscriptions.unconfirmed_for > self._settings.lease / 2:
             await self._renewer.renew()
-        async with self._joining:
-            if (consumer := self.consumer) is None or not consumer.line.alive:
-                consumer = await self._join()
+        async with self._starting:
+            if (consumer := self.consumer) is None or not consumer.connection.alive:
+                consumer = await self._start_consumer()
             elif consumer.interrupted:
                 await self.prepare()
                 consumer.interrupted = False
         await consumer.fill(limit, max_bytes)
         if consumer.returned:
-            await self._rescuer.rescue()
+            await self._limit_guard.swap_returned()
         # No await from here on, so a cancelled call takes nothing.
         return consumer.take(limit, max_bytes)
 
-    async def _join(self) -> Consumer:
-        for chore in self._chores:
-            chore.cancel()
+    async def _start_consumer(self) -> Consumer:
+        for task in self._tasks:
+            task.cancel()
         await self.prepare()
         for own in self.own.values():
-            await delivery_limit.check_flag(own, self.connections)
+            await delivery_limit.check_flag(own, self.pool)
         is_first = self.consumer is None
         consumer = Consumer(
-            self._settings, self.own, self._delays, self._stranded, self._on_recall,
+            self._settings, self.own, self._delays, self._resender, self._on_recall,
             after_outage=not is_first,
         )  # fmt: skip
-        await consumer.line.open()
-        copier = Copier(consumer, self.connections, self.prepare)
-        mover = Mover(consumer, copier, self._stranded, self.connections)
+        await consumer.connection.open()
+        copier = Copier(consumer, self.pool, self.prepare)
+        mover = Mover(consumer, copier, self._resender, self.pool)
         self.consumer, self._copier = consumer, copier
-        self._rescuer = Rescuer(consumer, copier, self.connections)
+        self._limit_guard = DeliveryLimitGuard(consumer, copier, self.pool)
         timeout = (self._settings if is_first else self._renewer).consumer_timeout
         self._renewer = Renewer(consumer, copier, timeout)
-        self._chores = [spawn(self._renewer.run()), spawn(self._tend_buffer(consumer))]
+        self._tasks = [spawn(self._renewer.run()), spawn(self._watch_buffer(consumer))]
         if is_first:  # after an outage, a node may still hang
-            self._chores.append(spawn(mover.make_spares()))
+            self._tasks.append(spawn(mover.make_spares()))
         try:
             # Before any handler runs: a crash in the middle of a move would double the messages.
             with suppress(TransportError):  # the mover tries again, and reports it
                 await mover.wait_for_leaders()
-                await mover.bring_orphans_home()
+                await mover.return_orphans()
         finally:
-            self._chores.append(spawn(mover.run()))
+            self._tasks.append(spawn(mover.run()))
         return consumer
 
     async def wait(self, timeout: float) -> None:
@@ -193,21 +193,21 @@ class Session:
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         if self.consumer is not None:
             await self._renewer.renew()
-        return [d for d in _unsettled(deliveries) if not d.receipt.consumer.line.alive]
+        return [d for d in _unsettled(deliveries) if not d.receipt.consumer.connection.alive]
 
-    async def _tend_buffer(self, consumer: Consumer) -> None:
+    async def _watch_buffer(self, consumer: Consumer) -> None:
         """By itself, since a receiver that has turned slow may not fetch for a long time."""
-        while consumer.line.alive:
+        while consumer.connection.alive:
             await asyncio.sleep(_BUFFER_CHECK_SECONDS)
             try:
-                await self._rescuer.rescue()
+                await self._limit_guard.swap_returned()
                 await self._copier.share_surplus()
                 # In the holding queue, they come back even if our node of the cluster dies.
                 await self._copier.refresh(consumer.held_while_paused())
             except AlarmError:
                 pass  # they can stay
             except TransportError as error:
-                if consumer.line.alive:
+                if consumer.connection.alive:
                     logger.warning("Could not copy prefetched messages: %s", error)
                     await asyncio.sleep(self._settings.rpc_timeout)
 
@@ -215,9 +215,9 @@ class Session:
 
     async def purge(self) -> int:
         self._require_queues()
-        purge, line = Purge(self._settings, self._delays), await self.connections.questions()
+        purge, connection = Purge(self._settings, self._delays), await self.pool.for_queries()
         for queue in self.own:
-            await self._counter.count_ready(line, queue)
+            await self._counter.count_ready(connection, queue)
         await purge.run(self.own.values())
         return purge.removed
 

@@ -32,10 +32,10 @@ _QUEUES = o.named(
 )
 _TLS: dict[str, Converter] = {"cacert": str, "cert": str, "key": str, "verify": parse_bool}
 _TIMEOUTS = ("connect_timeout", "confirm_timeout", "rpc_timeout")
-_IDLE_IN_DELAY = ("arguments", "daily_delay_queues", "exchange_name", "granularity")
-_IDLE = (
+_IGNORED_IN_DELAY = ("arguments", "daily_delay_queues", "exchange_name", "granularity")
+_IGNORED = (
     "channel_max", "frame_max", "persistent", "prefetch_count", "read_timeout", "retry",
-    "write_timeout", *(f"delay[{name}]" for name in _IDLE_IN_DELAY),
+    "write_timeout", *(f"delay[{name}]" for name in _IGNORED_IN_DELAY),
 )  # fmt: skip
 _OPTIONS: dict[str, Converter] = {
     "host": parse_name,
@@ -55,7 +55,7 @@ _OPTIONS: dict[str, Converter] = {
     "queues": lambda value: {} if value in (False, "false", "0") else _QUEUES(value),
     "delay": o.group(queue_name_pattern=parse_name),
     **dict.fromkeys(_TIMEOUTS, parse_seconds),
-    **dict.fromkeys(_IDLE, meaningless),
+    **dict.fromkeys(_IGNORED, meaningless),
     # Ours.
     "only_queues": o.names,
     "consumer_timeout": parse_seconds,
@@ -153,7 +153,7 @@ class Settings:
 
 def _read_options(dsn: Dsn) -> dict[str, Any]:
     query = o.nest(dsn.query)
-    for name in _IDLE_IN_DELAY:
+    for name in _IGNORED_IN_DELAY:
         if isinstance(query.get("delay"), dict) and name in query["delay"]:
             query[f"delay[{name}]"] = query["delay"].pop(name)
     known = {**_OPTIONS, **(_TLS if dsn.scheme == "amqps" else dict.fromkeys(_TLS, meaningless))}

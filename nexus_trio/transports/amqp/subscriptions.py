@@ -24,7 +24,7 @@ from contextlib import asynccontextmanager, suppress
 import attrs
 from pamqp.commands import Basic
 
-from .line import Line
+from .connection import Connection
 from .methods import Consume, DeclareQueue
 from .settings import Settings
 
@@ -34,7 +34,7 @@ _QUIET_SECONDS = 1
 #: How long a queue that has messages ready may take to send the next.
 _SENDING_SECONDS = 0.25
 #: After finding a bad moment to cancel, it does not look again for this long.
-_RESPITE_SECONDS = 0.1
+_RECHECK_SECONDS = 0.1
 _PAUSE_SECONDS = 0.5
 
 
@@ -56,7 +56,7 @@ class Subscription:
     prefetch: int
     unacked: int = 0
     heard_at: float = attrs.field(factory=time.monotonic)
-    spared_until: float = 0
+    recheck_at: float = 0
     cancelled_at: float = 0
 
     @property
@@ -72,8 +72,8 @@ class Subscription:
 class Subscriptions:
     """Hold `changing` to start or cancel one."""
 
-    def __init__(self, line: Line, settings: Settings, quorum: Collection[str]) -> None:
-        self._line = line
+    def __init__(self, connection: Connection, settings: Settings, quorum: Collection[str]) -> None:
+        self._connection = connection
         self._settings = settings
         self._quorum = quorum
         self.by_tag: dict[str, Subscription] = {}
@@ -97,7 +97,8 @@ class Subscriptions:
         if source in self._quorum:
             if last := self._latest.get(source):
                 count = min(count + last.unacked, MAX_PREFETCH)
-                if self._line.version >= (3, 13) and self._settings.has_competing_consumers(source):
+                competes = self._settings.has_competing_consumers(source)
+                if competes and self._connection.version >= (3, 13):
                     new, last.heard_at = last, time.monotonic()
                     self._cancelled.discard(last)
             self._latest[source] = new
@@ -106,7 +107,7 @@ class Subscriptions:
         self.by_tag[new.tag] = new
         # The owner of a holding queue must get its stand-ins, whoever else is there.
         arguments = {"x-priority": -1} if purpose is Purpose.MOVE else {}
-        await self._line.call(Consume(0, source, new.tag, arguments={**arguments}))
+        await self._connection.call(Consume(0, source, new.tag, arguments={**arguments}))
         return new
 
     async def pull(self, purpose: Purpose, source: str, queue: str, count: int) -> None:
@@ -135,13 +136,13 @@ class Subscriptions:
                         await self.cancel(active)
 
     async def cancel(self, subscription: Subscription) -> None:
-        await self._line.call(Basic.Cancel(subscription.tag))
+        await self._connection.call(Basic.Cancel(subscription.tag))
         self._end(subscription)
 
     async def _has_backlog(self, subscription: Subscription) -> bool:
-        if time.monotonic() < subscription.spared_until:
+        if time.monotonic() < subscription.recheck_at:
             return False
-        subscription.spared_until = time.monotonic() + _RESPITE_SECONDS
+        subscription.recheck_at = time.monotonic() + _RECHECK_SECONDS
         return await self.count_ready(subscription.source) > 0
 
     @asynccontextmanager
@@ -193,13 +194,13 @@ class Subscriptions:
             await self._may_ack.wait()
 
     async def count_ready(self, queue: str) -> int:
-        found = await self._line.call(DeclareQueue(0, queue, passive=True))
+        found = await self._connection.call(DeclareQueue(0, queue, passive=True))
         return int(found.message_count)
 
     async def barrier(self, seconds: float | None = None) -> None:
         """An ack has no answer, but a channel works in order: any later answer will do."""
         asked_at = time.monotonic(), time.time()
-        await self._line.call(Basic.Qos(prefetch_count=self._prefetch), seconds)
+        await self._connection.call(Basic.Qos(prefetch_count=self._prefetch), seconds)
         self._confirmed_at = max(self._confirmed_at, asked_at)
 
     @property

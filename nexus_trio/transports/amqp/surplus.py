@@ -37,7 +37,7 @@ class Surplus:
 
     async def _is_shared(self, queue: str) -> bool:
         consumer = self._consumer
-        if (found := await topology.look(consumer.line, queue)) is None:
+        if (found := await topology.find_queue(consumer.connection, queue)) is None:
             return False
         others, ready = found.consumer_count or 0, found.message_count or 0
         before, self._ready[queue] = self._ready.get(queue, 0), ready

@@ -1,14 +1,14 @@
 """Symfony's exchanges, queues and bindings, with the same arguments, and questions about them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from pamqp.commands import Queue
 
 from ..._util.errors import ConfigurationError
-from .line import Line, RefusedError
+from .connection import Connection, RefusedError
 from .methods import (
     BindExchange,
     BindQueue,
@@ -29,23 +29,25 @@ def shortened(name: str, most: int) -> str:
     return f"{encoded[: most - len(digest) - 1].decode(errors='ignore')}.{digest}"
 
 
-async def set_up(line: Line, settings: Settings) -> None:
+async def set_up(connection: Connection, settings: Settings) -> None:
     exchange, name = settings.exchange, settings.exchange["name"]
     if name:  # the default exchange can be neither declared nor bound
         flags = exchange.get("flags", DURABLE)
-        await line.request(DeclareExchange(
+        await connection.request(DeclareExchange(
             0, name, exchange.get("type", "fanout"), **_lifetime(flags),
             auto_delete=bool(flags & AUTO_DELETE), internal=bool(flags & INTERNAL),
             arguments=exchange.get("arguments"),
         ))  # fmt: skip
     for source, options in exchange.get("bindings", {}).items():
         for key, arguments in _bindings(options):
-            await line.request(BindExchange(0, name, source, key, arguments=arguments))
+            await connection.request(BindExchange(0, name, source, key, arguments=arguments))
     for queue, options in settings.queues.items():
         lifetime = _lifetime(options.get("flags", DURABLE))
-        await line.request(DeclareQueue(0, queue, **lifetime, arguments=options.get("arguments")))
+        await connection.request(
+            DeclareQueue(0, queue, **lifetime, arguments=options.get("arguments"))
+        )
         for key, arguments in _bindings(options) if name else ():
-            await line.request(BindQueue(0, queue, name, key, arguments=arguments))
+            await connection.request(BindQueue(0, queue, name, key, arguments=arguments))
 
 
 def _lifetime(flags: int) -> dict[str, Any]:
@@ -59,10 +61,10 @@ def _bindings(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield key, options.get("binding_arguments")
 
 
-async def look(line: Line, queue: str) -> Queue.DeclareOk | None:
+async def find_queue(connection: Connection, queue: str) -> Queue.DeclareOk | None:
     """The queue's counts, or `None` if it is missing. One on a node that is down is an error."""
     try:
-        found: Queue.DeclareOk = await line.request(DeclareQueue(0, queue, passive=True))
+        found: Queue.DeclareOk = await connection.request(DeclareQueue(0, queue, passive=True))
     except RefusedError as error:
         if error.says("NOT_FOUND - no queue"):
             return None
@@ -71,7 +73,7 @@ async def look(line: Line, queue: str) -> Queue.DeclareOk | None:
 
 
 @contextmanager
-def unless_down() -> Iterator[None]:
+def skip_if_down() -> Iterator[None]:
     """For work that can do without a classic queue whose node is down."""
     try:
         yield
@@ -80,20 +82,24 @@ def unless_down() -> Iterator[None]:
             raise
 
 
-async def count(line: Line, queue: str) -> int | None:
+async def count(connection: Connection, queue: str) -> int | None:
     """How many messages are ready."""
-    found = await look(line, queue)
+    found = await find_queue(connection, queue)
     return None if found is None else found.message_count
 
 
-async def is_quorum(line: Line, queue: str) -> bool:
+async def count_all(connection: Connection, queues: Iterable[str]) -> int:
+    return sum([await count(connection, queue) or 0 for queue in queues])
+
+
+async def is_quorum(connection: Connection, queue: str) -> bool:
     """AMQP has no question for a queue's type, but the broker names it in a refusal.
 
     Only a stream takes this argument, and a stream wants a prefetch, so no queue lets this consumer
     start. The broker checks the permission to read first.
     """
     try:
-        await line.request(Consume(0, queue, arguments={"x-stream-offset": "next"}))
+        await connection.request(Consume(0, queue, arguments={"x-stream-offset": "next"}))
     except RefusedError as error:
         if error.says("PRECONDITION_FAILED - consumer prefetch"):
             raise ConfigurationError(f"{queue!r} is a stream, and {NO_STREAMS}") from None
@@ -101,15 +107,15 @@ async def is_quorum(line: Line, queue: str) -> bool:
             raise
         # After a long name the type is cut off. What is safe for a quorum queue is safe for any.
         return not error.reason.endswith("rabbit_classic_queue")
-    await line.close()
+    await connection.close()
     raise ConfigurationError("this broker does not answer as RabbitMQ 3.10 and later do")
 
 
-async def lock(line: Line, name: str) -> bool:
+async def lock(connection: Connection, name: str) -> bool:
     """Whether we got it. It is an empty exclusive queue, so it ends with the connection."""
     arguments: dict[str, Any] = {"x-queue-type": "classic"}
     try:
-        await line.request(DeclareQueue(0, name, exclusive=True, arguments=arguments))
+        await connection.request(DeclareQueue(0, name, exclusive=True, arguments=arguments))
     except RefusedError as error:
         if error.says("RESOURCE_LOCKED"):
             return False
@@ -123,17 +129,17 @@ class Flag:
     def __init__(self, name: str) -> None:
         self._name = shortened(name, 127)
 
-    async def is_set(self, line: Line) -> bool:
+    async def is_set(self, connection: Connection) -> bool:
         try:
-            await line.request(DeclareExchange(0, self._name, passive=True))
+            await connection.request(DeclareExchange(0, self._name, passive=True))
         except RefusedError as error:
             if error.says("NOT_FOUND"):
                 return False
             raise
         return True
 
-    async def set(self, line: Line) -> None:
-        await line.request(DeclareExchange(0, self._name, durable=True, internal=True))
+    async def set(self, connection: Connection) -> None:
+        await connection.request(DeclareExchange(0, self._name, durable=True, internal=True))
 
-    async def clear(self, line: Line) -> None:
-        await line.request(DeleteExchange(0, self._name))
+    async def clear(self, connection: Connection) -> None:
+        await connection.request(DeleteExchange(0, self._name))

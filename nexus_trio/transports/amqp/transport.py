@@ -69,7 +69,7 @@ class AmqpTransport(BridgedTransport):
         wanted = None if ids is None else id_set(ids)
         session = self.session
         reader = self._bridge.call_now(
-            FailedReader, self._settings, session.own.values(), session.connections, wanted
+            FailedReader, self._settings, session.own.values(), session.pool, wanted
         )
         try:
             await self._call(reader.open)

@@ -193,7 +193,7 @@ async def test_a_cancelled_consumers_messages_are_sent_again_if_its_node_may_hav
             proxy.cut()
             await until(lambda: all(delivery.recalled for delivery in held))
             await eventually(worker.prepare)
-            expected = sorted([*range(20)] * (1 + copies * (consumer.line.version < (4, 3))))
+            expected = sorted([*range(20)] * (1 + copies * (consumer.connection.version < (4, 3))))
             if then == "fetch":
                 assert sorted(numbers(await take(worker, len(expected)))) == expected
                 await assert_counts(worker, in_flight=len(expected))
@@ -201,7 +201,7 @@ async def test_a_cancelled_consumers_messages_are_sent_again_if_its_node_may_hav
         assert sorted(numbers(await take(heir, len(expected)))) == expected
 
 
-async def test_a_connection_that_we_close_strands_nothing(broker):
+async def test_a_connection_that_we_close_resends_nothing(broker):
     async with broker.open() as worker:
         await worker.send(Note(1))
         await take(worker, 1)

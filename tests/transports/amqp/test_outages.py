@@ -185,7 +185,7 @@ async def test_a_silent_node_is_left_before_the_heartbeat_of_a_consumer_runs_out
             proxy.delay = 3600
             with pytest.raises(TransportError, match="no heartbeat in 5 s"):
                 await transport.send(Note(1))
-            assert transport.session.consumer.line.end_reason == "no answer in 1 s"
+            assert transport.session.consumer.connection.end_reason == "no answer in 1 s"
 
 
 async def test_a_retry_whose_queue_is_away_when_it_falls_due_is_still_counted(broker, other_client):
@@ -208,8 +208,10 @@ async def test_a_worker_that_outlived_an_outage_suspects_only_later_redeliveries
         await transport.send(Note(2))
         again = await take(transport, 3)
         assert [delivery.suspect for delivery in again] == [False] * 3
-        line = transport.session.consumer.line
-        transport._bridge.call_now(line.send, [Basic.Reject(again[0].receipt.tag, requeue=True)])
+        connection = transport.session.consumer.connection
+        transport._bridge.call_now(
+            connection.send, [Basic.Reject(again[0].receipt.tag, requeue=True)]
+        )
         assert (await take(transport, 1))[0].suspect
 
 

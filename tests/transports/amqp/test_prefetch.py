@@ -148,7 +148,7 @@ async def test_nothing_is_given_or_renewed_on_a_connection_that_may_be_dead(
         consumer = transport.session.consumer
         prefetched = list(consumer.buffer)
         # As just after SIGCONT: time has passed, and the socket has not been read yet.
-        transport._bridge.call_now(consumer.line._writer.transport.pause_reading)
+        transport._bridge.call_now(consumer.connection._writer.transport.pause_reading)
         if slept:
             clock = SimpleNamespace(time=lambda: time.time() + 3600, monotonic=time.monotonic)
             monkeypatch.setattr("nexus_trio.transports.amqp.subscriptions.time", clock)

@@ -83,15 +83,15 @@ async def test_a_send_that_hangs_holds_up_no_settlement(broker):
     async with broker.open() as transport, trio.open_nursery() as nursery:
         await transport.send_many(notes(3))
         acked, parked, recorded = await take(transport, 3)
-        line = transport.session.sender._set_up_on.line
-        transport._bridge.call_now(line._writer.transport.pause_reading)
+        connection = transport.session.sender._set_up_on.connection
+        transport._bridge.call_now(connection._writer.transport.pause_reading)
         nursery.start_soon(transport.send, Note(3))
         with trio.fail_after(20):
             assert not await transport.renew([acked]) + await transport.ack([acked])
             assert not await transport.reject([Failure(parked, "no")])
             await transport.record_attempts({recorded: 1})
         assert nursery.child_tasks
-        transport._bridge.call_now(line._writer.transport.resume_reading)
+        transport._bridge.call_now(connection._writer.transport.resume_reading)
 
 
 async def test_an_alarm_is_named_and_stops_only_what_must_publish(broker, memory_alarm):
@@ -120,11 +120,13 @@ async def test_an_alarm_is_named_and_stops_only_what_must_publish(broker, memory
 @given(st.floats(0, 17 * YEAR))
 def test_a_route_is_as_long_as_its_delay(delay):
     delays = DelayQueues(Settings.from_dsn(Dsn.parse("amqp://")))
-    draft = delays.draft(Content(bytes(2), b""), delay)
-    first, *rest = steps = draft.routing_key.split(".")
+    publication = delays.publication(Content(bytes(2), b""), delay)
+    first, *rest = steps = publication.routing_key.split(".")
     stays = [0.25 if step == "last" else int(step[:-1]) for step in steps]
-    first_stay = int(Properties.split(draft.content.properties).fields["expiration"][1:]) / 1000
-    assert (draft.exchange, [first, *rest][-1]) == (f"delay_messages__{first}_delay", "last")
+    first_stay = (
+        int(Properties.split(publication.content.properties).fields["expiration"][1:]) / 1000
+    )
+    assert (publication.exchange, [first, *rest][-1]) == (f"delay_messages__{first}_delay", "last")
     assert stays[0] - 1 <= first_stay <= stays[0]
     assert first_stay + sum(stays[1:]) == pytest.approx(delay, rel=0, abs=0.002)
 

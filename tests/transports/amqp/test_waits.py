@@ -323,8 +323,8 @@ async def test_stand_ins_that_a_holding_queue_still_has_go_home(broker, monkeypa
 async def test_a_record_that_fails_keeps_the_message_and_leaves_no_copy(broker, monkeypatch):
     publish = Publisher.publish
 
-    async def unconfirmed(self, drafts):
-        await publish(self, drafts)
+    async def unconfirmed(self, publications):
+        await publish(self, publications)
         raise TransportError("no answer")
 
     async with broker.open() as transport:

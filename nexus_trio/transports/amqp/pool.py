@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import attrs
 
-from .line import Line, spawn
+from .connection import Connection, spawn
 from .publisher import Publisher
 from .settings import Settings
 
@@ -17,10 +17,10 @@ class Use(enum.Enum):
     #: Apart from sends, so that those can neither hold up a settlement nor fail it.
     COPIES = enum.auto()
     #: It never publishes, so an alarm does not stop it.
-    QUESTIONS = enum.auto()
+    QUERIES = enum.auto()
 
 
-class Connections:
+class ConnectionPool:
     def __init__(self, settings: Settings) -> None:
         # These hold no message, so it costs little to give a silent node up sooner.
         self._settings = attrs.evolve(settings, heartbeat=max(1, settings.heartbeat // 3))
@@ -38,35 +38,35 @@ class Connections:
             opening = self._opened[use] = spawn(self._open())
         return await asyncio.shield(opening)
 
-    async def questions(self) -> Line:
-        return (await self.get(Use.QUESTIONS)).line
+    async def for_queries(self) -> Connection:
+        return (await self.get(Use.QUERIES)).connection
 
     def check_alarm(self, use: Use) -> None:
         """Raise if that connection has run into one."""
         if use in self._opened and (publisher := _alive(self._opened[use])):
-            publisher.line.check_alarm()
+            publisher.connection.check_alarm()
 
     @asynccontextmanager
-    async def open_extra(self) -> AsyncIterator[Line]:
-        """For requests that may hang, and must not hold up the questions."""
-        line = (await self._open()).line
+    async def open_extra(self) -> AsyncIterator[Connection]:
+        """For requests that may hang, and must not hold up the queries."""
+        connection = (await self._open()).connection
         try:
-            yield line
+            yield connection
         finally:
-            await line.close()
+            await connection.close()
 
     async def _open(self) -> Publisher:
         publisher = Publisher(self._settings)
-        await publisher.line.open(confirms=True)
+        await publisher.connection.open(confirms=True)
         return publisher
 
     async def close(self) -> None:
         for opening in self._opened.values():
             opening.cancel()
         publishers = filter(None, map(_alive, self._opened.values()))
-        await asyncio.gather(*(each.line.close() for each in publishers))
+        await asyncio.gather(*(each.connection.close() for each in publishers))
 
 
 def _alive(opening: asyncio.Future[Publisher]) -> Publisher | None:
     opened = opening.done() and not opening.cancelled() and not opening.exception()
-    return opening.result() if opened and opening.result().line.alive else None
+    return opening.result() if opened and opening.result().connection.alive else None

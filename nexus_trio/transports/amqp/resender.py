@@ -14,20 +14,20 @@ from ..._util.slices import slices
 from ...messenger.envelope import Delivery
 from . import messages
 from .buffer import MEMORY_BYTES
-from .connections import Connections, Use
+from .connection import shielded
 from .content_file import ContentFile, Place
-from .line import shielded
-from .messages import Content, Draft, Progress
+from .messages import Content, Progress, Publication
 from .own_queues import OwnQueues
+from .pool import ConnectionPool, Use
 from .publisher import COPY_BYTES, COPY_MESSAGES
 
 
-class Stranded:
+class Resender:
     """The copies that are still to be sent. They go by a wait queue, which is never full."""
 
-    def __init__(self, own: Mapping[str, OwnQueues], connections: Connections) -> None:
+    def __init__(self, own: Mapping[str, OwnQueues], pool: ConnectionPool) -> None:
         self._own = own
-        self._connections = connections
+        self._pool = pool
         self._file = ContentFile(MEMORY_BYTES)
         self._copies = deque[tuple[str, Place]]()  # each with its wait queue
         self._sending = asyncio.Lock()
@@ -48,22 +48,22 @@ class Stranded:
 
     async def _send(self) -> None:
         async with self._sending:
-            while drafts := self._read_chunk():
-                line = await self._connections.questions()
+            while publications := self._read_chunk():
+                connection = await self._pool.for_queries()
                 for own in self._own.values():
-                    for name in own.waits.keys() & {draft.routing_key for draft in drafts}:
-                        await own.wait_saved(line, name)
-                publisher = await self._connections.get(Use.COPIES)
-                refusals = await publisher.publish(drafts)
-                tried = [self._copies.popleft() for _ in drafts]
+                    for name in own.waits.keys() & {each.routing_key for each in publications}:
+                        await own.wait_saved(connection, name)
+                publisher = await self._pool.get(Use.COPIES)
+                refusals = await publisher.publish(publications)
+                tried = [self._copies.popleft() for _ in publications]
                 self._copies.extend(each for each, why in zip(tried, refusals, strict=True) if why)
                 publisher.raise_first(refusals)
             self.close()
 
-    def _read_chunk(self) -> list[Draft]:
+    def _read_chunk(self) -> list[Publication]:
         chunks = slices(list(self._copies), lambda each: each[1].size, COPY_BYTES, COPY_MESSAGES)
         first, _ = next(chunks, ((), 0))
-        return [Draft("", queue, self._file.read(place)) for queue, place in first]
+        return [Publication("", queue, self._file.read(place)) for queue, place in first]
 
     def close(self) -> None:
         self._copies.clear()

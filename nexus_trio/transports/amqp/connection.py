@@ -1,7 +1,7 @@
 """One connection with one channel for messages. It is never mended: its owner opens another.
 
 Sending, copying, consuming and asking each have their own. A broker that is short of memory stops
-reading from a connection that publishes, and would not see its acks or its questions either.
+reading from a connection that publishes, and would not see its acks or its queries either.
 """
 
 import asyncio
@@ -53,16 +53,16 @@ def shielded(work: Awaitable[T]) -> Awaitable[T]:
     return asyncio.shield(spawn(work))
 
 
-class Line(TransportFactory):
+class Connection(TransportFactory):
     channel: Any
-    _connection: aiormq.Connection
+    _client: aiormq.Connection
 
     def __init__(
         self, settings: Settings, listener: Listener, on_end: Callable[[], None] = lambda: None
     ) -> None:
         self._settings = settings
         self._on_end = on_end
-        self._splitter = FrameSplitter(listener, self.end, self._hear_alarm)
+        self._splitter = FrameSplitter(listener, self.end, self._on_alarm)
         self._writer: asyncio.StreamWriter | None = None
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing = False
@@ -71,7 +71,7 @@ class Line(TransportFactory):
         self._asking = asyncio.Lock()
         #: Why the broker has stopped reading from this connection, while it has.
         self.alarm: str | None = None
-        self._news = asyncio.Event()  # of an alarm, or of the end
+        self._changed = asyncio.Event()  # of an alarm, or of the end
 
     @property
     def alive(self) -> bool:
@@ -92,19 +92,19 @@ class Line(TransportFactory):
         return not self._closing and self.end_reason.startswith(silences)
 
     @property
-    def patience(self) -> float:
+    def liveness_timeout(self) -> float:
         """The time limit for a call that only asks for a sign of life."""
         return 3 * self._settings.rpc_timeout
 
     @property
     def frame_room(self) -> int:
         """The most that one frame can carry."""
-        return (self._connection.connection_tune.frame_max or 2**17) - 8
+        return (self._client.connection_tune.frame_max or 2**17) - 8
 
     @property
     def version(self) -> tuple[int, ...]:
         """The broker's major and minor version."""
-        text = str(self._connection.server_properties.get("version"))
+        text = str(self._client.server_properties.get("version"))
         return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
     @property
@@ -114,7 +114,7 @@ class Line(TransportFactory):
     async def open(self, *, confirms: bool = False) -> None:
         opening = spawn(self._open(confirms))
         try:
-            await self.ask(opening, self._settings.connect_timeout)
+            await self.wait_for_answer(opening, self._settings.connect_timeout)
         except BaseException:
             opening.cancel()
             self.end("the connection could not be made")
@@ -130,13 +130,13 @@ class Line(TransportFactory):
         auth = "external" if s.external_login else "plain"
         query = urlencode({"heartbeat": s.heartbeat, "name": s.connection_name, "auth": auth})
         login = f"{quote(s.user, safe='')}:{quote(s.password, safe='')}"
-        self._connection = aiormq.Connection(
+        self._client = aiormq.Connection(
             f"amqp://{login}@rabbitmq/?{query}", transport_factory=self
         )
-        self._connection.vhost = s.vhost
-        await self._connection.connect()
+        self._client.vhost = s.vhost
+        await self._client.connect()
         self._splitter.logged_in = True
-        self.channel = await self._connection.channel(MAIN, publisher_confirms=confirms)
+        self.channel = await self._client.channel(MAIN, publisher_confirms=confirms)
 
     async def create(self, url: Any, **kwargs: Any) -> tuple[FrameSplitter, asyncio.StreamWriter]:
         """aiormq asks for its socket."""
@@ -152,7 +152,7 @@ class Line(TransportFactory):
             silent = 0 if self._splitter.heard else silent + 1
         self.end(f"no heartbeat in {limit} s")
 
-    async def ask(self, call: Awaitable[T], seconds: float | None = None) -> T:
+    async def wait_for_answer(self, call: Awaitable[T], seconds: float | None = None) -> T:
         """Wait for the broker's answer, within a time limit and with errors as ours.
 
         An alarm is waited out. Cancellation leaves the call running, or aiormq would close the
@@ -191,7 +191,7 @@ class Line(TransportFactory):
 
     async def call(self, method: Frame, seconds: float | None = None) -> Any:
         """On the channel that carries messages, where a refusal ends the connection."""
-        return await self.ask(self.channel.rpc(method), seconds)
+        return await self.wait_for_answer(self.channel.rpc(method), seconds)
 
     async def request(self, method: Frame) -> Any:
         """On a channel of its own, since the broker says no by closing the channel."""
@@ -201,23 +201,23 @@ class Line(TransportFactory):
                 side: Any = self._side
                 self._side = None  # until it is known to be still open
                 if side is None:
-                    side = await self._connection.channel(publisher_confirms=False)
+                    side = await self._client.channel(publisher_confirms=False)
                 answer = await side.rpc(method)
                 self._side = side
                 return answer
 
-        return await self.ask(request())
+        return await self.wait_for_answer(request())
 
-    def _hear_alarm(self, reason: str | None) -> None:
+    def _on_alarm(self, reason: str | None) -> None:
         self.alarm = reason
         self._splitter.progress += 1
-        self._news.set()
+        self._changed.set()
 
     async def wait_alarm(self, *, raised: bool) -> None:
         """Until there is one, or until there is none. The connection's end also ends the wait."""
         while self.alive and bool(self.alarm) != raised:
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
     def check_alarm(self) -> None:
         if self.alarm and self.alive:
@@ -240,7 +240,7 @@ class Line(TransportFactory):
             self._writer.transport.abort()
         if self.alive:
             self._ended.set_result(reason)
-            self._news.set()
+            self._changed.set()
             self._on_end()
 
     async def close(self) -> None:
@@ -250,7 +250,7 @@ class Line(TransportFactory):
                 # Once the channel is closed, what it held is back in its queue.
                 with suppress(TransportError, TimeoutError):
                     async with asyncio.timeout(_CLOSE_SECONDS):
-                        await self.ask(self.channel.close())
-                        await self.ask(self._connection.close())
+                        await self.wait_for_answer(self.channel.close())
+                        await self.wait_for_answer(self._client.close())
         finally:
             self.end("the connection is closed")

@@ -161,23 +161,23 @@ class Session:
         if self.consumer is not None and (held := self._held(deliveries)):
             with suppress(TransportError):  # the connection is gone, and they are reported lost
                 await self.consumer.ack(held)
-        return _unsettled(deliveries)
+        return await self._unsettled(deliveries)
 
     async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
         deliveries = [failure.delivery for failure in failures]
         if self._held(deliveries):
             await self._copier.park(failures)
-        return _unsettled(deliveries)
+        return await self._unsettled(deliveries)
 
     async def release(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         if held := self._held(deliveries):
             await self._copier.release({delivery: Progress.of(delivery) for delivery in held})
-        return _unsettled(deliveries)
+        return await self._unsettled(deliveries)
 
     async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         if held := self._held(deliveries):
             await self._copier.defer({delivery: Progress.of(delivery) for delivery in held})
-        return _unsettled(deliveries)
+        return await self._unsettled(deliveries)
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         if progress := {d: Progress.of(d) for d in self._held(list(attempts))}:
@@ -188,12 +188,20 @@ class Session:
     def _held(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return list(filter(self.consumer.holds, deliveries)) if self.consumer else []
 
+    async def _unsettled(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        """A copy that an earlier call left running may have just acked some. They are not lost."""
+        left, consumer = _unconfirmed(deliveries), self.consumer
+        if left and consumer is not None and consumer.connection.alive:
+            with suppress(TransportError):
+                await consumer.barrier()
+        return _unconfirmed(left)
+
     # Keeping what we hold
 
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         if self.consumer is not None:
             await self._renewer.renew()
-        return [d for d in _unsettled(deliveries) if not d.receipt.consumer.connection.alive]
+        return [d for d in _unconfirmed(deliveries) if not d.receipt.consumer.connection.alive]
 
     async def _watch_buffer(self, consumer: Consumer) -> None:
         """By itself, since a receiver that has turned slow may not fetch for a long time."""
@@ -225,5 +233,5 @@ class Session:
         return await self._counter.statistics()
 
 
-def _unsettled(deliveries: Sequence[Delivery]) -> list[Delivery]:
+def _unconfirmed(deliveries: Sequence[Delivery]) -> list[Delivery]:
     return [delivery for delivery in deliveries if not delivery.receipt.settled]

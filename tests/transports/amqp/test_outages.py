@@ -9,7 +9,7 @@ import pytest
 import trio
 from pamqp.commands import Basic
 
-from nexus_trio import TransportError, open_transport
+from nexus_trio import Failure, TransportError, open_transport
 from nexus_trio.transports.amqp import quorum
 from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
 from tests.support.fleet import Tally
@@ -173,6 +173,18 @@ async def test_holding_queues_are_made_before_a_failed_node_can_prevent_it(broke
     async with broker.open() as one, broker.open() as two:
         assert not await one.get(1, 1) + await two.get(1, 1)
         await until(lambda: holdings() == 5, 20)
+
+
+async def test_a_message_that_an_earlier_call_is_just_parking_is_not_reported_lost(broker):
+    with Proxy(broker.server.port) as proxy:
+        dsn = broker.dsn.replace(broker.server.address, proxy.address)
+        async with open_transport(dsn, SERIALIZER) as transport, trio.open_nursery() as nursery:
+            await transport.send(Note(0))
+            failures = [Failure((await take(transport, 1))[0], "no")]
+            proxy.delay = 0.1
+            nursery.start_soon(transport.reject, failures)
+            await until(lambda: not transport.session.consumer.unacked, 20)
+            assert not await transport.reject(failures)
 
 
 async def test_a_silent_node_is_left_before_the_heartbeat_of_a_consumer_runs_out(broker):

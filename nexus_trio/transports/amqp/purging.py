@@ -15,6 +15,7 @@ from collections.abc import Collection
 from pamqp.commands import Basic
 
 from ..._util.logs import Logger
+from ...messenger.queued import OnRemoved
 from . import messages, topology
 from .connection import Connection
 from .delays import DelayQueues
@@ -34,11 +35,11 @@ _TAG = "purge"
 class Purge:
     """It has a connection of its own, so whatever it has taken and not removed goes back."""
 
-    def __init__(self, settings: Settings, delays: DelayQueues) -> None:
+    def __init__(self, settings: Settings, delays: DelayQueues, on_removed: OnRemoved) -> None:
         self._connection = Connection(settings, self._on_method)
         self._delays = delays
         self._began = time.time()
-        self.removed = 0
+        self._on_removed = on_removed
         #: By delivery tag: whether each message of this step was sent after the purge began.
         self._step: dict[int, bool] = {}
         self._step_size = 0
@@ -63,7 +64,7 @@ class Purge:
 
     async def _empty(self, queue: str) -> None:
         answer = await self._connection.request(PurgeQueue(0, queue))
-        self.removed += answer.message_count
+        self._on_removed(answer.message_count)
 
     async def _empty_own(self, own: OwnQueues) -> None:
         await own.find_holdings(self._connection)
@@ -112,7 +113,7 @@ class Purge:
         else:
             self._connection.send(map(Basic.Ack, tags))
         await self._connection.call(Basic.Qos())  # its answer shows that they are read
-        self.removed += len(tags)
+        self._on_removed(len(tags))
 
     def _on_method(self, method: int, arguments: bytes, content: Content) -> None:
         if method == Basic.Deliver.index:

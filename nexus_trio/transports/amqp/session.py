@@ -9,6 +9,7 @@ from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
+from ...messenger.queued import OnRemoved
 from ...messenger.transport import TransportStatistics
 from . import delivery_limit, topology
 from .connection import AlarmError, spawn
@@ -221,13 +222,13 @@ class Session:
 
     # On call
 
-    async def purge(self) -> int:
+    async def purge(self, on_removed: OnRemoved) -> None:
         self._require_queues()
-        purge, connection = Purge(self._settings, self._delays), await self.pool.for_queries()
+        purge = Purge(self._settings, self._delays, on_removed)
+        connection = await self.pool.for_queries()
         for queue in self.own:
             await self._counter.count_ready(connection, queue)
         await purge.run(self.own.values())
-        return purge.removed
 
     async def statistics(self) -> TransportStatistics:
         return await self._counter.statistics()

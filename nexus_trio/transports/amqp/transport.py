@@ -62,7 +62,7 @@ class AmqpTransport(BridgedTransport):
     async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         if type is not None:
             raise _no_types()
-        on_removed(await self._call(self.session.purge))
+        await self._call(self.session.purge, on_removed)
 
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:

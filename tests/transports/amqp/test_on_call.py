@@ -111,7 +111,7 @@ async def test_a_purge_in_steps_stops_for_a_worker_and_the_next_takes_one_step(
     async with broker.open() as operator, broker.open() as worker:
         await operator.send_many(notes(35))
         after_each_step.append(lambda: worker.session.get(1, 2**20))
-        with pytest.raises(TransportError, match="a worker began to consume"):
+        with pytest.raises(TransportError, match=r"at least 10 .* a worker began to consume"):
             await operator.purge()
         after_each_step.append(pytest.fail)
         assert await operator.purge() == 24

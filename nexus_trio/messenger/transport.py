@@ -184,6 +184,8 @@ class Transport(Receiver, abc.ABC):
         return await self.send_encoded(encode_send(self.serializer, messages, **options))
 
     async def send_encoded(self, send: Send) -> list[str | None]:
+        if not send.swaps:
+            return [*await self.publish(send.batch, delay=send.delay)]
         ids: list[str | None] = []
         for part, swap in send.one_by_one():
             if swap is None:
@@ -212,7 +214,7 @@ class Transport(Receiver, abc.ABC):
 
     async def publish(self, batch: Sequence[Outgoing], *, delay: Delay = 0) -> list[str]:
         """Send messages that are already encoded. Returns their ids."""
-        delay = seconds_until(delay)
+        delay = seconds_until(delay) if delay != 0 else 0
         with self._sending(batch):
             await self._publish(batch := stamped(batch), delay)
         return ids_of(batch)

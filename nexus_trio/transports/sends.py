@@ -70,8 +70,11 @@ class SendQueue(Generic[M]):
         """If this is cancelled, the messages go only if they were on their way."""
         if not messages:
             await trio.lowlevel.checkpoint()
-        for part, size in slices(messages, len, self._max_size, self._max_count):
-            await self._send((delay, part), size)
+        elif len(messages) == 1:  # as most sends are
+            await self._send((delay, messages), len(messages[0]))
+        else:
+            for part, size in slices(messages, len, self._max_size, self._max_count):
+                await self._send((delay, part), size)
 
     async def serve(self, write: Write[M]) -> None:
         """Make trips over one connection, until `close`. Several tasks may each do so."""

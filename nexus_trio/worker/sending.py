@@ -1,6 +1,6 @@
 """Sending through a running worker's own connections."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, Unpack
 
 import trio
@@ -102,14 +102,18 @@ class Sender:
         return operation
 
 
-async def _send(transport: Transport, send: Send) -> list[str | None]:
-    """Nobody can tell whose a SQLite file's lock is, and the caller's own would never be freed."""
+def _send(transport: Transport, send: Send) -> Awaitable[list[str | None]]:
     if (table := transport.table()) is None or table.file is None:
-        return await transport.send_encoded(send)
+        return transport.send_encoded(send)
+    return _send_unless_locked(transport, send, table.file)
+
+
+async def _send_unless_locked(transport: Transport, send: Send, file: str) -> list[str | None]:
+    """Nobody can tell whose a SQLite file's lock is, and the caller's own would never be freed."""
     with trio.move_on_after(LOCK_SECONDS):
         return await transport.send_encoded(send)
     raise TransportError(
-        f"the send has waited {duration(LOCK_SECONDS)} for {table.file}. If the handler's own "
+        f"the send has waited {duration(LOCK_SECONDS)} for {file}. If the handler's own "
         "transaction has locked that file, give the send connection=, or send after the commit"
     )
 

@@ -54,6 +54,7 @@ def open_cluster(folder):
 
         def heal(node, mend):
             mend(node)
+            node.control("await_startup")  # a node listens before it takes other commands
             node.control("await_online_nodes", "3")
             balancer.gone = None
 

@@ -48,7 +48,9 @@ class Commits(trio.abc.Instrument):
         """False if a send with that unique value is in this transaction, or just committed."""
         if transaction.dialect != "SQLite":
             raise ConfigurationError(
-                "in the test kit, connection= must be to SQLite, since every queue is in memory"
+                "the test kit keeps every queue in memory, so a send with connection= must be on "
+                "SQLite. To test it on PostgreSQL, leave out the kit and run the worker on a test "
+                "database, with worker.run(until_empty=True)"
             )
         if getattr(transaction.raw, "autocommit", None) is False:
             raise ConfigurationError(

@@ -32,7 +32,7 @@ def parse_dsn(text: str, options: Mapping[str, Any] | None = None) -> Dsn:
     dsn = Dsn.parse(text, options)
     if dsn.scheme not in _MODULES:
         known = ", ".join(f"{scheme}://" for scheme in _MODULES)
-        raise ConfigurationError(f"there is no transport {dsn.scheme}://; the known ones: {known}")
+        raise ConfigurationError(f"a DSN cannot start with {dsn.scheme}://; use one of: {known}")
     return dsn
 
 

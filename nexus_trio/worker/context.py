@@ -131,8 +131,8 @@ class HandlerContext(Generic[S]):
         """The worker calls this when the handler returns, so that no send is lost."""
         if self._unconfirmed:
             raise RuntimeError(
-                "the handler returned before its send or its record was made: "
-                "`await ctx.send(...)` and `await ctx.once(...)`"
+                "the handler returned before a ctx.send, ctx.ask or ctx.once had finished; "
+                "await each of them, as in `await ctx.send(...)`"
             )
 
     def _on_trio(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T] | None:

@@ -12,7 +12,7 @@ from tests.support.brokers import SERIALIZER
     [
         (None, {}, "must start with its scheme"),
         ("orders.db", {}, "must start with its scheme"),
-        ("ftp://user:secret@host", {}, "no transport ftp://.*sqlite://"),
+        ("ftp://user:secret@host", {}, "cannot start with ftp://.*sqlite://"),
         ("sqlite://orders.db", {}, "three slashes"),
         ("sqlite:///", {}, "three slashes"),
         ("sqlite:///a%00b", {}, "three slashes"),

@@ -76,7 +76,7 @@ async def test_a_worker_without_handlers_does_not_park_the_whole_queue():
 
 
 def test_an_unknown_scheme_is_refused_without_the_password():
-    with pytest.raises(ConfigurationError, match="no transport sqs://") as caught:
+    with pytest.raises(ConfigurationError, match="cannot start with sqs://") as caught:
         Worker("sqs://user:hunter2@localhost/queue")
     assert "hunter2" not in str(caught.value)
 

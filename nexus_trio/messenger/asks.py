@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._util.checks import require_positive
+from .._util.errors import ConfigurationError
 from .._util.logs import duration
 from .._util.otel import get_meter
 from .envelope import Outgoing
@@ -46,6 +47,8 @@ class Ask:
         self, send: Send, reply: Any, timeout: float, endpoint: str, counters: AskCounters
     ) -> None:
         require_positive("timeout", timeout)
+        if send.swaps:
+            raise ConfigurationError("ask takes no `unique`, since a duplicate would get no reply")
         self.id = secrets.token_hex(16)
         [message] = send.batch
         headers = {**message.headers, CORRELATION_HEADER: self.id}

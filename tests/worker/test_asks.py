@@ -8,6 +8,7 @@ from opentelemetry import trace
 
 from nexus_trio import (
     AskError,
+    ConfigurationError,
     Endpoint,
     HandlerContext,
     LifecycleThresholds,
@@ -122,6 +123,14 @@ async def test_a_bad_reply_is_an_error_and_no_reason_to_retry(
         with pytest.raises(AskError, match=r"parked.*unknown type"):
             await app.ask(Refund(1))
     assert len(seen) == calls
+
+
+async def test_a_question_cannot_be_unique(autojump_clock):
+    worker, _ = asking_itself()
+    async with started(worker) as handle:
+        for asker in handle, worker.async_producer():
+            with pytest.raises(ConfigurationError, match="ask takes no `unique`"):
+                await asker.ask(Refund(1), unique="a")
 
 
 async def test_a_late_reply_is_dropped_and_all_of_it_is_counted_and_traced(

@@ -30,6 +30,7 @@ from .progress import Progress
 from .relay import ToAsyncio, ToThread, can_share_trips
 from .sending import Sender
 from .signatures import Signature, module_of, name_of
+from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
 from .transactions.once import Records, means_handled
 
@@ -170,6 +171,7 @@ class _Run:
                         self._ctx.release()
                     raise
                 if not means_handled(failure):
+                    failure.with_traceback(below_our_frames(failure.__traceback__))
                     self._ctx.fail(explained(failure, self._resources.host))
                 del failure
             if self._durations is not None:
@@ -239,4 +241,4 @@ def _where_it_waited(cancelled: BaseException) -> TracebackType | None:
     """A nursery's own traceback ends at its `async with`, so take that of a task in it."""
     while isinstance(cancelled, BaseExceptionGroup):
         cancelled = cancelled.exceptions[0]
-    return cancelled.__traceback__
+    return below_our_frames(cancelled.__traceback__)

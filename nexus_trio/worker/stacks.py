@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import trio
@@ -22,6 +22,15 @@ _PLUMBING = (
     "trio.", "contextlib.", "threading.", "outcome.", "click.", "runpy.", "concurrent.",
     "importlib.", "nexus_trio.cli.", "nexus_trio.__main__.",
 )  # fmt: skip
+_BEFORE_A_HANDLER = ("nexus_trio.", "contextlib.")
+
+
+def below_our_frames(whole: TracebackType | None) -> TracebackType | None:
+    """A call's traceback from its handler or middleware on, if it has got that far."""
+    rest = whole
+    while rest is not None and f"{_module(rest.tb_frame)}.".startswith(_BEFORE_A_HANDLER):
+        rest = rest.tb_next
+    return rest or whole
 
 
 def thread_stack(ident: int | None) -> str:

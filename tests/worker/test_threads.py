@@ -144,3 +144,23 @@ async def test_a_lifespan_that_cannot_begin_takes_no_message(loop, autojump_cloc
     with pytest.raises(error):
         await drain(worker)
     assert await left(worker) == {"ready": 1}
+
+
+@pytest.mark.parametrize("how", ["async", "def", "timeout"])
+async def test_a_traceback_begins_at_the_handler(loop, how):
+    worker = Worker("memory://", loop=loop, retry=ONCE)
+
+    def in_thread(order: Order):
+        raise OSError
+
+    async def in_task(order: Order):
+        await anyio.sleep(60 if how == "timeout" else 0)
+        raise OSError
+
+    handler = in_thread if how == "def" else in_task
+    worker.handler(timeout=0.5 if how == "timeout" else 60)(handler)
+    await send(worker, orders(1))
+    await drain(worker)
+    [failed] = await parked(worker)
+    frames = [line for line in failed.traceback.splitlines() if line.startswith("  File")]
+    assert frames[0].endswith(f"in {handler.__name__}")

@@ -1,5 +1,6 @@
 """The `nexus-trio` command."""
 
+import gc
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -33,6 +34,7 @@ def main() -> None:
 
 def run() -> None:
     """`main`, as a whole process."""
+    gc.freeze()  # so that no collection goes through our modules, which shortens a command by 0.1 s
     process = SimpleNamespace(logs=nullcontext)  # `consume` puts its log format here
     try:
         main(prog_name="nexus-trio", obj=process)

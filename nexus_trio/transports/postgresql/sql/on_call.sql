@@ -1,14 +1,24 @@
 -- What an operator asks of a queue. A null `_type` stands for all.
 
--- A planner that takes the queue for a small one would sort it. Each condition on the state matches
--- an index, so a small queue beside a large one is quick to count.
+-- The planner's statistics lag behind a flood, so it would sort the queue and read it by the index.
+-- If a queue has more rows than the table has pages, reading the whole table is quicker: `NOT IN`
+-- matches no index. `IN` does, so a small queue beside a large one is quick to count.
 CREATE FUNCTION @schema@nexus_count_by_type(_queue text)
 RETURNS TABLE (type text, ready bigint, delayed bigint, in_flight bigint, failed bigint)
 LANGUAGE sql STABLE @path@ SET enable_sort = off SET jit = off AS $$
+    WITH long_queue AS (
+        SELECT FROM nexus_messages
+        WHERE queue = _queue AND state IN ('new', 'next', 'behind', 'returned')
+        ORDER BY state, place LIMIT 1
+        OFFSET pg_relation_size('nexus_messages') / current_setting('block_size')::integer
+    )
     SELECT type, sum(ready)::bigint, sum(delayed)::bigint, sum(in_flight)::bigint, sum(failed)::bigint
     FROM (
-        SELECT type, count(*), 0, 0, 0 FROM nexus_messages
-        WHERE queue = _queue AND state IN ('new', 'next', 'behind', 'returned') GROUP BY type
+        SELECT type, count(*), 0, 0, 0 FROM nexus_messages WHERE EXISTS (TABLE long_queue)
+            AND queue = _queue AND state NOT IN ('delayed', 'leased') GROUP BY type
+        UNION ALL
+        SELECT type, count(*), 0, 0, 0 FROM nexus_messages WHERE NOT EXISTS (TABLE long_queue)
+            AND queue = _queue AND state IN ('new', 'next', 'behind', 'returned') GROUP BY type
         UNION ALL
         SELECT type, count(*) FILTER (WHERE due <= now()),
             count(*) FILTER (WHERE state = 'delayed' AND due > now()),

@@ -2,10 +2,12 @@
 
 -- The planner's statistics lag behind a flood, so it would sort the queue and read it by the index.
 -- If a queue has more rows than the table has pages, reading the whole table is quicker: `NOT IN`
--- matches no index. `IN` does, so a small queue beside a large one is quick to count.
+-- matches no index. `IN` does, so a small queue beside a large one is quick to count. It keeps to one
+-- core, and leaves the others to senders.
 CREATE FUNCTION @schema@nexus_count_by_type(_queue text)
 RETURNS TABLE (type text, ready bigint, delayed bigint, in_flight bigint, failed bigint)
-LANGUAGE sql STABLE @path@ SET enable_sort = off SET jit = off AS $$
+LANGUAGE sql STABLE @path@ SET enable_sort = off SET jit = off
+SET max_parallel_workers_per_gather = 0 AS $$
     WITH long_queue AS (
         SELECT FROM nexus_messages
         WHERE queue = _queue AND state IN ('new', 'next', 'behind', 'returned')

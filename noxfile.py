@@ -119,7 +119,7 @@ def races(session: nox.Session) -> None:
 
 @nox.session
 def scale(session: nox.Session) -> None:
-    """Measure a million waiting retries, and recovery from a crash, on each broker."""
+    """Measure waiting retries, crashes and the on-call commands at full size, on each broker."""
     install(session, "test")
     session.run("python", "-m", "tests.scale", *session.posargs, env=COMPILED)
 

@@ -141,10 +141,8 @@ class Backlog:
         lags, name = await self._of_the_topic(only), TopicPartition(self._settings.failed_topic, 0)
         is_wanted = self._settings.group and (only is None or name in only)
         if is_wanted and (await self._failed.count())[1]:
-            topic = await self._clients.topic(name.topic)
+            topic, ledger = await self._clients.topic(name.topic), await self._failed.ledger()
             offsets = (await self._clients.ranges(topic, [name]))[name]
-            ledger = (await self._clients.ledgers([name])).get(name)
-            ledger = ledger or await self._failed.copied_ledger() or Ledger(offsets.start)
             lags.append(_lag(topic, name, ledger, offsets))
         return [lag for lag in lags if lag.count]
 
@@ -186,6 +184,7 @@ def _with_shares(lags: list[Lag], scan: Scan) -> Iterator[tuple[Lag, float]]:
 
 
 def _lag(topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
+    """Ask for `ledger` before `offsets`, or a commit between the two could lie past the end."""
     if ledger.offset > offsets.stop or was_made_anew(ledger.origin, topic):
         ledger = Ledger(0)  # it will be read from the start
     ledger.origin = origin_of(topic)

@@ -13,12 +13,13 @@ from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 
 from ..._util.logs import Logger
+from ...kafka._repairs import Topic
 from ...messenger.errors import MessageError, TooLargeError, TransportError
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page
 from .clients import Clients
 from .errors import talking_to
-from .ledger import Ledger, Origin, origin_of, was_made_anew
+from .ledger import Ledger, origin_of, was_made_anew
 from .metadata import restore
 from .records import (
     Draft,
@@ -64,7 +65,7 @@ class FailedTopic:
             Writer(clients, self._name.topic, **changes)
             for changes in ({}, {"compression_type": "zstd"}, {"compression_type": "gzip"})
         ]
-        self._origin: Origin = None
+        self._topic: Topic | None = None  # as the last `_sync` found it
         self._syncing = asyncio.Lock()
         self._forget_all()
 
@@ -98,6 +99,16 @@ class FailedTopic:
         """For when Kafka has no commit."""
         await self._sync()
         return None if self._commit is None else restore(*self._commit)
+
+    async def ledger(self) -> Ledger:
+        """The group's place in the topic, once `count` or `find` has read its history."""
+        ledger = (await self._clients.ledgers([self._name])).get(self._name)
+        if ledger is None and self._commit is not None:
+            ledger = restore(*self._commit)
+        # A worker that has not noticed that the topic is a new one still commits the old offsets.
+        if ledger is None or (self._topic and was_made_anew(ledger.origin, self._topic)):
+            return Ledger(0)
+        return ledger
 
     async def count(self) -> tuple[int, int]:
         """How many messages are parked, and how many are requeued and not yet handled."""
@@ -173,11 +184,8 @@ class FailedTopic:
 
     async def _still_requeued(self) -> list[int]:
         if self._requeued:
-            ledger = (await self._clients.ledgers([self._name])).get(self._name)
-            if ledger is None and self._commit is not None:
-                ledger = restore(*self._commit)
-            if ledger is not None:
-                self._requeued = [at for at in self._requeued if not ledger.is_finished(at)]
+            ledger = await self.ledger()
+            self._requeued = [at for at in self._requeued if not ledger.is_finished(at)]
         return self._requeued
 
     async def _sync(self) -> None:
@@ -190,9 +198,10 @@ class FailedTopic:
             offsets = (await self._clients.ranges(topic, [self._name]))[self._name]
             begin, end = offsets.start, offsets.stop
             has_expired = begin > next(iter(self._parked), begin)
-            if has_expired or end < self._read_up_to or was_made_anew(self._origin, topic):
+            is_new = self._topic and was_made_anew(origin_of(self._topic), topic)
+            if has_expired or is_new or end < self._read_up_to:
                 self._forget_all()
-            self._origin = origin_of(topic)
+            self._topic = topic
             async with aclosing(self._read(max(self._read_up_to, begin), end)) as records:
                 async for record in records:
                     self._apply(record)

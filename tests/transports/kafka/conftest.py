@@ -84,6 +84,11 @@ class Topic(Kafka):
             await transport.send_many(messages, **options)
 
 
+def no_news(connection, request, answer):
+    """An edit for `Wire` that empties the answer to a fetch."""
+    answer.topics = []
+
+
 @pytest.fixture
 def topic(kafka):
     return Topic(kafka)

@@ -10,9 +10,11 @@ from aiokafka.errors import PolicyViolationError
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from nexus_trio import ConfigurationError, Failure, MessageError, Outgoing
+from tests.support import kafka_wire
 from tests.support.brokers import Kafka, Note, assert_counts, notes, numbers, take
 from tests.support.processes import Project
 from tests.support.workers import until
+from tests.transports.kafka.conftest import no_news
 
 NOISE = random.Random(0).randbytes(10_000).hex()  # does not compress
 
@@ -101,6 +103,31 @@ async def test_a_failed_topic_that_is_deleted_comes_back_without_a_retention_lim
         await park(transport, 1)
         await assert_counts(transport, failed=1)
     assert topic.configuration(topic.failed_topic)["retention.ms"] == "-1"
+
+
+async def test_a_commit_for_a_deleted_failed_topic_finishes_nothing_in_the_new_one(
+    topic, wire, monkeypatch
+):
+    monkeypatch.setattr("nexus_trio.transports.kafka.member._PROBE_SECONDS", 1000)
+    await topic.send(notes(4))
+    async with topic.open() as worker:
+        *old, last = await take(worker, 4)
+        await worker.reject([Failure(delivery, "no") for delivery in old])
+        await worker.requeue_failed(None)
+        requeued = await take(worker, 3)
+        wire.edits[kafka_wire.FETCH] = no_news  # as for a worker that is too busy to fetch
+        topic.admin("delete_topics", [topic.failed_topic])
+        await until(lambda: not topic._is_served(topic.failed_topic))
+        topic.create(topic.failed_topic, retention_ms=-1)
+        await worker.ack(requeued)  # Kafka takes this commit for the new topic
+        await worker.reject([Failure(last, "no")])
+    wire.edits.clear()
+    async with topic.open() as heir:
+        assert await heir.requeue_failed(None) == 1
+        start, end = topic.watermarks(topic.failed_topic)
+        assert start < end, "the requeued message was deleted"
+        await assert_counts(heir, ready=1)
+        assert numbers(await take(heir, 1)) == [3]
 
 
 async def test_a_handled_requeue_does_not_run_again_when_the_group_is_deleted(topic):

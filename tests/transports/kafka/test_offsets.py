@@ -9,6 +9,7 @@ from nexus_trio import Failure, RetryAfter
 from tests.support import kafka_wire
 from tests.support.brokers import PATIENCE, Note, assert_counts, notes, numbers, take
 from tests.support.workers import until
+from tests.transports.kafka.conftest import no_news
 
 
 def write_transactions(topic, *transactions):
@@ -156,9 +157,6 @@ def refill(topic, numbers):
 async def test_a_topic_that_is_refilled_past_our_offset_is_read_from_its_start(
     topic, wire, who, caplog, monkeypatch
 ):
-    def no_news(connection, request, answer):
-        answer.topics = []
-
     probe = "nexus_trio.transports.kafka.member._PROBE_SECONDS"
     monkeypatch.setattr(probe, 1000)  # or it could make the topic anew before the test does
     await topic.send(notes(3))

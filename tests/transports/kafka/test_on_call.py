@@ -1,5 +1,6 @@
 """Looking at a group's lag from outside the group, and purging it by a commit."""
 
+import json
 import time
 
 import pytest
@@ -86,6 +87,31 @@ async def test_the_oldest_age_leaves_out_what_is_finished_or_not_due(topic):
     async with topic.open() as operator:
         await operator.requeue_failed(None)
         assert 1000 <= await operator.oldest_age() < 1100
+
+
+async def test_a_commit_during_a_look_brings_back_no_handled_requeue(topic, monkeypatch):
+    async with topic.open() as worker:
+        await worker.send_many(notes(2))
+        await worker.reject([Failure(each, "no") for each in await take(worker, 2)])
+        await worker.requeue_failed(None)
+        await worker.ack(await take(worker, 1))
+    async with topic.open() as operator:
+        clients, failed = operator.session.clients, operator.session.failed
+        ranges, name, answers = clients.ranges, TopicPartition(topic.failed_topic, 0), []
+
+        async def and_then_a_worker_goes_on(its_topic, names):
+            found = await ranges(its_topic, names)
+            if name in found:
+                answers.append(found[name])
+                if len(answers) == 2:  # the first is for counting what is requeued
+                    commit = found[name].stop + 1, ""
+                    await failed.copy_commit(commit)
+                    await clients.admin.commit_for(topic.group, {name: commit})
+            return found
+
+        monkeypatch.setattr(clients, "ranges", and_then_a_worker_goes_on)
+        assert [json.loads(each.body)["number"] for each in await operator.peek()] == [1]
+        assert await operator.peek() == []
 
 
 async def test_a_purge_leaves_parked_messages_and_other_groups_alone(topic):

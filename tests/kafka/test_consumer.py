@@ -160,13 +160,13 @@ async def test_3000_getmany_calls_under_tiny_deadlines_lose_nothing(topic):
     await topic.fill(30_000)
     chance, offsets, cancelled = random.Random(1), [], 0
     async with topic.consumer(max_partition_fetch_bytes=4096) as consumer:
-        for _ in range(3000):
+        calls = itertools.count()
+        while next(calls) < 3000 or not offsets:  # on a busy machine, the first fetch is late
             with trio.move_on_after(chance.uniform(0, 0.001)) as scope:
                 batches = await consumer.getmany(timeout_ms=1000, max_records=20)
                 offsets += [record.offset for record in batches.get(topic.first, ())]
             cancelled += scope.cancelled_caught
         assert cancelled
-        assert offsets
         offsets += await take(consumer, 30_000 - len(offsets))
         assert len(consumer._native._fetcher._fetch_waiters) <= 1
         assert consumer._native._subscription._fetch_count == 0

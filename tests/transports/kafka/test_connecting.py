@@ -10,7 +10,7 @@ import trio
 
 from nexus_trio import ConfigurationError, Endpoint, TransportError, Worker, open_transport
 from nexus_trio.kafka.abc import AbstractTokenProvider
-from tests.support.brokers import SERIALIZER, Note
+from tests.support.brokers import PATIENCE, SERIALIZER, Note
 from tests.support.kafka_server import PASSWORD, SESSION_SECONDS, USER
 from tests.support.kafka_wire import unsigned_token
 from tests.support.servers import free_port
@@ -163,7 +163,7 @@ async def test_sending_needs_no_group_but_consuming_does(topic, kafka):
 
 async def test_an_option_that_aiokafka_refuses_stops_the_worker(topic):
     refused = pytest.RaisesExc(ConfigurationError, match="max_poll_records")
-    with pytest.RaisesGroup(refused, flatten_subgroups=True), trio.fail_after(10):
+    with pytest.RaisesGroup(refused, flatten_subgroups=True), trio.fail_after(PATIENCE):
         async with topic.working(print, max_poll_records=0):
             await trio.sleep_forever()
 

@@ -8,9 +8,9 @@ from typing import Any, Self, cast
 import aiokafka
 
 from .._util.logs import Logger
-from ._backlog import Partitions, PrefetchingConsumer, Record
 from ._callbacks import ListenerInTrio, TrioCaller
 from ._client import Client
+from ._prefetched import Partitions, PrefetchingConsumer, Record
 from .abc import AbstractTokenProvider, ConsumerRebalanceListener
 from .coordinator.assignors.abstract import AbstractPartitionAssignor
 from .coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
@@ -244,11 +244,11 @@ class AIOKafkaConsumer(Client):
             )
 
     def _take(self, wanted: Partitions, limit: int | None) -> dict[TopicPartition, list[Record]]:
-        """Consume from the backlog. No checkpoint lies between this and the caller."""
+        """Consume prefetched records. No checkpoint lies between this and the caller."""
         batches: dict[TopicPartition, list[Record]] = {}
-        backlog = self._native.poll()
-        while backlog and limit != 0 and (tp := backlog.ready(wanted)) and tp not in batches:
-            raw = records = backlog.peek(tp, limit)
+        prefetched = self._native.poll()
+        while prefetched and limit != 0 and (tp := prefetched.ready(wanted)) and tp not in batches:
+            raw = records = prefetched.peek(tp, limit)
             if self._decode_key or self._decode_value:
                 records = []
                 try:
@@ -260,7 +260,7 @@ class AIOKafkaConsumer(Client):
                         error.add_note(f"in the record at offset {record.offset} of {tp}")
                         self._call_now(self._native.put_back, tp)
                         raise
-            if not records or not backlog.give(tp, raw[0], len(records)):
+            if not records or not prefetched.give(tp, raw[0], len(records)):
                 break
             batches[tp] = records
             limit = limit and limit - len(records)

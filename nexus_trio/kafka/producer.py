@@ -13,8 +13,8 @@ from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.producer.producer import _DEFAULT_PARTITIONER, _missing
 
 from ._client import Client, log
-from ._outbox import Outbox
 from ._repairs import Producer
+from ._send_queue import SendQueue
 from .abc import AbstractTokenProvider
 from .consumer import Offsets
 from .delivery import Delivery
@@ -71,8 +71,8 @@ class AIOKafkaProducer(Client):
         self._transactions = self._native._txn_manager if transactional_id is not None else None
         # As in aiokafka, an idempotent producer's records never expire: that would leave a gap.
         self._lifetime = math.inf if self._native._txn_manager else self._timeout
-        self._outboxes: dict[tuple[str, int], Outbox] = {}
-        self._outbox_bytes = max(8 * max_batch_size, 2**17)
+        self._queues: dict[tuple[str, int], SendQueue] = {}
+        self._queue_bytes = max(8 * max_batch_size, 2**17)
         self._committing = False
         self._aborting: asyncio.Task[None] | None = None
 
@@ -102,15 +102,15 @@ class AIOKafkaProducer(Client):
         key, value = self._native._serialize(key, value, headers)
         key, value = _frozen(key), _frozen(value)
         partition = self._native._partition(topic, partition, None, None, key, value)
-        outbox = self._outbox(topic, partition)
-        if outbox.size() >= self._outbox_bytes:
-            await self._wait_for_room(outbox)
+        queue = self._queue_for(topic, partition)
+        if queue.size() >= self._queue_bytes:
+            await self._wait_for_room(queue)
         size = _RECORD_OVERHEAD + len(key or b"") + len(value or b"")
         for name, content in headers:
             size += len(name) + len(content or b"")
         delivery = Delivery(self._bridge)
         deadline = time.monotonic() + self._lifetime
-        outbox.put((delivery, key, value, timestamp_ms, headers, size, deadline))
+        queue.put((delivery, key, value, timestamp_ms, headers, size, deadline))
         return delivery
 
     async def send_and_wait(
@@ -136,7 +136,7 @@ class AIOKafkaProducer(Client):
     async def flush(self) -> None:
         """Wait until every record sent so far is delivered or has failed."""
         if not self._bridge.closed:
-            await self._call(self._after_outboxes, self._native.flush)
+            await self._call(self._after_queues, self._native.flush)
 
     async def partitions_for(self, topic: str) -> set[int]:
         return cast("set[int]", await self._call(self._native.partitions_for, topic))
@@ -147,7 +147,7 @@ class AIOKafkaProducer(Client):
     async def commit_transaction(self) -> None:
         self._committing = True
         try:
-            await self._call(self._after_outboxes, self._native.commit_transaction)
+            await self._call(self._after_queues, self._native.commit_transaction)
         finally:
             self._committing = False
 
@@ -173,38 +173,38 @@ class AIOKafkaProducer(Client):
         ):
             raise IllegalOperation("Can't send messages while not in transaction")
 
-    def _outbox(self, topic: str, partition: int) -> Outbox:
-        if (outbox := self._outboxes.get((topic, partition))) is None:
-            outbox = Outbox(self._bridge, self._accumulator, TopicPartition(topic, partition))
+    def _queue_for(self, topic: str, partition: int) -> SendQueue:
+        if (queue := self._queues.get((topic, partition))) is None:
+            queue = SendQueue(self._bridge, self._accumulator, TopicPartition(topic, partition))
             # A new dict, because the asyncio loop may be walking the old one.
-            self._outboxes = {**self._outboxes, (topic, partition): outbox}
-        return outbox
+            self._queues = {**self._queues, (topic, partition): queue}
+        return queue
 
-    async def _wait_for_room(self, outbox: Outbox) -> None:
+    async def _wait_for_room(self, queue: SendQueue) -> None:
         deadline = time.monotonic() + self._timeout
-        while outbox.size() >= self._outbox_bytes:
+        while queue.size() >= self._queue_bytes:
             if (left := deadline - time.monotonic()) <= 0:
                 raise KafkaTimeoutError("The partition's queue stayed full")
-            await self._call(lambda left: asyncio.wait([outbox.emptied()], timeout=left), left)
+            await self._call(lambda left: asyncio.wait([queue.emptied()], timeout=left), left)
             self._check_open()
 
     # On the asyncio loop
 
-    async def _after_outboxes(self, action: Callable[[], Any]) -> None:
-        for emptied in [outbox.emptied() for outbox in self._outboxes.values()]:
+    async def _after_queues(self, action: Callable[[], Any]) -> None:
+        for emptied in [queue.emptied() for queue in self._queues.values()]:
             await emptied
         await action()
 
     async def _send_batch(self, batch: BatchBuilder, topic: str, partition: int) -> Delivery:
-        if outbox := self._outboxes.get((topic, partition)):
-            await outbox.emptied()
+        if queue := self._queues.get((topic, partition)):
+            await queue.emptied()
         delivery = Delivery(self._bridge)
         delivery._accept(await self._native.send_batch(batch, topic, partition=partition))
         return delivery
 
     async def _abort(self) -> None:
         # A task of its own, so that it goes on if the broker is slower than we wait.
-        task = asyncio.create_task(self._after_outboxes(self._native.abort_transaction))
+        task = asyncio.create_task(self._after_queues(self._native.abort_transaction))
         self._aborting = task
         task.add_done_callback(lambda _: setattr(self, "_aborting", None))
         await asyncio.wait([task], timeout=self._timeout)
@@ -227,15 +227,15 @@ class AIOKafkaProducer(Client):
         return self._timeout
 
     async def _finish(self) -> None:
-        await self._after_outboxes(self._native.stop)
+        await self._after_queues(self._native.stop)
 
     async def _stop_on_loop(self) -> None:
         try:
             await super()._stop_on_loop()
         finally:
             self._native._closed = True
-            for outbox in self._outboxes.values():
-                outbox.fail()
+            for queue in self._queues.values():
+                queue.fail()
             self._accumulator.fail_all(ProducerClosed("stopped before the broker answered"))
 
 

@@ -20,7 +20,8 @@ from .failed import FailedTopic
 from .ledger import Ledger, origin_of, was_made_anew
 from .records import Record, read_headers, take_note
 
-_FEW = 100
+#: A fetch brings many records, so this many of them are read even when a scan's time is up.
+_ALWAYS_READ = 100
 
 
 @attrs.frozen
@@ -82,7 +83,7 @@ class Backlog:
         return {n: TransportStatistics(ready[n], 0, 0, parked[n]) for n in ready + parked}
 
     async def oldest_age(self, only: Collection[TopicPartition] | None = None) -> float | None:
-        """Counting needs no right to read the topic, and must work without."""
+        """`None` for a user who may not read the topic, since `stats` must work for them."""
         if (await self._clients.topic(self._settings.topic)).forbids(Operation.Read):
             return None
         try:
@@ -126,19 +127,20 @@ class Backlog:
         return found
 
     async def _scan(self, lag: Lag, scan: Scan, share: float) -> AsyncGenerator[Record, None]:
-        """A fetch brings many records, and a few of them are worth reading however late it is."""
+        """The partition's unfinished messages, until `share` of the scan's time is gone."""
         count = 0
         async with aclosing(self.unfinished(lag)) as records:
             async for record in records:
-                if (count := count + 1) > _FEW and scan.gives_up(share):
+                if (count := count + 1) > _ALWAYS_READ and scan.gives_up(share):
                     return
                 if self.is_message(record):
                     scan.read += 1
                     yield record
 
     async def lags(self, only: Collection[TopicPartition] | None = None) -> list[Lag]:
-        """Of the partitions that have anything, and of the failed topic if any is requeued."""
-        lags, name = await self._of_the_topic(only), TopicPartition(self._settings.failed_topic, 0)
+        """One for each partition that has unfinished messages, the failed topic's included."""
+        lags = await self._of_the_topic(only)
+        name = TopicPartition(self._settings.failed_topic, 0)
         is_wanted = self._settings.group and (only is None or name in only)
         if is_wanted and (await self._failed.count())[1]:
             topic, ledger = await self._clients.topic(name.topic), await self._failed.ledger()
@@ -168,7 +170,7 @@ class Backlog:
                         yield record
 
     def is_message(self, record: Record) -> bool:
-        """Of the failed topic only a requeued record is one, and this takes its note off."""
+        """In the failed topic, only requeued records are messages. This takes their note off."""
         if record.topic == self._settings.topic:
             return True
         note = take_note(record, self._settings.topic, self._settings.require_group())

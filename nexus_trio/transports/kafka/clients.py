@@ -29,7 +29,7 @@ class Clients:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.admin: Admin = settings.make(Admin)
-        # Both by whether it reads ahead.
+        # The key of each is `read_ahead`.
         self._readers: dict[bool, Consumer] = {}
         self._reading = {True: asyncio.Lock(), False: asyncio.Lock()}
 

@@ -129,7 +129,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self.assignment.notify()
 
     async def _copy_commit(self, seconds: float) -> None:
-        """Once requeued messages are handled, say so where it outlasts the group."""
+        """Note handled requeues in the failed topic too, in case the group is deleted."""
         partition = self.assignment.partitions.get(TopicPartition(self._settings.failed_topic, 0))
         if partition is None or not partition.finishes or partition.committed is None:
             return

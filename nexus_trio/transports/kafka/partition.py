@@ -15,6 +15,7 @@ from .records import Record, deliveries_of
 
 logger = Logger("nexus_trio.kafka")
 
+#: A partition that has no room for this many more messages is reported as blocked.
 _TRICKLE = 250
 
 

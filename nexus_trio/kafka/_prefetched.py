@@ -17,7 +17,7 @@ Record = ConsumerRecord[Any, Any]
 Partitions = Sequence[TopicPartition]
 
 
-class Backlog:
+class Prefetched:
     """The records of one assignment. The asyncio loop fills it, and Trio empties it.
 
     aiokafka counts them as consumed, so every offset that it commits is corrected here. A
@@ -79,19 +79,19 @@ class Backlog:
 
 
 class PrefetchingConsumer(Consumer):
-    """aiokafka's consumer, made aware of the backlog. All but `poll` runs on the asyncio loop."""
+    """aiokafka's consumer, which knows what is prefetched. All but `poll` runs on asyncio."""
 
-    backlog: Backlog | None = None
+    prefetched: Prefetched | None = None
     _fetcher: Any
     _coordinator: Any
 
-    def poll(self) -> Backlog | None:
+    def poll(self) -> Prefetched | None:
         """From Trio. It counts towards `max_poll_interval_ms`, and lets an error go first."""
         self._subscription._last_fetch_ended = time.monotonic()
-        return None if getattr(self._coordinator, "_pending_exception", None) else self.backlog
+        return None if getattr(self._coordinator, "_pending_exception", None) else self.prefetched
 
     async def fill(self, wanted: Partitions, deadline: float | None, count: int | None) -> bool:
-        """Wait until the backlog has a record. Nothing travels in the result, so none is lost."""
+        """Wait until a record is prefetched. Nothing travels in the result, so none is lost."""
         state = self._subscription
         if self._coordinator is None:
             raise aiokafka.errors.IllegalStateError("The consumer is not started")
@@ -126,24 +126,24 @@ class PrefetchingConsumer(Consumer):
     async def _top_up(self, wanted: Partitions, count: int | None) -> bool:
         """Never suspends, so no commit sees records that have left aiokafka and not arrived."""
         subscription = self._subscription.subscription
-        if self.backlog is None:
+        if self.prefetched is None:
             self._drop_on_seek()
-        if self.backlog is None or self.backlog.assignment is not subscription.assignment:
-            self.backlog = Backlog(subscription)
-        if self.backlog.ready(wanted):
+        if self.prefetched is None or self.prefetched.assignment is not subscription.assignment:
+            self.prefetched = Prefetched(subscription)
+        if self.prefetched.ready(wanted):
             return True
         if not self._fetcher._records:
             return False
-        before = self.backlog._fetched_offsets()
+        before = self.prefetched._fetched_offsets()
         try:
             batches = await self._fetcher.fetched_records(wanted, 0, count)
         except Exception:
             # A corrupt batch takes with it what was already read from other partitions.
-            for tp, (offset, _) in self.backlog._fetched_offsets().items():
+            for tp, (offset, _) in self.prefetched._fetched_offsets().items():
                 if offset != before[tp].offset:
                     self._fetcher.seek_to(tp, before[tp].offset)
             raise
-        self.backlog.add(batches)
+        self.prefetched.add(batches)
         return bool(batches)
 
     def _drop_on_seek(self) -> None:
@@ -151,8 +151,8 @@ class PrefetchingConsumer(Consumer):
         seek_to, reset = self._fetcher.seek_to, self._fetcher.request_offset_reset
 
         def drop(partitions: Partitions) -> None:
-            if self.backlog is not None:
-                self.backlog.drop(partitions)
+            if self.prefetched is not None:
+                self.prefetched.drop(partitions)
 
         def drop_and_seek(tp: TopicPartition, offset: int) -> None:
             drop([tp])
@@ -165,13 +165,15 @@ class PrefetchingConsumer(Consumer):
         self._fetcher.seek_to, self._fetcher.request_offset_reset = drop_and_seek, drop_and_reset
 
     def put_back(self, tp: TopicPartition) -> None:
-        """Have the partition's backlog fetched again, so that the others get their turn."""
-        if self.backlog and self.backlog.is_current() and (held := self.backlog.peek(tp, 1)):
+        """Have the partition's records fetched again, so that the others get their turn."""
+        prefetched = self.prefetched
+        if prefetched and prefetched.is_current() and (held := prefetched.peek(tp, 1)):
             self._fetcher.seek_to(tp, held[0].offset)
 
     async def given_position(self, tp: TopicPartition) -> int:
         fetched: int = await self.position(tp)
-        if self.backlog and self.backlog.assignment.active and (held := self.backlog.peek(tp, 1)):
+        prefetched = self.prefetched
+        if prefetched and prefetched.assignment.active and (held := prefetched.peek(tp, 1)):
             return held[0].offset
         return fetched
 

@@ -16,7 +16,7 @@ Headers = list[tuple[str, bytes | None]]
 Entry = tuple[Delivery, bytes | None, bytes | None, int | None, Headers, int, float]
 
 
-class Outbox:
+class SendQueue:
     """One partition's queue, so that a stuck partition holds up no other.
 
     Trio appends, and wakes the asyncio loop only if it has run dry. There is no lock: each

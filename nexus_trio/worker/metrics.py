@@ -20,7 +20,7 @@ from ..messenger.transport import Transport
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 600)
 DURATION = "messaging.process.duration"
 OLDEST_AGE = "nexus.messenger.oldest_age"
-#: Every worker sees the same value of these, while its other figures are its own.
+#: These describe the queue, so several workers' values are not added up as their others are.
 OF_THE_BROKER = ("nexus.messenger.lag", OLDEST_AGE)
 _GAUGES = {
     "nexus.actor.mailbox.depth": "Messages waiting in a mailbox",

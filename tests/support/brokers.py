@@ -273,7 +273,8 @@ async def assert_counts(transport, ready=0, delayed=0, in_flight=0, failed=0):
     """A broker's counts may lag, so they are given time."""
     expected = TransportStatistics(ready, delayed, in_flight, failed)
     found = None
-    with trio.move_on_after(10):
+    # Only Kafka's wait may include joining a group. A longer one could hide a lease that ran out.
+    with trio.move_on_after(60 if transport.attributes["messaging.system"] == "kafka" else 10):
         while (found := await transport.statistics()) != expected:
             await trio.sleep(0.01)
     assert found == expected

@@ -15,7 +15,7 @@ from .wire import to_array
 
 
 @attrs.define
-class _Held:
+class _Lease:
     unsettled: int
     ends: float
 
@@ -30,7 +30,7 @@ class Leases:
     def __init__(self, queue: str, installation: Installation) -> None:
         self._queue = queue
         self._installation = installation
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, _Lease] = {}
         #: Those of fetches that failed or were cancelled, and may have leased something.
         self._abandoned: dict[int, float] = {}
         self._latest_end = 0.0
@@ -46,7 +46,7 @@ class Leases:
             raise
 
     def hold(self, lease: int, count: int, ends: float) -> None:
-        self._held[lease] = _Held(count, ends)
+        self._held[lease] = _Lease(count, ends)
         self._latest_end = ends
 
     def settled(self, deliveries: Iterable[Delivery]) -> None:

@@ -206,6 +206,41 @@ async def test_a_count_that_is_cut_short_is_never_too_low(broker, transport, del
     assert await transport.statistics() == await transport.statistics_within(60) == exact
 
 
+@pytest.mark.parametrize("pending", [0, 2100])
+async def test_as_many_kept_entries_as_deleted_ones_do_not_count_as_ready(broker, pending):
+    async with broker.open(delete_after_ack="false") as transport:
+        await transport.publish(mixed(pending + 100))
+        broker.call("XACK", broker.stream, broker.group, *deliver(broker, pending + 50)[:50])
+        assert await transport.purge() == 50
+        await transport.publish(mixed(70))
+        assert await transport.statistics() == TransportStatistics(70, 0, pending, 0)
+
+
+async def test_large_entries_are_counted_a_few_at_a_time(broker, transport):
+    async def note_and_run(script, *args, **options):
+        answer = await run(script, *args, **options)
+        steps.extend(answer[:1] if script == "count" else [])
+        return answer
+
+    steps, run = [], transport.session.link.run
+    transport.session.link.run = note_and_run
+    for _ in range(12):
+        parked = ("failed_group", broker.group, "body", b"x" * 2**20)
+        broker.call("XADD", f"{broker.stream}__failed", "*", *parked)
+    assert await transport.statistics() == TransportStatistics(0, 0, 0, 12)
+    assert sum(steps) == 12
+    assert max(steps) <= 5
+
+
+async def test_a_scan_that_ends_with_its_last_step_is_whole(broker, transport):
+    await transport.publish(mixed(2000))
+    assert set(await transport.statistics_by_type(scan_seconds=0)) == {"A", "B"}
+    assert await transport.peek(type="C", scan_seconds=0) == []
+    park = "for i = 1, 2000 do redis.call('XADD', KEYS[1], '*', 'failed_group', ARGV[1]) end"
+    broker.call("EVAL", park, 1, f"{broker.stream}__failed", broker.group)
+    assert await transport.statistics_within(0) == TransportStatistics(2000, 0, 0, 2000)
+
+
 async def test_the_commands_say_what_they_have_not_read(broker, transport, tmp_path):
     async def run(*words):
         result = await trio.to_thread.run_sync(partial(project.run, *words, "hasty:worker"))

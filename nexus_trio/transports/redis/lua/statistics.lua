@@ -1,22 +1,17 @@
--- uses: common index
+-- uses: common index counting
 -- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream,
 -- and that stream's length; and the streams whose undelivered entries are still to be counted and
 -- added to the ready ones, each as its key, the last id delivered, its length and an upper bound.
 
--- Returns nil if there are more than about `most`.
-local function count_range(key, from, to, most)
-  local count = 0
-  while count <= most do
-    local entries = redis.call('XRANGE', key, from, to, 'COUNT', 20)
-    count = count + #entries
-    if #entries < 20 then return count end
-    from = '(' .. entries[20][1]
-  end
+-- Returns nil if there are more than `most`, or if they are too large to read in one script.
+local function count_if_few(key, after, last, most)
+  local read, _, rest = count_entries(key, after, last, most)
+  return rest == '' and read or nil
 end
 
 -- Two figures for the undelivered entries cost nothing, and each can be too high. The length less
 -- the pending entries includes acked ones that were kept. The counters of Redis 7 include entries
--- that were deleted before their delivery. The causes differ, so figures that agree are right.
+-- that were deleted before their delivery.
 local function bounds(key, info, length)
   local delivered = field(info, 'entries-read')
   local added = delivered and field(redis.call('XINFO', 'STREAM', key), 'entries-added')
@@ -33,12 +28,14 @@ local function count_undelivered(key)
   local info, length = our_group(key), redis.call('XLEN', key)
   if not info then return length end
   local last = field(info, 'last-delivered-id')
-  local ahead = count_range(key, '(' .. last, '+', 20)
+  local ahead = count_if_few(key, last, '+', 20)
   if ahead then return ahead end
-  local by_length, by_counters = bounds(key, info, length)
-  if by_length == by_counters then return by_length end
-  local behind = field(info, 'pending') <= BATCH and count_range(key, '-', last, BATCH)
+  local behind = field(info, 'pending') <= BATCH and count_if_few(key, '0-0', last, BATCH)
   if behind then return length - behind end
+  local by_length, by_counters = bounds(key, info, length)
+  -- Where acked entries are kept, both figures can be too high by the same number.
+  local keeps_acked = not (options.delete_after_ack and options.delete_after_reject)
+  if by_length == by_counters and not keeps_acked then return by_length end
   uncounted[#uncounted + 1] = {key, last, length, math.min(by_length, by_counters or by_length)}
   return 0
 end

@@ -53,6 +53,7 @@ function walk.entries(key, cursor, last, visit)
       visit({name = (PREFIX[key] or '') .. id, fields = fields, message = message, state = 'ready'})
     end
     cursor = entries[#entries][1]
+    if cursor == last then return '' end
   end
   return cursor
 end

@@ -66,6 +66,10 @@ class Consumer:
             if deliveries or skip or not more:
                 return deliveries
 
+    @property
+    def holds_messages(self) -> bool:
+        return bool(self._held)
+
     def is_in_step(self) -> bool:
         """False from a reconnection until the next call, which compares notes with the server."""
         return self._has_compared and self._connection in (None, self._link.connection)

@@ -57,7 +57,7 @@ class Session:
         self.consumer = Consumer(
             self.link, self.recovery, self.permissions, settings.lease, on_recall
         )
-        self.waiter = Waiter(self.link, self.new_link(), self.recovery, self.consumer.is_in_step)
+        self.waiter = Waiter(self.link, self.new_link(), self.recovery, self.consumer)
         self.on_call = OnCall(self.link, self.permissions)
         self.counting = Counting(self.link, self.permissions)
 

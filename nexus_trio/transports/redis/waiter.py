@@ -1,18 +1,24 @@
 """Waiting for news. It leases nothing, so giving up on it loses nothing."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from ...messenger.errors import TransportError
 from .connection import Argument, Connection
+from .consumer import Consumer
 from .link import Link, milliseconds
 from .recovery import Recovery
 
 # Redis announces new entries only. Hand-backs, freed keys and expired leases must be looked for.
 _LONGEST_BLOCK = 1
+# Those polls are most of what an idle worker costs, so they are further apart once it has held
+# nothing for this long.
+_IDLE_SECONDS = 1
+_IDLE_FACTOR = 3
 
 
 class Waiter:
@@ -22,9 +28,9 @@ class Waiter:
     """
 
     def __init__(
-        self, link: Link, blocking_link: Link, recovery: Recovery, is_in_step: Callable[[], bool]
+        self, link: Link, blocking_link: Link, recovery: Recovery, consumer: Consumer
     ) -> None:
-        self._is_in_step = is_in_step
+        self._consumer = consumer
         self._link = link
         self._blocking_link = blocking_link
         self._recovery = recovery
@@ -36,8 +42,14 @@ class Waiter:
     async def wait(self, interval: float, skip: Sequence[str]) -> None:
         if self._peeking is not None and not self._peeking.done():
             await asyncio.wait([self._peeking])  # it may be about other types
+        idle_since = time.monotonic()
         while True:
-            self._peeking = asyncio.create_task(self._peek(min(interval, _LONGEST_BLOCK), skip))
+            now = time.monotonic()
+            if self._consumer.holds_messages:
+                idle_since = now
+            factor = _IDLE_FACTOR if now - idle_since >= _IDLE_SECONDS else 1
+            longest = min(interval * factor, _LONGEST_BLOCK)
+            self._peeking = asyncio.create_task(self._peek(longest, skip))
             if not (quiet := _checked(await asyncio.shield(self._peeking))):
                 return
             pause, *after = quiet
@@ -58,7 +70,7 @@ class Waiter:
             await self._recovery.reclaim()
             longest = max(1, milliseconds(interval))
             quiet = await self._link.run("peek", longest, msgspec.json.encode(skip))
-            return self._is_in_step() and quiet  # or else a fetch has to put that right
+            return self._consumer.is_in_step() and quiet  # or else a fetch has to put that right
         except TransportError as error:
             return error
 

@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from nexus_trio import Failure, TransportError, open_transport
+from nexus_trio.transports.redis import waiter
 from tests.support.brokers import (
     PLENTY,
     SERIALIZER,
@@ -17,6 +18,7 @@ from tests.support.brokers import (
     numbers,
     take,
 )
+from tests.support.workers import until
 
 BARE = rb'{"body":"{\"number\":1,\"text\":\"caf\\u00e9\"}","headers":{"type":"Note"}}'
 WRAPPED = b's:%d:"%s";' % (len(BARE), BARE)
@@ -189,6 +191,28 @@ async def test_a_wait_lasts_until_there_is_news(broker, transport, news):
         with trio.fail_after(20):
             await transport.wait(0.01)
         assert numbers(await transport.get(5, PLENTY)) == [1]
+
+
+@pytest.mark.parametrize(("holds_one", "milliseconds"), [(True, 20), (False, 60)])
+async def test_only_an_idle_worker_polls_less_often(
+    transport, monkeypatch, holds_one, milliseconds
+):
+    async def note_and_run(script, *args, **options):
+        pauses.extend(args[:1] if script == "peek" else [])
+        return await run(script, *args, **options)
+
+    monkeypatch.setattr(waiter, "_IDLE_SECONDS", 0.01)
+    await transport.send(Note(1))
+    held = await take(transport, 1)
+    if not holds_one:
+        await transport.ack(held)
+    pauses, run = [], transport.session.link.run
+    transport.session.link.run = note_and_run
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(transport.wait, 0.02)
+        await until(lambda: len(pauses) >= 3)
+        nursery.cancel_scope.cancel()
+    assert pauses[1:3] == [milliseconds] * 2
 
 
 async def test_a_deleted_stream_is_set_up_again(broker, transport):

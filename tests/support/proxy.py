@@ -19,6 +19,8 @@ class Proxy:
         self.delay = delay
         #: Bytes a second, each way, shared by all connections.
         self.bandwidth = bandwidth
+        #: While this is set, nothing that the server says reaches a client.
+        self.drops_answers = False
         #: Round trips: how often a client began to speak, at first or after the server had.
         self.turns = 0
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
@@ -75,7 +77,8 @@ class Proxy:
                 with self._lock:
                     self.turns += (spoke_last[0], way) == ("down", "up")
                     spoke_last[0] = way
-                on_the_way.put((time.monotonic() + self.delay, data))
+                if not (way == "down" and self.drops_answers):
+                    on_the_way.put((time.monotonic() + self.delay, data))
         on_the_way.put(None)
         writer.join()
         _hang_up(sink)

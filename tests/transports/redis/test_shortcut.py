@@ -40,8 +40,8 @@ def outcomes(monkeypatch):
 def connected(dsn, outcomes, **options):
     """A producer whose next send takes the short cut."""
     with Producer(dsn, **options) as producer:
-        producer.send(Note(0))
-        producer.send(Note(0))
+        # A short cut that is slow to connect is given up for a while.
+        wait_until(lambda: producer.send(Note(0)) and outcomes, "the short cut")
         assert outcomes == [SENT]
         outcomes.clear()
         yield producer
@@ -117,12 +117,12 @@ def test_a_stale_socket_or_a_lost_script_costs_no_send(own_broker, outcomes):
 
 def test_a_send_whose_answer_is_lost_is_not_repeated(broker, proxy, outcomes):
     with connected(proxy.dsn, outcomes) as producer, ThreadPoolExecutor() as threads:
-        proxy.delay = 0.3
+        proxy.drops_answers = True
         sending = threads.submit(producer.send, Note(1))
         wait_until(lambda: stored(broker))
         proxy.cut()
         assert isinstance(sending.exception(), TransportError)
-        proxy.delay = 0
+        proxy.drops_answers = False
         producer.send(Note(2))
     assert (outcomes[0], stored(broker)) == (None, [1, 2])
 
@@ -145,7 +145,7 @@ def test_a_silent_primary_costs_one_send(own_broker, other, outcomes):
             proxy.target, began = other.port, time.monotonic()
             with pytest.raises(TransportError, match="may still arrive"):
                 producer.send(Note(1))
-            assert 1 <= time.monotonic() - began < 3
+            assert 1 <= time.monotonic() - began < 9  # the producer's own timeout is 10 s
             producer.send(Note(2))
     assert (outcomes, stored(own_broker, other)) == ([None], [2])
 
@@ -224,8 +224,9 @@ def test_a_signal_handler_may_close_in_the_middle_of_it(broker, proxy, outcomes)
         proxy.delay, closed = 0.2, []
         before = signal.signal(signal.SIGUSR2, lambda *_: closed.append(producer.close()))
         try:
-            threads.submit(interrupt)
+            interrupting = threads.submit(interrupt)
             producer.send(Note(1))
+            interrupting.result()  # a signal without its handler would end the whole run
         finally:
             signal.signal(signal.SIGUSR2, before)
     assert (closed, outcomes, stored(broker)) == ([None], [SENT], [1])

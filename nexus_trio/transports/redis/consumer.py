@@ -14,17 +14,15 @@ from ...messenger.errors import MessageError, TransportError
 from ...messenger.failed import Failure
 from . import wire
 from .connection import Command, Connection
-from .link import Link, milliseconds
+from .link import BATCH, Link, milliseconds
 from .pace import Pace
 from .permissions import WORKER, Permissions
 from .recovery import Recovery
 
 logger = Logger("nexus_trio.transports")
 
-#: Redis serves nobody else during a script, so each deals with this many entries at most.
-BATCH = 2000
-# A fetch that finds only busy keys sets aside this many entries, and the next twice as many.
-# Often an ack is about to free those keys, and an entry that was set aside costs Redis more.
+# A fetch that finds only busy keys reads this many entries into the index, and the next twice as
+# many. Often an ack is about to free those keys, and an entry in the index costs Redis more.
 _FIRST_LOOKAHEAD = 125
 # Of 500 entries each. Closing must not take long, however much is queued.
 _READD_ROUNDS = 40
@@ -48,11 +46,12 @@ class Consumer:
         self._held: dict[int | str, Delivery] = {}
         # Keeps `_held` in step with the server.
         self._turn = asyncio.Lock()
-        # The connection over which we talk of `_held`, and whether we have compared notes on it.
+        # The connection for all calls about `_held`, and whether `_held` was compared with what
+        # the server has since that connection was made.
         self._connection: Connection | None = None
         self._has_compared = True
-        # A fetch got no answer, so entries that we know nothing of may be under our name.
-        self._unsure = False
+        # A stray is an entry under our name that is not in `_held`. A lost answer leaves some.
+        self._may_have_strays = False
         self._returning: asyncio.Task[None] | None = None
         self._guarding: asyncio.Task[None] | None = None
         self._joined = False
@@ -71,7 +70,7 @@ class Consumer:
         return bool(self._held)
 
     def is_in_step(self) -> bool:
-        """False from a reconnection until the next call, which compares notes with the server."""
+        """False from a reconnection until the next call, which checks what we still hold."""
         return self._has_compared and self._connection in (None, self._link.connection)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
@@ -118,16 +117,16 @@ class Consumer:
                 await self._link.run("adopt")
                 self._joined = True
             await self._catch_up()
-            if self._unsure:
+            if self._may_have_strays:
                 await self._return_strays()
             await self._recovery.reclaim()
-            self._unsure = True
+            self._may_have_strays = True
             try:
                 deliveries, more = await self._fetch(limit, max_bytes, skip)
             except asyncio.CancelledError:  # there may be no next fetch to put it right
                 self._returning = asyncio.create_task(self._return_strays_soon())
                 raise
-            self._unsure = False
+            self._may_have_strays = False
             for delivery in deliveries:
                 self._held[delivery.id] = delivery
             return deliveries, more
@@ -209,8 +208,9 @@ class Consumer:
         *,
         keep: bool,
     ) -> list[Delivery]:
-        held, is_sure = self._held, self._has_compared and not self._unsure
+        held, is_sure = self._held, self._has_compared and not self._may_have_strays
 
+        # `holding` is how many we hold in all, or -1 if that is in doubt: see holding.lua.
         async def run(batch: list[Delivery], holding: int, *spares: bytes) -> list[str]:
             rows = list(map(row, batch)) if row else []
             ids = [d.id for d in batch]
@@ -250,7 +250,7 @@ class Consumer:
         return lost, trimmed
 
     async def _guard_leases(self) -> None:
-        """A worker that starts just after a step of the server's clock cannot know of that step."""
+        """Renew soon after the server's clock jumps, since a new worker would find us overdue."""
         recovery = self._recovery
         steps = recovery.clock.steps_seen
         while self._held:
@@ -270,12 +270,12 @@ class Consumer:
     async def _return_strays(self) -> None:
         while await self._link.run("return_strays", " ".join(map(str, self._held))):
             pass
-        self._unsure = False
+        self._may_have_strays = False
 
     async def _return_strays_soon(self) -> None:
         async with self._turn:
             with suppress(TransportError):  # the next fetch tries again, and so does closing
-                if self._unsure:
+                if self._may_have_strays:
                     await self._return_strays()
 
 

@@ -18,17 +18,18 @@ class _Range:
     after: bytes
     last: bytes
     read: int = 0
-    #: Fewer than were read only in the failed stream, which all groups share.
+    #: How many of those are our group's. All are, except in the failed stream.
     ours: int = 0
 
 
 class Counting:
-    """If the scan gives up, each entry that was not read counts, so no count is too low."""
+    """If a scan runs out of time, what it has not read is counted in, so no count is too low."""
 
     def __init__(self, link: Link, permissions: Permissions) -> None:
         self._link = link
         self._permissions = permissions
-        self._failed_mark, self._failed_count = b"", 0
+        # The last whole count of parked messages. It holds until the failed stream changes.
+        self._counted_version, self._parked_count = b"", 0
 
     async def statistics(self, scan: Scan) -> TransportStatistics:
         await self._permissions.require(STATS, self._link)
@@ -40,21 +41,21 @@ class Counting:
     async def _undelivered(
         self, scan: Scan, key: bytes, last_delivered: bytes, length: int, at_most: int
     ) -> int:
-        """Either side of the group's place gives the answer, and either may be the short one."""
+        """Count the entries ahead of the group or those behind it, whichever are fewer."""
         behind, ahead = _Range(key, b"0-0", last_delivered), _Range(key, last_delivered, b"+")
         if not await self._read_one_of(scan, behind, ahead):
             scan.unread += max(length - behind.read - ahead.read, 0)
             return max(min(at_most, length - behind.read), ahead.read)
         return length - behind.read if ahead.after else ahead.read
 
-    async def _parked(self, scan: Scan, mark: bytes, length: int) -> int:
-        if mark != self._failed_mark:
+    async def _parked(self, scan: Scan, version: bytes, length: int) -> int:
+        if version != self._counted_version:
             entries = _Range(self._link.failed, b"0-0", b"+")
             if not await self._read_one_of(scan, entries):
                 scan.unread += (unread := max(length - entries.read, 0))
                 return entries.ours + unread
-            self._failed_mark, self._failed_count = mark, entries.ours
-        return self._failed_count
+            self._counted_version, self._parked_count = version, entries.ours
+        return self._parked_count
 
     async def _read_one_of(self, scan: Scan, *ranges: _Range) -> bool:
         """Read them by turns until one ends. It returns false if the scan gives up first."""

@@ -15,6 +15,8 @@ from .connection import Argument, Command, Connection
 from .primary import Primary
 from .settings import Settings
 
+#: Redis serves nobody else during a script, so each deals with this many entries at most.
+BATCH = 2000
 # The scripts take these by position: see common.lua and index.lua.
 _GROUP_KEYS = ("requeued", "records", "lines", "ready", "deferred", "held", "index", "overdue")
 # What a server says that is the primary no longer. Redis 6.2 has the code inside a script's error.

@@ -26,7 +26,7 @@ _Placed = tuple[tuple[float, int], QueuedMessage]
 
 
 class OnCall:
-    """A part of the queue is named by a walk of walking.lua, and that walk's arguments."""
+    """It reads the queue part by part. A part is a function of walking.lua, and its arguments."""
 
     def __init__(self, link: Link, permissions: Permissions) -> None:
         self._link = link
@@ -78,7 +78,7 @@ class OnCall:
         return [message for _, message in found]
 
     async def purge(self, type: str | None, on_removed: OnRemoved) -> None:
-        """It follows the way that messages take, so that none slips into a part that is done."""
+        """Delayed, unread, then pending: messages move in that order, so none is missed."""
         await self._permissions.require(PURGE, self._link)
         is_shared, has_group, has_php, delayed = await self._link.run("sharing")
         if is_shared and not has_group:

@@ -94,7 +94,7 @@ class Replication:
 
     async def wait_for(self, connection: Connection | None, link: Link) -> None:
         """Until the replicas have what was written on `connection`, which stays free meanwhile."""
-        await self.run(link, "mark")
+        await self.run(link, "empty_write")
         assert connection is not None
         assert link.connection is not None
         self._primary.require_same(connection, link.connection)

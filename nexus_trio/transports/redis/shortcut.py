@@ -1,7 +1,7 @@
 """A lone send from blocking code, on a socket in the caller's own thread.
 
-The usual way crosses two threads and comes back, which takes several times as long as Redis does.
-This one knows only the simplest case, a primary without replicas, and leaves the rest to that.
+The usual way goes through the Trio and asyncio threads, which takes several times as long as Redis
+does. The short cut is only for a primary without replicas. All other sends go the usual way.
 """
 
 # redis-py's blocking connection has no annotations.
@@ -41,8 +41,9 @@ class Outcome(enum.Enum):
 class Shortcut:
     """One thread at a time may use it, apart from `wait_for_abandoned`, which is for Trio.
 
-    It follows a guide: a connection of the usual way, which has found the primary and checked the
-    permissions. It leads to the same run of the same server, and only while the guide does.
+    It does not look for the primary or check permissions. It relies on a guide, which is an asyncio
+    connection that has done both. Its socket leads to the same server process as the guide's, and
+    is used only while the guide is open.
     """
 
     def __init__(self, settings: Settings, session: Session) -> None:

@@ -10,8 +10,7 @@ from ...messenger.envelope import Outgoing
 from ...messenger.state import FOR_GOOD, SharedState, Swap
 from . import wire
 from .connection import Argument
-from .consumer import BATCH
-from .link import Link, milliseconds
+from .link import BATCH, Link, milliseconds
 from .permissions import READING_STATE, SENDER, WRITING_STATE, Permissions
 from .replication import Replication
 

@@ -27,9 +27,8 @@ from ..dsn import Dsn
 from ..sends import Run, SendQueue
 from . import wire
 from .connection import UPLOAD_BYTES
-from .consumer import BATCH
 from .failed import FailedStream
-from .link import Link, milliseconds
+from .link import BATCH, Link, milliseconds
 from .permissions import FAILED
 from .session import Session
 from .settings import Settings

@@ -35,13 +35,13 @@ class Waiter:
         self._blocking_link = blocking_link
         self._recovery = recovery
         # The connection that `link` had when `blocking_link` got its own.
-        self._beside: Connection | None = None
+        self._paired_with: Connection | None = None
         self._peeking: asyncio.Task[Any] | None = None
         self._reading: asyncio.Task[Any] | None = None
 
     async def wait(self, interval: float, skip: Sequence[str]) -> None:
         if self._peeking is not None and not self._peeking.done():
-            await asyncio.wait([self._peeking])  # it may be about other types
+            await asyncio.wait([self._peeking])  # its answer may be for another `skip`
         idle_since = time.monotonic()
         while True:
             now = time.monotonic()
@@ -76,8 +76,8 @@ class Waiter:
 
     async def _read(self, after: Sequence[bytes]) -> bool | TransportError:
         link = self._blocking_link
-        if self._beside is not self._link.connection:  # a read would never notice a failover
-            self._beside = self._link.connection
+        if self._paired_with is not self._link.connection:  # a read would never notice a failover
+            self._paired_with = self._link.connection
             await link.close()
         read: list[Argument] = ["XREAD", "COUNT", 1, "BLOCK", milliseconds(_LONGEST_BLOCK)]
         read += ["STREAMS", link.stream, link.requeued, *after]

@@ -88,17 +88,17 @@ async def test_a_long_line_leaves_room_in_a_fetch_until_the_rest_has_been_seen(t
 
 
 async def test_a_fetch_looks_further_ahead_only_while_it_finds_nothing(broker, transport):
-    async def set_aside_by_a_fetch():
+    async def indexed_by_a_fetch():
         before = broker.call("HLEN", broker.key("records"))
         assert not await transport.get(10, PLENTY, {"Note"})
         return broker.call("HLEN", broker.key("records")) - before
 
     await transport.send_many(notes(8000))
-    steps = [await set_aside_by_a_fetch() for _ in range(6)]
+    steps = [await indexed_by_a_fetch() for _ in range(6)]
     assert steps[0] < 300
     assert all(2000 <= step < 2300 for step in steps[-2:])
     await take(transport, 1)
-    assert await set_aside_by_a_fetch() == steps[0]
+    assert await indexed_by_a_fetch() == steps[0]
 
 
 async def test_every_one_of_many_types_has_its_turn(transport):
@@ -128,16 +128,16 @@ async def test_cancelled_waits_open_no_connection(own_broker):
 # Turns
 
 
-@pytest.mark.parametrize("set_aside", [False, True])
+@pytest.mark.parametrize("is_indexed", [False, True])
 async def test_a_retry_goes_between_what_was_sent_before_and_after_it_fell_due(
-    transport, set_aside
+    transport, is_indexed
 ):
     await transport.send_many(notes(3))
     await defer(transport, await take(transport, 1), 0.05)
     await assert_counts(transport, ready=3)
     await trio.sleep(0.01)  # ids count in milliseconds
     await transport.send_many(map(Note, range(3, 6)))
-    if set_aside:
+    if is_indexed:
         assert not await transport.get(1, PLENTY, {"Note"})
     seen = await drain(transport, 6)
     assert seen.index(0) in (2, 3)  # a fetch must read one later entry to know that it is time

@@ -30,7 +30,7 @@ def stored(broker):
 
 async def test_each_part_is_walked_in_several_steps(broker, transport):
     await transport.publish(mixed(2500, b"a"))
-    assert not await transport.get(1, 1, ["A"])  # it sets some aside
+    assert not await transport.get(1, 1, ["A"])  # it reads some into the index
     await transport.publish([*mixed(4500), Outgoing(b"", {"type": "rare"})])
     for n in range(0, 4500, 500):  # all with one due time
         members = (

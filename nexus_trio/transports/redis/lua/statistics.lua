@@ -1,7 +1,8 @@
 -- uses: common index counting
--- Returns the counts of ready, delayed and in flight; a mark that changes with the failed stream,
--- and that stream's length; and the streams whose undelivered entries are still to be counted and
--- added to the ready ones, each as its key, the last id delivered, its length and an upper bound.
+-- Returns the counts of ready, delayed and in flight, and then two lists. The first describes the
+-- failed stream: a version, which changes when its entries do, and its length. The second has the
+-- streams whose undelivered entries are too many to count here, and are missing from the ready
+-- ones. Each is its key, the last id delivered, its length and an upper bound for that count.
 
 -- Returns nil if there are more than `most`, or if they are too large to read in one script.
 local function count_if_few(key, after, last, most)
@@ -43,5 +44,5 @@ end
 ready = ready + count_undelivered(stream) + count_undelivered(requeued)
 local newest = redis.call('XREVRANGE', failed, '+', '-', 'COUNT', 1)[1]
 local parked = redis.call('XLEN', failed)
-local mark = newest and newest[1] .. ' ' .. parked or ''
-return {ready, waiting, pending.held, {mark, parked}, uncounted}
+local version = newest and newest[1] .. ' ' .. parked or ''
+return {ready, waiting, pending.held, {version, parked}, uncounted}

@@ -1,7 +1,7 @@
 -- A group's index of its pending entries: what they wait for, and which may go next.
 --
 -- Messages never leave their stream for it, and the list of pending entries stays the truth, so
--- repair.lua can rebuild it. An entry is indexed once it has a key, is set aside, or has something
+-- repair.lua can rebuild it. An entry is indexed once it has a key, has to wait, or has something
 -- stored for it. It is then held, deferred or queued, and a queued one is also ready unless an
 -- earlier one has its key.
 --
@@ -123,8 +123,8 @@ end
 
 function index.counts()
   if not index.exists then return {queued = 0, deferred = 0, held = 0} end
-  local all, out, waiting = unpack(sizes())
-  return {queued = all - out - waiting, deferred = waiting, held = out}
+  local all, with_workers, waiting = unpack(sizes())
+  return {queued = all - with_workers - waiting, deferred = waiting, held = with_workers}
 end
 
 -- In the order of `names`, with false for one that is not indexed. `count` is the delivery count,

@@ -129,11 +129,15 @@ class Consumer:
         return batch
 
     async def wait(self, timeout: float) -> None:
+        """The time limit counts only while a queue cannot send, which it takes a fetch to mend."""
         if self.connection.alive and self._active and not self.buffer and not self.interrupted:
             self._changed.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(None if self._hears_all_queues() else timeout):
                     await self._changed.wait()
+
+    def _hears_all_queues(self) -> bool:
+        return all(each and each.credit > 0 for each in map(self._active.get, self._queues))
 
     def forget_sizes(self) -> None:
         """Little by little, or one huge message would keep the prefetch small for good."""

@@ -7,10 +7,20 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from nexus_trio import Outgoing
+from nexus_trio import Outgoing, open_transport
 from nexus_trio.transports.amqp import buffer, surplus
-from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
+from tests.support.brokers import (
+    PATIENCE,
+    PLENTY,
+    SERIALIZER,
+    Note,
+    assert_counts,
+    notes,
+    numbers,
+    take,
+)
 from tests.support.workers import until
+from tests.transports.amqp.helpers import ON_BOTH
 
 
 @pytest.fixture
@@ -86,6 +96,53 @@ async def test_what_is_released_does_not_flow_back_unasked(broker, other_client)
         with trio.fail_after(PATIENCE):
             await transport.wait(2 * PATIENCE)  # nothing would wake it
         assert len(await take(transport, 100)) == 100
+
+
+# Waiting for news
+
+
+@ON_BOTH
+@pytest.mark.parametrize("news", ["a message", "a deleted queue", "a lost connection"])
+async def test_an_idle_wait_outlasts_its_time_limit_and_ends_on_news(broker, other_client, news):
+    async def wait():
+        await transport.wait(0.001)
+        woken.set()
+
+    async def disconnect():
+        transport.session.consumer.connection.end("the connection was lost")
+
+    woken = trio.Event()
+    async with broker.open() as transport:
+        assert not await transport.get(10, PLENTY)
+        with trio.fail_after(PATIENCE):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(wait)
+                await trio.sleep(0.2)
+                assert not woken.is_set()
+                if news == "a message":
+                    await transport.send(Note(0))
+                elif news == "a deleted queue":
+                    other_client("queue_delete", broker.queue)
+                else:
+                    await transport._call(disconnect)
+
+
+async def test_a_wait_keeps_its_time_limit_while_the_prefetch_is_used_up(broker):
+    async with broker.open() as transport:
+        await transport.send_many(notes(2))
+        await take(transport, 1)
+        with trio.fail_after(PATIENCE):
+            await transport.wait(0.001)
+        assert numbers(await take(transport, 1)) == [1]
+
+
+async def test_a_wait_keeps_its_time_limit_while_one_of_two_queues_is_paused(broker):
+    dsn = f"{broker.dsn}?queues[{broker.queue}]=&queues[{broker.queue}b]="
+    async with open_transport(dsn, SERIALIZER) as transport:
+        assert not await transport.get(10, PLENTY)
+        await transport._call(transport.session.consumer.pause, [broker.queue])
+        with trio.fail_after(PATIENCE):
+            await transport.wait(0.001)
 
 
 # Bytes

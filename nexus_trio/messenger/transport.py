@@ -324,6 +324,10 @@ class Transport(Receiver, abc.ABC):
             raise PartialResultError(found, scan.read, max(total - scan.read, 0))
         return found
 
+    async def check_purge(self) -> None:
+        """Raise if a purge would do harm now, so that nobody is asked to confirm one in vain."""
+        await trio.lowlevel.checkpoint()
+
     async def purge(self, type: str | None = None) -> int:
         """Delete the ready and the delayed messages, or those of one type. Returns how many.
 

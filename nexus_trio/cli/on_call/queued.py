@@ -90,6 +90,8 @@ def purge(app: str, type: str | None, name: str | None, force: bool) -> None:
         found = await transport.statistics() if type is None else None
         found = found or (await transport.statistics_by_type()).get(type)
         counts[name] = found.ready + found.delayed if found else 0
+        if counts[name]:
+            await transport.check_purge()
 
     async def delete(name: str, transport: Transport) -> None:
         counts[name] = await transport.purge(type)

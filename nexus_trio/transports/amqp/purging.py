@@ -5,7 +5,7 @@ takes a classic queue a second for a million messages, so a long one is consumed
 up to its count at the start.
 
 That count shows where the new messages begin only while nobody else consumes. To look at a new
-message would make it a suspect, and let a worker overtake it. So beside a worker it is one step.
+message would make it a suspect, and let a worker overtake it. So beside a worker it is refused.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from collections.abc import Collection
 
 from pamqp.commands import Basic
 
+from ..._util.errors import ConfigurationError
 from ..._util.logs import Logger
 from ...messenger.queued import OnRemoved
 from . import messages, topology
@@ -26,10 +27,33 @@ from .settings import Settings
 
 logger = Logger("nexus_trio.transports")
 
-#: The broker purges a classic queue of this length in about 60 ms.
+#: The broker purges a classic queue of this length in about 60 ms. Senders may wait for 200 ms,
+#: which leaves room for a slower broker.
 _SHORT_MESSAGES = 50_000
 _STEP_MESSAGES = 1000
 _TAG = "purge"
+
+
+async def length_for_steps(connection: Connection, queue: str) -> int:
+    """0 if the broker may purge it in one step. It raises if neither way is harmless."""
+    found = await topology.find_queue(connection, queue)
+    if found is None or (length := found.message_count or 0) <= _SHORT_MESSAGES:
+        return 0
+    if await topology.is_quorum(connection, queue):
+        return 0
+    if found.consumer_count:
+        raise ConfigurationError(
+            f"RabbitMQ cannot purge {queue!r} without holding up its senders: it is a classic "
+            f"queue with {length:,} messages, and workers consume it; {_ways_out(queue)}"
+        )
+    return length
+
+
+def _ways_out(queue: str) -> str:
+    return (
+        "stop the workers first and purge again, or, if the senders may pause for about a second "
+        f"for each million messages, use `rabbitmqctl purge_queue` on {queue!r}"
+    )
 
 
 class Purge:
@@ -52,7 +76,7 @@ class Purge:
             lengths = {}
             for own in queues:  # in the order that messages move, so that none is missed
                 await self._empty_own(own)
-                if length := await self._length_for_steps(own.queue):
+                if length := await length_for_steps(self._connection, own.queue):
                     lengths[own.queue] = length
                 else:
                     await self._empty(own.queue)
@@ -74,13 +98,6 @@ class Purge:
             if found is not None and (name in own.waits or not found.consumer_count):
                 await self._empty(name)
 
-    async def _length_for_steps(self, queue: str) -> int:
-        """0 if the broker should purge it."""
-        found = await topology.find_queue(self._connection, queue)
-        if found is None or found.consumer_count or (found.message_count or 0) <= _SHORT_MESSAGES:
-            return 0
-        return 0 if await topology.is_quorum(self._connection, queue) else found.message_count or 0
-
     async def _empty_in_steps(self, queue: str, left: int) -> None:
         """Expiry and priorities can bring a new message forward, so its time is checked too."""
         while left:
@@ -89,7 +106,8 @@ class Purge:
                 return
             if found.consumer_count:
                 raise self._connection.error(
-                    f"a worker began to consume {queue!r}, so the purge has stopped; purge again"
+                    f"a worker began to consume {queue!r}, so the purge has stopped; "
+                    f"{_ways_out(queue)}"
                 )
             step = await self._take(queue, min(left, found.message_count, _STEP_MESSAGES))
             old = [tag for tag, is_new in step.items() if not is_new]

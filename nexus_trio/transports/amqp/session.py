@@ -22,7 +22,7 @@ from .messages import Progress
 from .mover import Mover
 from .own_queues import OwnQueues
 from .pool import ConnectionPool
-from .purging import Purge
+from .purging import Purge, length_for_steps
 from .renewal import Renewer
 from .resender import Resender
 from .sender import Sender
@@ -222,12 +222,16 @@ class Session:
 
     # On call
 
-    async def purge(self, on_removed: OnRemoved) -> None:
+    async def check_purge(self) -> None:
         self._require_queues()
-        purge = Purge(self._settings, self._delays, on_removed)
         connection = await self.pool.for_queries()
         for queue in self.own:
             await self._counter.count_ready(connection, queue)
+            await length_for_steps(connection, queue)
+
+    async def purge(self, on_removed: OnRemoved) -> None:
+        purge = Purge(self._settings, self._delays, on_removed)  # what is sent from now on stays
+        await self.check_purge()
         await purge.run(self.own.values())
 
     async def statistics(self) -> TransportStatistics:

@@ -59,6 +59,9 @@ class AmqpTransport(BridgedTransport):
             "see a worker's /running for what it runs, and `failed show` for what is parked",
         )
 
+    async def check_purge(self) -> None:
+        await self._call(self.session.check_purge)
+
     async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
         if type is not None:
             raise _no_types()

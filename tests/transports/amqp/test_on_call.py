@@ -1,5 +1,6 @@
 """A purge deletes only this queue's messages, and nothing looks at a message."""
 
+import re
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from pamqp.commands import Basic
 from nexus_trio import ConfigurationError, Failure, Outgoing, TransportError, open_transport
 from nexus_trio.transports.amqp import purging
 from tests.support.brokers import SERIALIZER, Note, assert_counts, notes, numbers, take
+from tests.support.processes import Project
 from tests.transports.amqp.helpers import ON_BOTH, ON_QUORUM, defer, with_arguments
 
 
@@ -105,24 +107,54 @@ async def test_a_new_message_stays_though_it_is_urgent(broker, other_client, aft
         assert (await take(operator, 1))[0].body == b"new"
 
 
-async def test_a_purge_in_steps_stops_for_a_worker_and_the_next_takes_one_step(
-    broker, after_each_step
-):
+async def test_a_purge_in_steps_stops_for_a_worker(broker, after_each_step):
     async with broker.open() as operator, broker.open() as worker:
         await operator.send_many(notes(35))
         after_each_step.append(lambda: worker.session.get(1, 2**20))
         with pytest.raises(TransportError, match=r"at least 10 .* a worker began to consume"):
             await operator.purge()
-        after_each_step.append(pytest.fail)
-        assert await operator.purge() == 24
+        await assert_counts(operator, ready=24)
+
+
+async def test_a_long_classic_queue_with_a_worker_is_refused_before_anything_is_removed(
+    broker, other_client, after_each_step
+):
+    short, long = broker.queue, f"{broker.queue}b"
+    dsn = f"{broker.dsn}?queues[{short}]=&queues[{long}]="
+    async with open_transport(dsn, SERIALIZER) as operator:
+        await operator.send_many(notes(3))
+        for _ in range(20):
+            other_client("basic_publish", b"{}", routing_key=long)
+        async with open_transport(f"{dsn}&only_queues={long}", SERIALIZER) as worker:
+            await defer(worker, await take(worker, 1), 600)
+            await take(worker, 1)
+            await assert_counts(operator, ready=24, delayed=1)
+            with pytest.raises(ConfigurationError, match=r"21 messages.* stop the workers first"):
+                await operator.purge()
+            await assert_counts(operator, ready=24, delayed=1)
+        assert await operator.purge() == 26
+
+
+async def test_the_command_refuses_before_it_asks(broker, tmp_path):
+    async with broker.open() as worker:
+        await worker.publish([Outgoing(b"{}", {})] * (purging._SHORT_MESSAGES + 2))
+        await take(worker, 1)
+        with Project(tmp_path) as project:
+            project.write("app.py", "from nexus_trio import *", f"worker = Worker({broker.dsn!r})")
+            for options in [], ["--force"]:
+                said = project.run("purge", "app:worker", *options, code=2).stderr
+                assert re.search("stop the workers first.* `rabbitmqctl purge_queue`", said)
+        await assert_counts(worker, ready=purging._SHORT_MESSAGES + 1, in_flight=1)
 
 
 @ON_QUORUM
-async def test_a_quorum_queue_is_purged_with_no_delivery(broker, after_each_step):
-    async with broker.open() as operator:
+@pytest.mark.parametrize("held", [0, 1], ids=["alone", "beside a worker"])
+async def test_a_quorum_queue_is_purged_with_no_delivery(broker, after_each_step, held):
+    async with broker.open() as operator, broker.open() as worker:
         await operator.send_many(notes(35))
+        await take(worker, held)
         after_each_step.append(pytest.fail)
-        assert await operator.purge() == 35
+        assert await operator.purge() == 35 - held
 
 
 async def test_what_would_deliver_a_message_is_refused(broker, other_client):

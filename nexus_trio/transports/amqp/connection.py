@@ -92,6 +92,10 @@ class Connection(TransportFactory):
         return not self._closing and self.end_reason.startswith(silences)
 
     @property
+    def went_silent(self) -> bool:
+        return self.end_reason.startswith("no heartbeat")
+
+    @property
     def liveness_timeout(self) -> float:
         """The time limit for a call that only asks for a sign of life."""
         return 3 * self._settings.rpc_timeout

@@ -35,7 +35,9 @@ class ConnectionPool:
         if opening is not None and (publisher := _alive(opening)):
             return publisher
         if opening is None or opening.done():
-            opening = self._opened[use] = spawn(self._open())
+            last = None if opening is None else _opened(opening)
+            after_silence = last is not None and last.connection.went_silent
+            opening = self._opened[use] = spawn(self._open(after_silence=after_silence))
         return await asyncio.shield(opening)
 
     async def for_queries(self) -> Connection:
@@ -55,8 +57,8 @@ class ConnectionPool:
         finally:
             await connection.close()
 
-    async def _open(self) -> Publisher:
-        publisher = Publisher(self._settings)
+    async def _open(self, *, after_silence: bool = False) -> Publisher:
+        publisher = Publisher(self._settings, after_silence=after_silence)
         await publisher.connection.open(confirms=True)
         return publisher
 
@@ -67,6 +69,11 @@ class ConnectionPool:
         await asyncio.gather(*(each.connection.close() for each in publishers))
 
 
+def _opened(opening: asyncio.Future[Publisher]) -> Publisher | None:
+    succeeded = opening.done() and not opening.cancelled() and not opening.exception()
+    return opening.result() if succeeded else None
+
+
 def _alive(opening: asyncio.Future[Publisher]) -> Publisher | None:
-    opened = opening.done() and not opening.cancelled() and not opening.exception()
-    return opening.result() if opened and opening.result().connection.alive else None
+    publisher = _opened(opening)
+    return publisher if publisher and publisher.connection.alive else None

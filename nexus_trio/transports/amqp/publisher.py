@@ -30,6 +30,9 @@ _CHUNK_BYTES = 8 * 2**20
 # So much is copied at once. It is in the broker twice, and is repeated if the process dies then.
 COPY_MESSAGES = 1000
 COPY_BYTES = 4 * 2**20
+#: A channel's first publish to a quorum queue calls the queue's leader. If that is on a node that
+#: has just gone silent, the channel hangs for over a minute, though a new leader is soon elected.
+_FIRST_CONFIRM_SECONDS = 10
 
 
 @attrs.define
@@ -41,8 +44,11 @@ class _Chunk:
 
 
 class Publisher:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, after_silence: bool = False) -> None:
         self._settings = settings
+        self._confirm_timeout = settings.confirm_timeout
+        if after_silence:  # until the first confirm
+            self._confirm_timeout = min(self._confirm_timeout, _FIRST_CONFIRM_SECONDS)
         self.connection = Connection(settings, self._on_method)
         self._sent = 0
         self._pending: dict[int, tuple[_Chunk, int]] = {}  # by the broker's count of publishes
@@ -73,7 +79,7 @@ class Publisher:
         while self._pending and self.connection.alive:
             chunk, _ = next(iter(self._pending.values()))
             with suppress(TransportError):
-                await self.connection.wait_for_answer(chunk.done, self._settings.confirm_timeout)
+                await self.connection.wait_for_answer(chunk.done, self._confirm_timeout)
 
     async def unless_alarm(self, work: Awaitable[T]) -> T:
         """Raise as soon as an alarm holds up `work`. Neither that nor a cancellation ends it."""
@@ -110,7 +116,7 @@ class Publisher:
             for place in places:
                 self._sent += 1
                 self._pending[self._sent] = chunk, place
-            await self.connection.wait_for_answer(chunk.done, self._settings.confirm_timeout)
+            await self.connection.wait_for_answer(chunk.done, self._confirm_timeout)
         return chunk.refusals
 
     def _frames(self, publication: Publication) -> list[bytes | memoryview]:
@@ -134,6 +140,7 @@ class Publisher:
         if method == Basic.Return.index:
             self._returned(arguments, content)
             return
+        self._confirm_timeout = self._settings.confirm_timeout
         last, multiple = int.from_bytes(arguments[:8]), arguments[8] & 1
         tags = list(itertools.takewhile(last.__ge__, self._pending)) if multiple else [last]
         for tag in tags:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexus_trio import Failure, MessageError, TransportError, open_transport
+from nexus_trio.transports.amqp import publisher
 from nexus_trio.transports.amqp.delays import DelayQueues
 from nexus_trio.transports.amqp.messages import Content
 from nexus_trio.transports.amqp.properties import Properties
@@ -92,6 +93,25 @@ async def test_a_send_that_hangs_holds_up_no_settlement(broker):
             await transport.record_attempts({recorded: 1})
         assert nursery.child_tasks
         transport._bridge.call_now(connection._writer.transport.resume_reading)
+
+
+async def test_after_a_silent_node_one_attempt_gives_up_early_on_its_confirm(broker, monkeypatch):
+    """In a cluster, that channel may be stuck in a call to the silent node."""
+
+    async def stop_hearing():
+        connection = (await transport.session.sender._set_up()).connection
+        connection._writer.transport.pause_reading()
+
+    monkeypatch.setattr(publisher, "_FIRST_CONFIRM_SECONDS", 0.1)
+    async with broker.open(heartbeat=1) as transport:
+        for reason in "no heartbeat", "no answer in 0.1 s":
+            await transport._call(stop_hearing)
+            with pytest.raises(TransportError, match=reason):
+                await transport.send(Note(0))
+        await transport._call(stop_hearing)
+        with trio.move_on_after(0.5) as patience:  # or a slow link could never carry a large one
+            await transport.send(Note(0))
+        assert patience.cancelled_caught
 
 
 async def test_an_alarm_is_named_and_stops_only_what_must_publish(broker, memory_alarm):

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import AbstractContextManager, aclosing, suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
@@ -59,6 +59,12 @@ class Database:
                 complain_at += 6 * _COMPLAIN_SECONDS
             await trio.sleep(0.001)
         raise trio.ClosedResourceError(_CLOSED)
+
+    def polling(
+        self, look: Callable[[Connection], bool], seconds: float, on_found: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """Within the block, look once in so many seconds until that finds something, or fails."""
+        return self._thread.polling(lambda: self._closed or self._try(look), seconds, on_found)
 
     def another(self) -> "aclosing[Database]":
         """For a long read, which would keep this thread from its sends and renewals."""

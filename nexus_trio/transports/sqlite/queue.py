@@ -99,6 +99,10 @@ class Queue:
         self.is_catching_up = bool(unfinished)
         return deliveries
 
+    def has_work(self, db: Connection, skip: Collection[str]) -> bool:
+        """Whether `take` would do anything. This needs no lock."""
+        return bool(self._overdue(db)) or Fetch(db, self.name, skip).finds_any()
+
     def ack(self, db: Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
         with db.transaction():
             deleted = 0

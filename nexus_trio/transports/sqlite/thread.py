@@ -1,12 +1,16 @@
 """The thread that a connection lives in."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import TypeVar
 
+import attrs
 import trio
 
 from ..._bridge.clock import hold_the_clock
@@ -15,6 +19,25 @@ from ..._bridge.gil import give_a_head_start, hand_over_the_gil
 T = TypeVar("T")
 
 _IDLE_SECONDS = 1
+
+
+@attrs.define(eq=False)
+class _Poll:
+    look: Callable[[], bool]
+    seconds: float
+    on_found: Callable[[], None]
+    due: float
+
+    def look_if_due(self, now: float) -> None:
+        if now < self.due:
+            return
+        with suppress(Exception):  # the caller meets it again when it looks for itself
+            if not self.look():
+                self.due = time.monotonic() + self.seconds
+                return
+        self.due = math.inf
+        with suppress(trio.RunFinishedError):
+            self.on_found()
 
 
 class OwnThread:
@@ -27,6 +50,7 @@ class OwnThread:
     def __init__(self, when_idle: Callable[[], None]) -> None:
         self._when_idle = when_idle
         self._callers = 0
+        self._polls: tuple[_Poll, ...] = ()  # Trio replaces it, and the thread only reads it
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         Thread(target=self._serve, name="nexus-trio sqlite", daemon=True).start()
 
@@ -62,6 +86,23 @@ class OwnThread:
             give_a_head_start()
         return result.result()
 
+    @contextmanager
+    def polling(
+        self, look: Callable[[], bool], seconds: float, on_found: Callable[[], None]
+    ) -> Iterator[None]:
+        """Within the block, the thread calls `look` once in so many seconds, between its jobs.
+
+        Trio is woken only to call `on_found`, once `look` returns true or raises.
+        """
+        in_trio = partial(trio.lowlevel.current_trio_token().run_sync_soon, on_found)
+        poll = _Poll(look, seconds, in_trio, due=time.monotonic() + seconds)
+        self._polls += (poll,)
+        self._jobs.put(lambda: None)  # or the thread might sleep past the first look
+        try:
+            yield
+        finally:
+            self._polls = tuple(each for each in self._polls if each is not poll)
+
     def stop(self) -> None:
         self._jobs.put(None)
 
@@ -71,7 +112,11 @@ class OwnThread:
             del job  # or its messages would stay in memory until the next one comes
 
     def _next_job(self) -> Callable[[], None] | None:
-        try:
-            return self._jobs.get(timeout=_IDLE_SECONDS)
-        except Empty:
-            return self._when_idle
+        idle_at = time.monotonic() + _IDLE_SECONDS
+        while (now := time.monotonic()) < idle_at:
+            for poll in self._polls:
+                poll.look_if_due(now)
+            wake_at = min([idle_at, *(poll.due for poll in self._polls)])
+            with suppress(Empty):
+                return self._jobs.get(timeout=max(wake_at - time.monotonic(), 0))
+        return self._when_idle

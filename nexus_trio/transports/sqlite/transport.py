@@ -3,11 +3,13 @@
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 import trio
 
+from ..._bridge.clock import time_is_virtual
 from ..._bridge.gil import share_the_gil
 from ..._util.errors import ConfigurationError, NexusError
 from ..._util.logs import Logger
@@ -36,6 +38,9 @@ from .state import SqliteState
 from .table import SqliteTable
 
 logger = Logger("nexus_trio.sqlite")
+
+# A wait that finds nothing ends after this long, and the next one tidies the file.
+_QUIET_SECONDS = 1
 
 
 class SqliteTransport(Transport):
@@ -87,9 +92,14 @@ class SqliteTransport(Transport):
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         if self._queue.is_catching_up or not self._last_skipped.issubset(skip):
             self._announce()
-        with trio.move_on_after(timeout):
+        # The thread polls, since that costs far less than a round of the receiver's. It cannot
+        # follow a virtual clock.
+        longest = timeout if time_is_virtual() else max(timeout, _QUIET_SECONDS)
+        has_work = partial(self._queue.has_work, skip=frozenset(skip))
+        with trio.move_on_after(longest):
             await self._database.tidy()
-            await self._news.wait()
+            with self._database.polling(has_work, timeout, on_found=self._announce):
+                await self._news.wait()
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         lost = await self._update(self._queue.ack, deliveries)

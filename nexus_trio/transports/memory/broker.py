@@ -36,7 +36,7 @@ class Entry:
 
     def store(self, delivery: Delivery, attempts: int) -> None:
         self.attempts, self.crashes = attempts, delivery.crashes
-        self.due = trio.current_time() + delivery.delay
+        self.due = trio.current_time() + delivery.delay if delivery.delay > 0 else -math.inf
 
     @property
     def is_free(self) -> bool:

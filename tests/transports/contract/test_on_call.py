@@ -80,6 +80,15 @@ async def test_the_oldest_age_is_that_of_the_oldest_ready_message(broker, transp
     assert await transport.oldest_age() < with_both - 0.29 + trio.current_time() - began + 0.2
 
 
+async def test_a_message_that_is_handed_back_keeps_its_age(broker, transport):
+    needs(broker, "can_be_inspected")
+    await transport.send(Note(0))
+    held = await take(transport, 1)
+    await trio.sleep(0.1)
+    await transport.release(held)
+    assert await transport.oldest_age() >= 0.09
+
+
 @pytest.mark.parametrize(
     ("type", "count", "ready", "delayed"), [(None, 7, 0, 0), ("Note", 3, 3, 1), (ODD, 3, 2, 2)]
 )

@@ -59,7 +59,7 @@ class MemoryBroker:
         self.news = Wakeup()
         #: What other threads have sent, each batch with its delay, and Trio has yet to add.
         self.posted: deque[tuple[Sequence[Outgoing], float]] = deque()
-        #: That of the run of Trio which last waited for news.
+        #: Wakes the run of Trio that last waited for news, when another thread sends.
         self.postbox: Postbox | None = None
         self.state = MemoryState(self.post)
         self._ready: dict[str | None, list[tuple[int, int]]] = {}  # by type, heaps of (place, id)
@@ -74,10 +74,8 @@ class MemoryBroker:
             heapq.heappush(self.delayed, (trio.current_time() + delay, id, message))
             self.news.set()
             return
-        name = message.headers.get("type")
         size = size_of(message.body, message.headers, message.key)
-        name = name if isinstance(name, str) else None
-        entry = self.entries[id] = Entry(id, message, name, size, next(self._places))
+        entry = self.entries[id] = Entry(id, message, type_of(message), size, next(self._places))
         if message.key is not None:
             self._by_key.setdefault(message.key, OrderedDict())[id] = entry
         self._offer(entry)
@@ -168,7 +166,7 @@ class MemoryBroker:
         self._ready = {name: sorted(ids) for name, ids in ready.items() if ids}
         self.deferred = sorted(each for each in self.deferred if each[1] not in unwanted)
         delayed = self.delayed
-        self.delayed = sorted(e for e in delayed if type not in (None, e[2].headers.get("type")))
+        self.delayed = sorted(e for e in delayed if type not in (None, type_of(e[2])))
         return len(unwanted) + len(delayed) - len(self.delayed)
 
     def has_ready(self, skip: Collection[str] = ()) -> bool:
@@ -207,3 +205,7 @@ class MemoryBroker:
         if key is None or next(iter(self._by_key[key])) == entry.id:
             heapq.heappush(self._ready.setdefault(entry.type_name, []), (entry.place, entry.id))
             self.news.set()
+
+
+def type_of(message: Outgoing) -> str | None:
+    return name if isinstance(name := message.headers.get("type"), str) else None

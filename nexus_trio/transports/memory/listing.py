@@ -7,7 +7,7 @@ import trio
 
 from ...messenger.envelope import Outgoing
 from ...messenger.queued import QueuedMessage, QueueState
-from .broker import Entry, MemoryBroker
+from .broker import Entry, MemoryBroker, type_of
 
 
 def listed(broker: MemoryBroker, state: QueueState) -> Iterator[QueuedMessage]:
@@ -15,8 +15,7 @@ def listed(broker: MemoryBroker, state: QueueState) -> Iterator[QueuedMessage]:
     if state != "delayed":
         return (_of_entry(entry, state) for entry in entries)
     sends = [
-        _queued(id, message, _type_of(message), state, due, 0)
-        for due, id, message in broker.delayed
+        _queued(id, message, type_of(message), state, due, 0) for due, id, message in broker.delayed
     ]
     retries = [_of_entry(entry, state) for entry in entries]
     return iter(sorted(sends + retries, key=lambda each: each.due or 0))
@@ -28,10 +27,6 @@ def state_of(entry: Entry) -> QueueState:
 
 def _of_entry(entry: Entry, state: QueueState) -> QueuedMessage:
     return _queued(entry.id, entry.message, entry.type_name, state, entry.due, entry.attempts)
-
-
-def _type_of(message: Outgoing) -> str | None:
-    return name if isinstance(name := message.headers.get("type"), str) else None
 
 
 def _queued(

@@ -23,7 +23,7 @@ class MemoryState(SharedState):
         self.now: Callable[[], float] = time.monotonic
 
     def follow_the_clock(self) -> None:
-        """That of the calling run of Trio, if it is virtual. Each real one has its own offset."""
+        """Use Trio's clock only if it is virtual, since each run's real one has its own offset."""
         virtual = trio.lowlevel.current_clock().current_time
         self.now = virtual if time_is_virtual() else time.monotonic
 

@@ -101,13 +101,13 @@ class MemoryTransport(Transport):
             await self.broker.news.wait()
 
     async def ack(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        ours, lost = await self._sort(deliveries)
+        ours, lost = await self._split_by_lease(deliveries)
         for entry in ours.values():
             self.broker.remove(entry)
         return lost
 
     async def reject(self, failures: Sequence[Failure]) -> Sequence[Delivery]:
-        ours, lost = await self._sort([failure.delivery for failure in failures])
+        ours, lost = await self._split_by_lease([failure.delivery for failure in failures])
         for failure in failures:
             if entry := ours.pop(failure.delivery, None):
                 id, message = str(entry.id), entry.message
@@ -128,7 +128,7 @@ class MemoryTransport(Transport):
     async def _return(
         self, deliveries: Sequence[Delivery], how: Callable[[Entry], None]
     ) -> Sequence[Delivery]:
-        ours, lost = await self._sort(deliveries)
+        ours, lost = await self._split_by_lease(deliveries)
         for delivery, entry in ours.items():
             entry.store(delivery, delivery.attempts)
             entry.suspect = delivery.suspect
@@ -137,13 +137,13 @@ class MemoryTransport(Transport):
         return lost
 
     async def renew(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        ours, lost = await self._sort(deliveries)
+        ours, lost = await self._split_by_lease(deliveries)
         for entry in ours.values():
             entry.expires = trio.current_time() + self.lease
         return lost
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
-        ours, _ = await self._sort(list(attempts))
+        ours, _ = await self._split_by_lease(list(attempts))
         for delivery, entry in ours.items():
             entry.store(delivery, attempts[delivery])
 
@@ -212,7 +212,7 @@ class MemoryTransport(Transport):
         if self._closed:
             raise trio.ClosedResourceError("the transport was used after its `async with` block")
 
-    async def _sort(
+    async def _split_by_lease(
         self, deliveries: Sequence[Delivery]
     ) -> tuple[dict[Delivery, Entry], list[Delivery]]:
         """The deliveries that are still ours, with their entries, and those that are not."""

@@ -88,7 +88,7 @@ class Connection(sqlite3.Connection):
         checkpoint begins. A transaction on a second connection rules that out, even one that reads.
         """
         if whole:
-            self.checkpoint()  # so that they wait only for what they write during this one
+            self.checkpoint()  # most of the copying is then done before any writer has to wait
         with suppress(sqlite3.OperationalError), self._second:
             if whole:
                 begin(self._second, Urgency.HIGH)

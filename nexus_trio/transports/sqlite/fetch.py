@@ -8,19 +8,12 @@ from sqlite3 import Connection
 import msgspec
 
 from .schema import BEHIND, PLACE, READY
-from .sql import to_json
+from .sql import to_json, types_in
 
 _ARE_READY = f"queue = :queue AND state = {READY}"
 _READY_IN_ORDER = f"nexus_messages INDEXED BY nexus_messages_ready WHERE {_ARE_READY}"
 _READY_BY_TYPE = f"nexus_messages INDEXED BY nexus_messages_by_type WHERE {_ARE_READY}"
-# One look-up in the index for each type, however many rows it has.
-_READY_TYPES = f"""
-    WITH RECURSIVE types (name) AS (
-        SELECT min(type) FROM {_READY_BY_TYPE}
-        UNION ALL
-        SELECT (SELECT min(type) FROM {_READY_BY_TYPE} AND type > name)
-        FROM types WHERE name IS NOT NULL
-    ) SELECT name FROM types"""
+_READY_TYPES = types_in(_READY_BY_TYPE)
 # CROSS JOIN fixes the order in which tables are read. After an ANALYZE of a nearly empty queue,
 # SQLite would walk a whole index for each head, were it not for NOT INDEXED.
 _HEADS = "json_each(:heads) CROSS JOIN nexus_messages AS head NOT INDEXED ON head.id = value"
@@ -42,7 +35,7 @@ class Fetch:
         self._is_wanted = f"NOT IN ({', '.join(f':{name}' for name in skipped)})"
         self._ready = _READY_IN_ORDER
         if skip:
-            types = f"{_READY_TYPES} WHERE name {self._is_wanted}"
+            types = f"{_READY_TYPES} AND name {self._is_wanted}"
             self._ready = f"{_READY_BY_TYPE} AND type IN ({types})"
 
     def finds_any(self) -> bool:

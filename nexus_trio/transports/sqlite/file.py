@@ -68,7 +68,7 @@ class OpenFile:
         with suppress(OSError, sqlite3.Error):  # what was committed stands
             if (salt := salt_of(self._log)) != self._salt:
                 self._salt = salt
-                if not (self._owner.names(salt) or self._owner.disowns(self._log)):
+                if not (self._owner.has_noted(salt) or self._owner.disowns(self._log)):
                     self.db.stamp()
                     self._owner.write(self._log)
 

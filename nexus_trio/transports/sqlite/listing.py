@@ -9,6 +9,7 @@ from typing import Any
 from ...messenger.queued import QueuedMessage, QueueState
 from ...messenger.transport import TransportStatistics
 from .schema import BEHIND, DEFERRED, LEASED, PLACE, READY, TYPE_HEADER
+from .sql import types_in
 from .sweeps import DUE_RETRIES, LAPSED, moment
 
 _BY_TYPE = "nexus_messages INDEXED BY nexus_messages_by_type WHERE queue = :queue AND state ="
@@ -113,12 +114,8 @@ def _delays(values: dict[str, Any]) -> str:
 
 
 def _types(db: Connection, source: str, values: dict[str, Any]) -> list[bytes]:
-    """One look-up in the index for each. They are bytes, in case one is not UTF-8."""
-    query = f"""WITH RECURSIVE types (name) AS (
-            SELECT min(type) FROM {source}
-            UNION ALL
-            SELECT (SELECT min(type) FROM {source} AND type > name) FROM types WHERE name NOT NULL
-        ) SELECT CAST(name AS BLOB) FROM types WHERE name NOT NULL"""
+    """They are bytes, in case one is not UTF-8."""
+    query = types_in(source, "CAST(name AS BLOB)")
     return [name for (name,) in db.execute(query, values).fetchall()]
 
 

@@ -2,7 +2,7 @@
 
 SQLite finds a file's log by name alone. Put a backup in the file's place, and it applies the old
 file's log to the backup. So we note the log's salt, with the file's inode and schema cookie, and
-set aside a log that has lost its file. A log that the note does not cover is left to SQLite.
+rename a log that has lost its file. A log that the note does not cover is left to SQLite.
 """
 
 import fcntl
@@ -42,9 +42,11 @@ class _Note(NamedTuple):
 
 
 class Owner:
-    """Everyone who has the file open shares a lock on the note, and only one who is alone tidies.
+    """One connection's hold on the note.
 
-    Opening raises `BlockingIOError` while others have yet to let go of the old file.
+    Every connection to the file shares a lock on the note. Only one that has the lock to itself
+    may rename a log, or delete the note. Opening raises `BlockingIOError` while others have yet
+    to let go of a file that was replaced.
     """
 
     def __init__(self, path: str) -> None:
@@ -64,7 +66,7 @@ class Owner:
             os.close(self._fd)
             raise
 
-    def names(self, salt: bytes) -> bool:
+    def has_noted(self, salt: bytes) -> bool:
         return (note := self._read()) is not None and note.salt == salt
 
     def write(self, log: int) -> None:
@@ -91,16 +93,13 @@ class Owner:
         else:
             fits = (cookie - note.cookie) % COOKIES < _COOKIE_REACH
         # Others may have been writing all this while we read it.
-        return not fits and (self._read(), salt_of(log), _cookie_in(self._path)) == (
-            note,
-            salt,
-            cookie,
-        )
+        before = (note, salt, cookie)
+        return not fits and (self._read(), salt_of(log), _cookie_in(self._path)) == before
 
     def close(self) -> None:
         with suppress(OSError):
             is_last = self._is_alone() and self._is_in_place()
-            if is_last and (self.names(_ANY_SALT) or not os.path.exists(f"{self._path}-wal")):
+            if is_last and (self.has_noted(_ANY_SALT) or not os.path.exists(f"{self._path}-wal")):
                 os.unlink(f"{self._path}-owner")
         fcntl.flock(self._fd, fcntl.LOCK_UN)  # a forked child may have the descriptor too
         os.close(self._fd)
@@ -122,7 +121,7 @@ class Owner:
                 raise BlockingIOError
             return
         if disowned:
-            _set_the_log_aside(self._path)
+            _rename_the_orphaned_log(self._path)
         if disowned or is_of_another_file or note is None or not note.covers(salt):
             self._write(_ANY_SALT, cookie=0, log_inode=0, index_inode=0)
         fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -194,16 +193,16 @@ def _create(path: str) -> None:
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)
         if not os.path.exists(path):
-            _set_the_log_aside(path)
+            _rename_the_orphaned_log(path)
             Path(f"{path}-owner").unlink(missing_ok=True)
             sqlite3.connect(path).close()
 
 
-def _set_the_log_aside(path: str) -> None:
+def _rename_the_orphaned_log(path: str) -> None:
     """It is kept, because it may hold the last messages of a file that was only moved."""
     Path(f"{path}-shm").unlink(missing_ok=True)
     names = (f"{path}-wal.{number}" for number in itertools.count(1))
     name = next(itertools.filterfalse(os.path.lexists, names))
     with suppress(FileNotFoundError):
         os.rename(f"{path}-wal", name)
-        logger.warning("The log of an earlier %s was set aside as %s", path, name)
+        logger.warning("The log of an earlier %s was renamed to %s", path, name)

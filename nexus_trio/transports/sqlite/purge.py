@@ -11,8 +11,9 @@ from .schema import LEASED, NO_TIME
 from .sql import to_json
 from .sweeps import LAPSED, ROW_SIZE, SLICE_BYTES, moment
 
-# How many ids one step looks through, and how many rows it deletes. They lie side by side.
-_REACH, _STEP_ROWS = 20_000, 1000
+# How many ids one step looks through, and how many rows it deletes. A step may delete more rows
+# than a sweep moves, because neighbouring rows share their pages.
+_STEP_IDS, _STEP_ROWS = 20_000, 1000
 
 _CHOSEN = "queue = :queue AND (:type IS NULL OR type = :type)"
 # A delayed message that falls due meanwhile gets a new id, but keeps its time.
@@ -35,7 +36,7 @@ def _step(
 ) -> tuple[int, int | None]:
     """Returns how many it deleted, and the id to go on from."""
     unwanted = f"{table} NOT INDEXED WHERE {condition}"
-    end = start - _REACH
+    end = start - _STEP_IDS
     ids: list[int] = []
     size = 0
     query = f"SELECT id, {ROW_SIZE} FROM {unwanted} AND id <= :start AND id > :end ORDER BY id DESC"

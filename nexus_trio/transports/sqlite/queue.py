@@ -94,7 +94,7 @@ class Queue:
             db.execute(
                 f"""UPDATE OR FAIL nexus_messages
                 SET state = {LEASED}, lease = ?, renewed = ?, deadline = ? WHERE {those}""",
-                (lease, *self._term(), *values),
+                (lease, *self._lease_times(), *values),
             )
         self.is_catching_up = bool(unfinished)
         return deliveries
@@ -162,7 +162,7 @@ class Queue:
             ours, lost = _split_by_lease(db, deliveries)
             db.execute(
                 f"UPDATE OR FAIL nexus_messages SET renewed = ?, deadline = ? WHERE {IN_IDS}",
-                (*self._term(), _ids(ours)),
+                (*self._lease_times(), _ids(ours)),
             )
         return lost
 
@@ -206,7 +206,7 @@ class Queue:
             self._checked_for_a_reboot = db
         return found
 
-    def _term(self) -> tuple[float, float]:
+    def _lease_times(self) -> tuple[float, float]:
         """When a lease that is written now begins and ends."""
         now = clock.uptime()
         return now, now + self._lease_seconds

@@ -37,19 +37,22 @@ class Sends:
         await trio.lowlevel.checkpoint_if_cancelled()
         due = clock.wall() + delay if delay else None
         for part, size in commit_sized(batch):
-            await self._see_through(_Send(part, size, due))
+            await self._wait_for_commit(_Send(part, size, due))
 
-    async def _see_through(self, send: _Send) -> None:
+    async def _wait_for_commit(self, send: _Send) -> None:
         self._waiting[send] = None
         try:
             while send in self._waiting:
-                await (self._commit_ended.wait() if self._is_committing else self._lead())
+                if self._is_committing:
+                    await self._commit_ended.wait()
+                else:
+                    await self._commit_for_all()
         finally:
             self._waiting.pop(send, None)
         if send.error is not None:
             raise send.error
 
-    async def _lead(self) -> None:
+    async def _commit_for_all(self) -> None:
         """If this is cancelled, nothing was written, and another sender takes over."""
         self._is_committing = True
         try:

@@ -31,3 +31,15 @@ def among(ids: list[Any]) -> tuple[str, tuple[Any, ...]]:
     if ids and ids == list(range(ids[0], ids[0] + len(ids))):
         return "id BETWEEN ? AND ?", (ids[0], ids[-1])
     return IN_IDS, (to_json(ids),)
+
+
+def types_in(source: str, selected: str = "name") -> str:
+    """A query for the `name` of each type, with one look-up in the index for each.
+
+    `source` is a table with its WHERE clause.
+    """
+    return f"""WITH RECURSIVE types (name) AS (
+        SELECT min(type) FROM {source}
+        UNION ALL
+        SELECT (SELECT min(type) FROM {source} AND type > name) FROM types WHERE name NOT NULL
+    ) SELECT {selected} FROM types WHERE name NOT NULL"""

@@ -64,7 +64,7 @@ class SqliteTransport(Transport):
         self._queue = Queue(queue, redeliver_timeout)
         self._sends = Sends(database, self._queue)
         self.state = SqliteState(database, self._queue, self._announce)
-        # Set by what this transport does itself. What other processes do is found by polling.
+        # Set by what this transport does itself, and by a poll that finds what others have done.
         self._news = Wakeup()
         self._last_skipped: frozenset[str] = frozenset()
 

@@ -141,7 +141,7 @@ async def test_a_backup_is_whole_though_a_killed_worker_left_its_log(
     if killed == "before":
         restore(backup, broker)
     assert await contents(broker) == ALL
-    assert "set aside as" in caplog.text
+    assert "was renamed to" in caplog.text
 
 
 @pytest.mark.parametrize("restore", RESTORES[:2])
@@ -325,7 +325,7 @@ async def test_the_log_of_a_file_that_was_moved_after_a_kill_is_kept(broker, bac
         pass
     os.replace(broker.path, backup.path)
     assert await contents(broker) == []
-    with worker_process(broker, 0):  # a second log that is set aside does not replace the first
+    with worker_process(broker, 0):  # a second log that is renamed does not replace the first
         broker.path.unlink()
     assert await contents(broker) == []
     os.replace(f"{broker.path}-wal.1", f"{backup.path}-wal")

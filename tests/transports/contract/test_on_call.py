@@ -73,11 +73,11 @@ async def test_the_oldest_age_is_that_of_the_oldest_ready_message(broker, transp
     await transport.send(Note(0))
     await trio.sleep(0.3)
     await transport.send(Note(1))
+    began = trio.current_time()
     with_both = await transport.oldest_age()
     await take(transport, 1)
-    began = trio.current_time()
     assert 0.29 <= with_both < 60
-    assert await transport.oldest_age() < with_both - 0.29 + trio.current_time() - began + 0.2
+    assert await transport.oldest_age() < with_both - 0.29 + trio.current_time() - began
 
 
 async def test_a_message_that_is_handed_back_keeps_its_age(broker, transport):

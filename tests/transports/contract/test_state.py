@@ -81,16 +81,16 @@ async def test_of_racing_sends_with_one_value_only_one_is_queued(with_state, bro
 
 async def test_a_value_is_free_again_after_its_time(with_state, transport):
     options = {"unique": "a\0'", "unique_for": 0.5, "delay": 600}
-    first, second = (
-        await transport.send(Note(1), **options),
-        await transport.send(Note(2), **options),
-    )
-    await trio.sleep(0.51)
-    assert (bool(first), second, bool(await transport.send(Note(3), **options))) == (
-        True,
-        None,
-        True,
-    )
+    began = trio.current_time()
+    assert await transport.send(Note(1), **options)
+    sent = trio.current_time()
+    while True:
+        asked = trio.current_time()
+        if await transport.send(Note(2), **options):
+            break
+        assert asked < sent + 0.51
+        await trio.sleep(0.05)
+    assert trio.current_time() >= began + 0.49
     await assert_counts(transport, delayed=2)
 
 

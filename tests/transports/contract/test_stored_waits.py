@@ -207,14 +207,17 @@ async def test_a_deferred_message_holds_its_key_and_no_other(clock, broker, tran
     needs(broker, "defers", "orders_keys_across_workers")
     await transport.send_many(notes(3), key="a")
     first, *behind = await take(transport, 3)
-    first.delay = 1
+    await transport.send(Note(7), key="b")  # ahead of the retry, however slowly the rest goes
+    first.delay, began = 1, trio.current_time()
     await transport.defer([first])
     await transport.release(behind)
     await transport.send(Note(3), key="a")
-    await transport.send(Note(7), key="b")
     async with broker.open() as other:
         assert numbers(await take(other, 1)) == [7]
-        assert numbers(await take(other, 4)) == [0, 1, 2, 3]
+        head = await take(other, 1)
+        assert trio.current_time() - began >= 0.99
+        await other.ack(head)
+        assert numbers(head + await take(other, 3)) == [0, 1, 2, 3]
 
 
 async def test_no_more_of_a_key_comes_while_any_of_it_is_held(clock, broker, transport):

@@ -128,7 +128,11 @@ async def test_a_retry_keeps_its_time_and_its_attempts_across_restarts(clock, br
         await until(lambda: len(failed_at) == 4)
         if end == "crash":
             # A wait is stored just after the failure, or in a new quorum queue once that is safe.
-            await trio.sleep(3 if isinstance(broker, QuorumRabbit) else 0.5)
+            if broker.defers and broker.orders_keys_across_workers:
+                async with worker_on(broker).connect() as transport:
+                    await assert_counts(transport, delayed=4)
+            else:  # some of them stay in the worker, and no count shows that they are stored
+                await trio.sleep(3 if isinstance(broker, QuorumRabbit) else 0.5)
             first.kill()
     for _ in range(2):
         async with life().running():

@@ -1,6 +1,6 @@
 """Sends that overlap share a commit, and so the wait for the disk."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import trio
@@ -64,9 +64,9 @@ class Sends:
             self._commit_ended.clear()
 
     async def _commit(self, group: list[_Send]) -> None:
-        def wanted() -> list[tuple[Sequence[Outgoing], float | None]]:
-            """Some may be cancelled while another process has the lock."""
-            return [(send.batch, send.due) for send in group if send in self._waiting]
+        def wanted() -> Iterator[tuple[Sequence[Outgoing], float | None]]:
+            """This is read only once the lock is ours, since some may give up waiting for it."""
+            return ((send.batch, send.due) for send in group if send in self._waiting)
 
         try:
             await self._database.call(lambda db: self._queue.insert(db, wanted()))

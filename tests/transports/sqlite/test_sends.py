@@ -1,6 +1,7 @@
 """Sends that overlap share commits, and stay out of each other's way and of the workers'."""
 
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -9,8 +10,9 @@ import trio.testing
 
 from nexus_trio import Outgoing
 from nexus_trio.transports import commits
-from nexus_trio.transports.sqlite import sends
-from tests.support.brokers import PLENTY, Note, assert_counts, notes, numbers, take
+from nexus_trio.transports.sqlite import connection, sends
+from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
+from tests.support.workers import until
 
 
 async def trace(transport):
@@ -123,3 +125,31 @@ async def test_a_cancelled_send_harms_no_other(broker, cancelled):
         for _ in range(5 - len(cancelled)):
             await ended.acquire()
         assert numbers(await transport.get(10, PLENTY)) == sorted({*range(5)} - cancelled)
+
+
+async def test_a_send_that_gives_up_on_the_lock_is_not_written_by_another(broker, monkeypatch):
+    """As when a handler's send gives up, and the handler's rollback then frees the lock."""
+    waits, unlocked, begin = threading.Event(), threading.Event(), connection.begin
+
+    def begin_once_unlocked(db, urgency):
+        waits.set()
+        unlocked.wait(PATIENCE)
+        begin(db, urgency)
+
+    async def send(number):
+        with scopes[number]:
+            await transport.send(Note(number))
+        unlocked.set()
+
+    scopes = [trio.CancelScope(), trio.CancelScope()]
+    async with broker.open() as transport:
+        monkeypatch.setattr(connection, "begin", begin_once_unlocked)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send, 0)
+            nursery.start_soon(send, 1)
+            await until(waits.is_set)
+            for scope in scopes:  # the one that commits for both cannot leave the thread
+                scope.cancel()
+        written = [number for number, scope in enumerate(scopes) if not scope.cancelled_caught]
+        assert len(written) == 1
+        assert numbers(await transport.get(10, PLENTY)) == written

@@ -93,8 +93,8 @@ class SqliteTransport(Transport):
         if self._queue.is_catching_up or not self._last_skipped.issubset(skip):
             self._announce()
         # The thread polls, since that costs far less than a round of the receiver's. It cannot
-        # follow a virtual clock.
-        longest = timeout if time_is_virtual() else max(timeout, _QUIET_SECONDS)
+        # follow a virtual clock, and would spin if it had no time between its looks.
+        longest = timeout if time_is_virtual() or not timeout else max(timeout, _QUIET_SECONDS)
         has_work = partial(self._queue.has_work, skip=frozenset(skip))
         with trio.move_on_after(longest):
             await self._database.tidy()

@@ -121,6 +121,12 @@ async def test_the_looks_end_with_their_wait(broker, looks):
     assert not looks
 
 
+async def test_a_wait_of_no_time_ends_at_once(broker):
+    async with broker.open() as worker:
+        with trio.fail_after(PATIENCE):
+            await worker.wait(0)
+
+
 def test_in_virtual_time_a_wait_ends_after_its_timeout(broker):
     async def main():
         async with broker.open() as worker:

@@ -23,11 +23,10 @@ from ...messenger.transport import (
     CountsByType,
     Transport,
     TransportStatistics,
-    id_set,
 )
 from ..dsn import Dsn, parse_seconds, parse_size
-from ..page import Page
 from .broker import Entry, MemoryBroker
+from .failed import MemoryFailedStore
 from .listing import listed, state_of
 
 
@@ -197,9 +196,7 @@ class MemoryTransport(Transport):
     @asynccontextmanager
     async def open_failed(self, ids: Collection[str] | None = None) -> AsyncIterator[FailedStore]:
         await self._begin()
-        wanted = None if ids is None else id_set(ids)
-        parked = [m for m in self.broker.failed.values() if wanted is None or m.id in wanted]
-        yield _FailedStore(self.broker, sorted(parked, key=lambda message: int(message.id)))
+        yield MemoryFailedStore(self.broker, ids)
 
     def close(self) -> None:
         self._closed = True
@@ -225,33 +222,6 @@ class MemoryTransport(Transport):
             else:
                 lost.append(delivery)
         return ours, lost
-
-
-class _FailedStore(FailedStore):
-    def __init__(self, broker: MemoryBroker, messages: list[FailedMessage]) -> None:
-        self._broker = broker
-        self._messages = iter(messages)
-
-    async def next_page(self) -> Sequence[FailedMessage]:
-        await checkpoint()
-        page = Page()
-        while not page.full and (message := next(self._messages, None)) is not None:
-            page.add(message, len(message.body or b""))
-        return page.messages
-
-    async def requeue(self, messages: Sequence[FailedMessage]) -> int:
-        found = await self._pop(messages)
-        self._broker.catch_up()  # what is due by now goes first
-        for m in found:
-            self._broker.add(Outgoing(m.body, m.headers, m.key, m.message_id, m.sent_at))
-        return len(found)
-
-    async def remove(self, messages: Sequence[FailedMessage]) -> int:
-        return len(await self._pop(messages))
-
-    async def _pop(self, messages: Sequence[FailedMessage]) -> list[FailedMessage]:
-        await checkpoint()
-        return [m for m in messages if self._broker.failed.pop(m.id, None) is not None]
 
 
 def _broker(value: object) -> MemoryBroker:

@@ -1,6 +1,5 @@
 """Deleting what waits in a queue, a slice at a time, so that other writers get their turn."""
 
-from contextlib import closing
 from typing import Any
 
 from ...messenger.queued import OnRemoved
@@ -9,7 +8,7 @@ from .database import Database
 from .lock import Urgency
 from .schema import LEASED, NO_TIME
 from .sql import to_json
-from .sweeps import LAPSED, ROW_SIZE, SLICE_BYTES, moment
+from .sweeps import LAPSED, first_slice, moment
 
 # How many ids one step looks through, and how many rows it deletes. A step may delete more rows
 # than a sweep moves, because neighbouring rows share their pages.
@@ -37,17 +36,10 @@ def _step(
     """Returns how many it deleted, and the id to go on from."""
     unwanted = f"{table} NOT INDEXED WHERE {condition}"
     end = start - _STEP_IDS
-    ids: list[int] = []
-    size = 0
-    query = f"SELECT id, {ROW_SIZE} FROM {unwanted} AND id <= :start AND id > :end ORDER BY id DESC"
-    with closing(db.execute(query, values | moment(queue) | {"start": start, "end": end})) as rows:
-        for id, bytes_in_row in rows:
-            ids.append(id)
-            size += bytes_in_row
-            if len(ids) == _STEP_ROWS or size >= SLICE_BYTES:
-                end = id - 1
-                break
-    following = _last_id(db, table, end)
+    source = f"{unwanted} AND id <= :start AND id > :end ORDER BY id DESC"
+    bounds = {"start": start, "end": end}
+    ids, more_remain = first_slice(db, source, values | moment(queue) | bounds, _STEP_ROWS)
+    following = _last_id(db, table, ids[-1] - 1 if more_remain else end)
     if not ids:
         return 0, following
     with db.transaction(Urgency.LOW):  # a worker may have taken some of them since

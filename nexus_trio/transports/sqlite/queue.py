@@ -18,13 +18,13 @@ from .connection import Connection
 from .fetch import Fetch
 from .lock import Urgency
 from .reader import Reader
-from .schema import BEHIND, DEFERRED, LEASED, NO_LEASE, NO_TIME, READY
+from .schema import BEHIND, DEFERRED, LEASED, NO_LEASE, NO_TIME, READY, state_at_the_back
 from .sql import IN_IDS, among, to_json
 from .sweeps import DUE_DELAYS, DUE_RETRIES, EXPIRED_LEASES, HAND_BACK, LEASES_OF_AN_EARLIER_BOOT
 
 _SENT = "queue, key, type, message_id, sent_at, headers, body"
 _INSERT = f"""INSERT OR FAIL INTO nexus_messages ({_SENT}, state)
-    SELECT *, {sweeps.state_at_the_back("column1", "column2")} FROM (VALUES {{}})"""
+    SELECT *, {state_at_the_back("column1", "column2")} FROM (VALUES {{}})"""
 _ROW = "(?, ?, ?, ?, ?, ?, ?)"
 INSERT_ONE = _INSERT.format(_ROW)
 # One statement for many rows costs less, but SQLite copies them all first.

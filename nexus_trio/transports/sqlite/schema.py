@@ -36,6 +36,13 @@ def free_state(row: str) -> str:
     ) THEN {BEHIND} ELSE {READY} END"""
 
 
+def state_at_the_back(queue: str, key: str) -> str:
+    """SQL for the state of a new row. A trigger would set it, but by writing the row again."""
+    return f"""CASE WHEN {key} IS NOT NULL AND EXISTS (
+        SELECT 1 FROM nexus_messages WHERE queue = {queue} AND key = {key}
+    ) THEN {BEHIND} ELSE {READY} END"""
+
+
 # The body is last, so that reading the other columns never walks through it.
 _MESSAGE = f"""
         sent_at REAL DEFAULT ({NOW}) CHECK (typeof(sent_at) IN ('real', 'null')),

@@ -9,20 +9,20 @@ from sqlite3 import Connection
 from typing import Any
 
 from . import clock
-from .schema import BEHIND, DEFERRED, LEASED, NO_LEASE, READY, free_state
+from .schema import DEFERRED, LEASED, NO_LEASE, free_state, state_at_the_back
 from .sql import among
 
 HAND_BACK = f"""UPDATE OR FAIL nexus_messages AS this
     SET lease = {NO_LEASE}, state = {free_state("this")}"""
 
-_OURS = "name = 'nexus_messages'"
+_OUR_SEQUENCE = "name = 'nexus_messages'"
 _MOVED = "queue, due, sent_at, message_id, type, key, headers, body"
 
 # Rows that are due together may lie far apart, and each then writes several pages.
 SLICE_ROWS = 250
-SLICE_BYTES = 2 * 2**20
-ROW_SIZE = "ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers)"
-_FEW = 50
+_SLICE_BYTES = 2 * 2**20
+_ROW_SIZE = "ifnull(length(body), 0) + ifnull(length(key), 0) + length(headers)"
+_FEW_DELAYS = 50
 
 _LEASED = f"nexus_messages WHERE queue = :queue AND state = {LEASED}"
 EXPIRED_LEASES = f"{_LEASED} AND deadline <= :uptime"
@@ -51,8 +51,8 @@ def overdue(db: Connection, queue: str, kinds: list[str]) -> list[str]:
 
 def sweep(db: Connection, queue: str, kind: str) -> bool:
     """Put the rows of one kind that have waited longest into the queue. True if more remain."""
-    has_due_time = kind in (DUE_DELAYS, DUE_RETRIES)
-    ids, more_remain = _slice(db, queue, kind, "due" if has_due_time else "deadline")
+    time = "due" if kind in (DUE_DELAYS, DUE_RETRIES) else "deadline"
+    ids, more_remain = first_slice(db, f"{kind} ORDER BY {time}, id", moment(queue), SLICE_ROWS)
     if not ids:
         return False
     those, values = among(ids)
@@ -66,8 +66,8 @@ def sweep(db: Connection, queue: str, kind: str) -> bool:
         db.execute(f"DELETE FROM nexus_delays WHERE {those}", values)
     elif kind == DUE_RETRIES:
         # The place is an id that no row will get: behind all so far, and ahead of all to come.
-        db.execute(f"UPDATE sqlite_sequence SET seq = seq + 1 WHERE {_OURS}")
-        place = f"(SELECT seq FROM sqlite_sequence WHERE {_OURS})"
+        db.execute(f"UPDATE sqlite_sequence SET seq = seq + 1 WHERE {_OUR_SEQUENCE}")
+        place = f"(SELECT seq FROM sqlite_sequence WHERE {_OUR_SEQUENCE})"
         db.execute(f"{HAND_BACK}, place = {place} WHERE {those}", values)
     else:
         db.execute(f"{HAND_BACK}, suspect = 1 WHERE {those}", values)
@@ -81,13 +81,15 @@ def sweep(db: Connection, queue: str, kind: str) -> bool:
     return more_remain
 
 
-def _slice(db: Connection, queue: str, kind: str, time: str) -> tuple[list[int], bool]:
+def first_slice(
+    db: Connection, source: str, values: dict[str, Any], most_rows: int
+) -> tuple[list[int], bool]:
+    """The ids of as many rows as one transaction should write, and whether more remain."""
     ids: list[int] = []
     total = 0
-    query = f"SELECT id, {ROW_SIZE} FROM {kind} ORDER BY {time}, id"
-    with closing(db.execute(query, moment(queue))) as rows:
+    with closing(db.execute(f"SELECT id, {_ROW_SIZE} FROM {source}", values)) as rows:
         for id, bytes_in_row in rows:
-            if len(ids) == SLICE_ROWS or total >= SLICE_BYTES:
+            if len(ids) == most_rows or total >= _SLICE_BYTES:
                 return ids, True
             ids.append(id)
             total += bytes_in_row
@@ -96,14 +98,7 @@ def _slice(db: Connection, queue: str, kind: str, time: str) -> tuple[list[int],
 
 def let_a_few_delays_in(db: Connection, queue: str) -> None:
     """Before rows are added. Many are left to the workers, and a trigger keeps each key's order."""
-    query = f"SELECT count(*) FROM (SELECT 1 FROM {DUE_DELAYS} LIMIT {_FEW + 1})"
+    query = f"SELECT count(*) FROM (SELECT 1 FROM {DUE_DELAYS} LIMIT {_FEW_DELAYS + 1})"
     [(count,)] = db.execute(query, moment(queue)).fetchall()
-    if 0 < count <= _FEW:
+    if 0 < count <= _FEW_DELAYS:
         sweep(db, queue, DUE_DELAYS)
-
-
-def state_at_the_back(queue: str, key: str) -> str:
-    """SQL for the state of a new row. A trigger would set it, but by writing the row again."""
-    return f"""CASE WHEN {key} IS NOT NULL AND EXISTS (
-        SELECT 1 FROM nexus_messages WHERE queue = {queue} AND key = {key}
-    ) THEN {BEHIND} ELSE {READY} END"""

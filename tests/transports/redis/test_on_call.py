@@ -216,6 +216,16 @@ async def test_as_many_kept_entries_as_deleted_ones_do_not_count_as_ready(broker
         assert await transport.statistics() == TransportStatistics(70, 0, pending, 0)
 
 
+async def test_entries_that_are_kept_for_another_group_do_not_count_as_ready(broker, transport):
+    await transport.publish(mixed(2200))
+    acked = deliver(broker, 2150)[:50]
+    assert await transport.purge() == 50
+    broker.call("XGROUP", "CREATE", broker.stream, "slower", "0")
+    broker.call("XACK", broker.stream, broker.group, *acked)
+    await transport.publish(mixed(70))
+    assert await transport.statistics() == TransportStatistics(70, 0, 2100, 0)
+
+
 async def test_large_entries_are_counted_a_few_at_a_time(broker, transport):
     async def note_and_run(script, *args, **options):
         answer = await run(script, *args, **options)

@@ -35,7 +35,7 @@ local function count_undelivered(key)
   if behind then return length - behind end
   local by_length, by_counters = bounds(key, info, length)
   -- Where acked entries are kept, both figures can be too high by the same number.
-  local keeps_acked = not (options.delete_after_ack and options.delete_after_reject)
+  local keeps_acked = is_shared() or not (options.delete_after_ack and options.delete_after_reject)
   if by_length == by_counters and not keeps_acked then return by_length end
   uncounted[#uncounted + 1] = {key, last, length, math.min(by_length, by_counters or by_length)}
   return 0

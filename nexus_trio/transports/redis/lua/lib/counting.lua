@@ -19,4 +19,3 @@ local function count_entries(key, after, last, most)
   local has_more = redis.call('XRANGE', key, '(' .. after, last, 'COUNT', 1)[1]
   return read, ours, has_more and after or ''
 end
-

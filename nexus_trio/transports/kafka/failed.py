@@ -160,8 +160,8 @@ class FailedTopic:
         needs = f"Delete on the topic {self._name.topic}"
         try:
             await self._sync()
-            needed = [*self._parked, *await self._still_requeued(), self._first_foreign]
-            before = int(min(self._read_up_to, *needed))
+            requeued = await self._still_requeued()  # first, since others may `_sync` meanwhile
+            before = int(min(self._read_up_to, self._first_foreign, *self._parked, *requeued))
             async with talking_to(self._settings, needs=needs):
                 await self._clients.admin.delete_records({self._name: RecordsToDelete(before)})
         except TransportError as error:

@@ -130,6 +130,26 @@ async def test_a_commit_for_a_deleted_failed_topic_finishes_nothing_in_the_new_o
         assert numbers(await take(heir, 1)) == [3]
 
 
+async def test_a_message_that_is_parked_and_counted_during_a_trim_is_kept(topic):
+    async def after_a_worker_fails_again(names):
+        del clients.ledgers
+        await failed.park([Failure(delivery, "again")])
+        await clients.admin.commit_for(topic.group, {names[0]: (2, "")})  # past the requeue
+        assert await failed.count() == (1, 0)  # as another task of the operator's might
+        return await clients.ledgers(names)
+
+    async with topic.open() as worker:
+        await worker.send(Note(1))
+        [delivery] = await take(worker, 1)
+        await worker.reject([Failure(delivery, "no")])
+    async with topic.open() as operator:
+        clients, failed = operator.session.clients, operator.session.failed
+        clients.ledgers = after_a_worker_fails_again
+        assert await operator.requeue_failed(None) == 1
+        assert [each.error for each in await operator.list_failed()] == ["again"]
+    assert topic.watermarks(topic.failed_topic) == (2, 3)
+
+
 async def test_a_handled_requeue_does_not_run_again_when_the_group_is_deleted(topic):
     async with topic.open() as transport:
         await transport.send_many(notes(3))

@@ -108,7 +108,10 @@ class FailedTopic:
         # A worker that has not noticed that the topic is a new one still commits the old offsets.
         if ledger is None or (self._topic and was_made_anew(ledger.origin, self._topic)):
             return Ledger(0)
-        return ledger
+        if ledger.offset > self._read_up_to:
+            await self._sync()
+        # A commit that is still past the end is from before the topic was truncated.
+        return ledger if ledger.offset <= self._read_up_to else Ledger(0)
 
     async def count(self) -> tuple[int, int]:
         """How many messages are parked, and how many are requeued and not yet handled."""

@@ -5,6 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import PolicyViolationError
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
@@ -128,6 +129,20 @@ async def test_a_commit_for_a_deleted_failed_topic_finishes_nothing_in_the_new_o
         assert start < end, "the requeued message was deleted"
         await assert_counts(heir, ready=1)
         assert numbers(await take(heir, 1)) == [3]
+
+
+async def test_a_commit_past_the_end_of_the_failed_topic_finishes_nothing(topic):
+    """Such is the commit for a topic that was truncated, or was made anew and has no id."""
+    async with topic.open() as worker:
+        await worker.send(Note(1))
+        await park(worker, 1)
+    async with topic.open() as heir:
+        commits = {TopicPartition(topic.failed_topic, 0): (99, "")}
+        await heir._call(heir.session.clients.admin.commit_for, topic.group, commits)
+        assert await heir.requeue_failed(None) == 1
+        assert topic.watermarks(topic.failed_topic) == (1, 2), "the requeued message was deleted"
+        await assert_counts(heir, ready=1)
+        assert numbers(await take(heir, 1)) == [1]
 
 
 async def test_a_message_that_is_parked_and_counted_during_a_trim_is_kept(topic):

@@ -93,7 +93,8 @@ class Receiver(Protocol):
     async def wait(self, timeout: float, skip: Collection[str] = ()) -> None:
         """Return when `get` is worth calling again: on news, or after `timeout` seconds.
 
-        A transport that hears of every arrival may ignore the timeout. It is often cancelled.
+        A transport may wait longer if it hears of every arrival, or polls that often by itself.
+        The wait is often cancelled.
         """
 
     def blocked_by(self) -> str | None:

@@ -250,7 +250,7 @@ class Connection(TransportFactory):
     async def close(self) -> None:
         self._closing = True
         try:
-            if self.alive and not self.alarm:
+            if self.alive and self._writer is not None and not self.alarm:
                 # Once the channel is closed, what it held is back in its queue.
                 with suppress(TransportError, TimeoutError):
                     async with asyncio.timeout(_CLOSE_SECONDS):

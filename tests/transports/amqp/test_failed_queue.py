@@ -82,6 +82,14 @@ async def test_a_second_reader_waits_for_the_first_and_misses_nothing(broker):
             assert numbers(await second.list_failed()) == [1]
 
 
+async def test_a_reader_can_be_cancelled_before_it_connects(broker):
+    async with broker.open() as transport:
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await transport.list_failed()
+        assert scope.cancelled_caught
+
+
 async def test_odd_properties_survive_every_kind_of_copy(broker, other_client):
     kept = {
         "correlation_id": b"\x02\xff\xfe",

@@ -27,6 +27,9 @@ from .subscriptions import MAX_PREFETCH, Purpose, Subscription, Subscriptions
 logger = Logger("nexus_trio.transports")
 
 _DELIVERY = struct.Struct(">Q?B")  # its tag, whether it came before, and its exchange's length
+#: An idle worker still fetches this often, since only a fetch shrinks the prefetch that a burst
+#: has left, and shows the receiver that a backlog is gone.
+_IDLE_SECONDS = 1
 
 
 @attrs.define(eq=False)
@@ -129,11 +132,13 @@ class Consumer:
         return batch
 
     async def wait(self, timeout: float) -> None:
-        """The time limit counts only while a queue cannot send, which it takes a fetch to mend."""
+        """A short `timeout` counts only while a queue cannot send, which a fetch mends."""
         if self.connection.alive and self._active and not self.buffer and not self.interrupted:
             self._changed.clear()
+            if self._hears_all_queues():
+                timeout = max(timeout, _IDLE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if self._hears_all_queues() else timeout):
+                async with asyncio.timeout(timeout):
                     await self._changed.wait()
 
     def _hears_all_queues(self) -> bool:

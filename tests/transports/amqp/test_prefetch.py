@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from nexus_trio import Outgoing, open_transport
+from nexus_trio import HealthState, Outgoing, Worker, open_transport
 from nexus_trio.transports.amqp import buffer, surplus
 from tests.support.brokers import (
     PATIENCE,
@@ -19,7 +19,8 @@ from tests.support.brokers import (
     numbers,
     take,
 )
-from tests.support.workers import until
+from tests.support.messages import Refund
+from tests.support.workers import send, started, until
 from tests.transports.amqp.helpers import ON_BOTH
 
 
@@ -101,7 +102,13 @@ async def test_what_is_released_does_not_flow_back_unasked(broker, other_client)
 # Waiting for news
 
 
+@pytest.fixture
+def no_idle_fetches(monkeypatch):
+    monkeypatch.setattr("nexus_trio.transports.amqp.consumer._IDLE_SECONDS", 2 * PATIENCE)
+
+
 @ON_BOTH
+@pytest.mark.usefixtures("no_idle_fetches")
 @pytest.mark.parametrize("news", ["a message", "a deleted queue", "a lost connection"])
 async def test_an_idle_wait_outlasts_its_time_limit_and_ends_on_news(broker, other_client, news):
     async def wait():
@@ -127,6 +134,7 @@ async def test_an_idle_wait_outlasts_its_time_limit_and_ends_on_news(broker, oth
                     await transport._call(disconnect)
 
 
+@pytest.mark.usefixtures("no_idle_fetches")
 async def test_a_wait_keeps_its_time_limit_while_the_prefetch_is_used_up(broker):
     async with broker.open() as transport:
         await transport.send_many(notes(2))
@@ -136,6 +144,7 @@ async def test_a_wait_keeps_its_time_limit_while_the_prefetch_is_used_up(broker)
         assert numbers(await take(transport, 1)) == [1]
 
 
+@pytest.mark.usefixtures("no_idle_fetches")
 async def test_a_wait_keeps_its_time_limit_while_one_of_two_queues_is_paused(broker):
     dsn = f"{broker.dsn}?queues[{broker.queue}]=&queues[{broker.queue}b]="
     async with open_transport(dsn, SERIALIZER) as transport:
@@ -143,6 +152,45 @@ async def test_a_wait_keeps_its_time_limit_while_one_of_two_queues_is_paused(bro
         await transport._call(transport.session.consumer.pause, [broker.queue])
         with trio.fail_after(PATIENCE):
             await transport.wait(0.001)
+
+
+@ON_BOTH
+async def test_the_prefetch_of_a_burst_shrinks_while_the_worker_is_idle(broker):
+    """Or the next messages would all come to this worker, however slow they are."""
+    worker = Worker(broker.dsn)
+
+    @worker.handler
+    async def work(note: Note):
+        pass
+
+    def prefetch():
+        subscriptions = handle.transports["default"].session.consumer.subscriptions
+        return subscriptions.active.get(broker.queue, SimpleNamespace(prefetch=PLENTY)).prefetch
+
+    await send(worker, notes(200))
+    async with started(worker) as handle:
+        await until(lambda: handle.statistics().processed == 200)
+        await until(lambda: prefetch() <= 2, PATIENCE)
+
+
+async def test_a_worker_whose_backlog_is_gone_is_no_longer_blocked(broker):
+    worker, turns = Worker(broker.dsn), trio.Semaphore(0)
+
+    @worker.handler
+    async def slow(note: Note):
+        await turns.acquire()
+
+    @worker.handler
+    async def free(refund: Refund):
+        pass
+
+    await send(worker, notes(3))
+    async with started(worker) as handle:
+        await until(lambda: handle.health().state is HealthState.BLOCKED)
+        for _ in range(3):
+            await trio.sleep(0.5)  # the last call outlasts the receiver's last review
+            turns.release()
+        await until(lambda: handle.health().state is HealthState.IDLE, PATIENCE)
 
 
 # Bytes

@@ -135,12 +135,16 @@ class Mover:
         return _ORPHAN_SECONDS
 
     async def _empty_holding(self, own: OwnQueues, name: str) -> None:
-        """A living owner takes all at once, so whatever is ready there is an orphan."""
+        """A classic queue keeps stand-ins ready while their owner is slow to read them.
+
+        A quorum queue gives a living owner all at once, but may go on counting a dead consumer.
+        """
         if (found := await self._find_queue(name)) is not None:
             # Workers take the first that is free, so only now can the next one come into use.
             if name == own.holdings[-1] and (found.consumer_count or found.message_count):
                 await own.holding(await self._for_queries(), len(own.holdings))
-            await self._move(own, name, found.message_count or 0)
+            if own.is_quorum or not found.consumer_count:
+                await self._move(own, name, found.message_count or 0)
 
     async def _move(self, own: OwnQueues, name: str, most: int) -> list[float]:
         """Stops at messages whose stays are not over, and returns when those would have ended."""

@@ -1,5 +1,6 @@
 """Retries that wait in the broker, and what copies store."""
 
+import asyncio
 import re
 import time
 from types import SimpleNamespace
@@ -10,10 +11,12 @@ from pamqp.commands import Basic
 
 from nexus_trio import MessageError, Outgoing, TransportError
 from nexus_trio.transports.amqp import messages, mover, quorum
+from nexus_trio.transports.amqp.connection import Connection
 from nexus_trio.transports.amqp.publisher import Publisher
 from nexus_trio.transports.amqp.subscriptions import Purpose
 from tests.support.brokers import (
     PATIENCE,
+    PLENTY,
     Note,
     assert_counts,
     assert_nothing_comes,
@@ -318,6 +321,57 @@ async def test_stand_ins_that_a_holding_queue_still_has_go_home(broker, monkeypa
         [again] = await take(heir, 1)
         assert (numbers([again]), again.attempts, again.headers) == ([0], 3, first.headers)
         assert not await heir.ack([second, again])
+
+
+async def test_stand_ins_that_wait_for_a_slow_owner_are_not_taken_for_orphans(broker, other_client):
+    """A classic queue sends only a few hundred messages ahead of what a connection has read."""
+
+    def ready():
+        name = f"{broker.queue}.held.worker.0"
+        return other_client("queue_declare", name, passive=True).message_count
+
+    async with broker.open(rpc_timeout=PATIENCE) as owner, broker.open() as other:
+        await owner.send_many(notes(500))
+        first, *rest = await take(owner, 500)
+        await owner.record_attempts({first: 1})
+        await owner._call(owner.session.consumer.pause)
+        assert not await owner.get(10, PLENTY)
+        socket = owner.session.consumer.connection._writer.transport
+        owner._bridge.call_now(socket.pause_reading)
+        await owner.publish([Outgoing(bytes(4 * 2**20), {})] * 5)  # the stand-ins are behind these
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(owner.record_attempts, dict.fromkeys(rest, 1))
+            await until(ready)
+            assert not await other.get(1, 1)  # a first fetch looks for orphans
+            owner._bridge.call_now(socket.resume_reading)
+        assert not await owner.ack([first, *rest, *await take(owner, 5)])
+        await assert_counts(other)
+
+
+@ON_QUORUM
+async def test_orphans_go_home_though_their_queue_still_counts_a_consumer(broker, other_client):
+    """Before RabbitMQ 4.3, it goes on counting a worker that dies with its node during a move."""
+
+    async def take_one_and_cancel():
+        arrived = asyncio.Event()
+        connection = Connection(heir._settings, lambda *_: arrived.set())
+        await connection.open()
+        await connection.call(Basic.Qos(prefetch_count=1))
+        await connection.call(Basic.Consume(queue=name, consumer_tag="gone"))
+        await arrived.wait()
+        await connection.call(Basic.Cancel("gone"))
+        return connection
+
+    name = f"{broker.queue}.held.worker.0"
+    async with broker.open() as heir:
+        await heir.prepare()
+        for body in b"0", b"1":
+            other_client("basic_publish", body, routing_key=name)
+        connection = await heir._call(take_one_and_cancel)
+        try:
+            assert (await take(heir, 1))[0].body == b"1"
+        finally:
+            await heir._call(connection.close)
 
 
 async def test_a_record_that_fails_keeps_the_message_and_leaves_no_copy(broker, monkeypatch):

@@ -16,6 +16,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio.messenger.receiver.rules.lanes import Lanes
+from nexus_trio.messenger.transport import Abilities
 from nexus_trio.transports.memory import MemoryTransport
 from tests.support.messages import Order, Refund, orders
 from tests.support.workers import drain, left, send, started
@@ -76,6 +77,19 @@ async def test_a_backlog_that_is_skipped_keeps_its_priority(autojump_clock, seco
             await send(worker, [Order(id, name) for id in range(40)], to=name)
         await drain(worker, names=["high", "low"])
         assert [order.customer for order in begun] == ["high"] * 40 + ["low"] * 40
+
+
+async def test_a_worker_is_no_longer_blocked_once_the_backlog_is_gone(autojump_clock, monkeypatch):
+    """The transport cannot skip types, and its wait ends only on news."""
+    monkeypatch.setattr(MemoryTransport, "abilities", Abilities())
+    worker = Worker("memory://")
+    add(worker, Order, 10.1), add(worker, Refund)
+    await send(worker, orders(3))
+    async with started(worker) as handle:
+        await trio.sleep(5)
+        assert handle.health().state is HealthState.BLOCKED
+        await trio.sleep(30)
+        assert handle.health().state is HealthState.IDLE
 
 
 # Handler keys, which the broker knows nothing of

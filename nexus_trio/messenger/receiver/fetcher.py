@@ -62,7 +62,7 @@ class Fetcher:
             return
 
         planned = intake.window.fetches(trio.current_time(), near_cap=intake.is_near_cap)
-        self._supply.begin_round(planned)
+        self._supply.begin_round(planned, is_held_up=intake.window.is_held_up)
         asked, found = [], 0
         for fetch in planned:
             if (limit := min(fetch.limit, self._room(fetch.pool))) > 0:

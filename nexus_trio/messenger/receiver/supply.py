@@ -16,13 +16,13 @@ class Supply:
         self.outdated = False
         #: Goes around the wait for news. Cancelling it during the round skips that wait.
         self.idle_wait = trio.CancelScope()
-        self._skips = False
+        self._awaits_room = False
 
     # From the fetcher
 
-    def begin_round(self, fetches: list[Fetch]) -> None:
+    def begin_round(self, fetches: list[Fetch], *, is_held_up: bool) -> None:
         self.idle_wait = trio.CancelScope()
-        self._skips = any(fetch.skipped for fetch in fetches)
+        self._awaits_room = is_held_up or any(fetch.skipped for fetch in fetches)
         self.outdated = False
 
     def answered(self, fetch: Fetch, *, found: bool) -> bool:
@@ -38,8 +38,8 @@ class Supply:
         self.outdated, self.ran_dry = True, False
 
     def room_changed(self) -> None:
-        """News of a skipped type would not end the wait, so room for it must."""
-        if self._skips:
+        """No news comes of a skipped type or of a backlog's end, so room must end the wait."""
+        if self._awaits_room:
             self.look_again()
 
     def holds_nothing(self) -> None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from nexus_trio import HealthState, Outgoing, Worker, open_transport
+from nexus_trio import Outgoing, Worker, open_transport
 from nexus_trio.transports.amqp import buffer, surplus
 from tests.support.brokers import (
     PATIENCE,
@@ -19,7 +19,6 @@ from tests.support.brokers import (
     numbers,
     take,
 )
-from tests.support.messages import Refund
 from tests.support.workers import send, started, until
 from tests.transports.amqp.helpers import ON_BOTH
 
@@ -171,26 +170,6 @@ async def test_the_prefetch_of_a_burst_shrinks_while_the_worker_is_idle(broker):
     async with started(worker) as handle:
         await until(lambda: handle.statistics().processed == 200)
         await until(lambda: prefetch() <= 2, PATIENCE)
-
-
-async def test_a_worker_whose_backlog_is_gone_is_no_longer_blocked(broker):
-    worker, turns = Worker(broker.dsn), trio.Semaphore(0)
-
-    @worker.handler
-    async def slow(note: Note):
-        await turns.acquire()
-
-    @worker.handler
-    async def free(refund: Refund):
-        pass
-
-    await send(worker, notes(3))
-    async with started(worker) as handle:
-        await until(lambda: handle.health().state is HealthState.BLOCKED)
-        for _ in range(3):
-            await trio.sleep(0.5)  # the last call outlasts the receiver's last review
-            turns.release()
-        await until(lambda: handle.health().state is HealthState.IDLE, PATIENCE)
 
 
 # Bytes

@@ -146,5 +146,7 @@ def versions(session: nox.Session, lowest: bool) -> None:
     project = PROJECT["project"]
     declared = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
     pins = [each.replace(">=", "==") for each in declared] if lowest else ["--upgrade", *declared]
+    if lowest:
+        pins.append("django<5.2")  # a later one refuses PostgreSQL 13
     install(session, "test", also=pins)
     run_tests(session)

@@ -126,7 +126,8 @@ def test_a_handler_that_uses_djangos_orm_outlasts_its_connections(project, postg
     with Producer(f"sqlite:///{project.folder}/queue.db") as producer:
         process = project.start("consume", "django_worker:worker", "--quiet", "--limit=80")
         ship(range(40))
-        ended = postgresql.sql(f"SELECT pg_terminate_backend(pid, 10000) {its_connections}")
+        ended = postgresql.sql(f"SELECT pg_terminate_backend(pid) {its_connections}")
         assert 1 <= len(ended) <= 4  # each thread has kept its own
+        wait_until(lambda: not postgresql.sql(f"SELECT pid {its_connections}"))
         ship(range(40, 80))
     assert (process.wait(PATIENCE), project.read("stderr")) == (0, "")  # no attempt has failed

@@ -181,10 +181,10 @@ def test_a_handler_has_the_same_records_in_a_script_as_under_the_command(tmp_pat
 
 
 SCRIPT = """
-    import sqlite3, attrs, trio
+    import dataclasses, sqlite3, trio
     from nexus_trio import HandlerContext, Worker
 
-    Order = attrs.make_class("Order", ["id"])
+    Order = dataclasses.make_dataclass("Order", [("id", int)])
     worker = Worker("sqlite:///queue.db")
 
     @worker.handler

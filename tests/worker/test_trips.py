@@ -287,7 +287,7 @@ async def test_middleware_that_swallows_errors_does_not_hide_a_send_that_was_nev
 
     await send(worker, orders(1))
     await drain(worker)
-    assert ["before its send" in each.error for each in await parked(worker)] == [True]
+    assert ["returned before a ctx.send" in each.error for each in await parked(worker)] == [True]
 
 
 async def test_a_failure_is_logged_in_the_span_of_its_own_message(make, monkeypatch, caplog):

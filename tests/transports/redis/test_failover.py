@@ -53,6 +53,7 @@ def stop_replicating(pair):
 
 def lose_primary(pair):
     pair.primary.kill()
+    pair.front.cut()  # or its threads may pass the hang-up on only after the next call has begun
     pair.fail_over()
 
 

@@ -6,7 +6,8 @@ from .harness import Comparison, Contender, Goal
 from .meter import Meter, order
 
 APP = "tests.benchmarks.asyncio_app:worker"
-QUERIES, SENDS = 8000, 8000
+QUERIES = 20_000  # a worker takes a second to learn how far to fetch ahead
+SENDS = 8000
 NO_OP, SEND, XADD = "nexus-trio on asyncio", "Producer.send", "bare redis-py XADD"
 
 

@@ -124,8 +124,9 @@ async def _run(fleet, faults, messages):
                 f"caught up after {pause.backlog:.1f} s",
                 flush=True,
             )
-            if pause.backlog == math.inf:
+            if pause.new > GOAL_SECONDS or pause.backlog == math.inf:
                 print(fleet.log[-3000:])
+            if pause.backlog == math.inf:
                 break
         return pauses
 

@@ -96,6 +96,10 @@ class Connection(TransportFactory):
         return self.end_reason.startswith("no heartbeat")
 
     @property
+    def went_unanswered(self) -> bool:
+        return self.end_reason.startswith("no answer")
+
+    @property
     def liveness_timeout(self) -> float:
         """The time limit for a call that only asks for a sign of life."""
         return 3 * self._settings.rpc_timeout

@@ -64,7 +64,8 @@ class HoldingQueues:
         self._awaited = {ticket: asyncio.Future() for ticket in tickets.values()}
         spent = set()
         try:
-            refusals = await publisher.publish(publications)
+            with consumer.silent.watching(publisher.connection, *names.values()):
+                refusals = await publisher.publish(publications)
             copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
             await self._wait_for_stand_ins({d: self._awaited[tickets[d]] for d in copied})
             await consumer.subscriptions.wait_to_ack()
@@ -72,6 +73,7 @@ class HoldingQueues:
                 spent.add(consumer.adopt(delivery, self._awaited.pop(tickets[delivery]).result()))
                 delivery.receipt.recorded = records[delivery]
         finally:
+            self._leave([queue for queue, name in self._names.items() if name in consumer.silent])
             unused, self._awaited = self._awaited.values(), {}
             if consumer.connection.alive:
                 consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
@@ -92,7 +94,7 @@ class HoldingQueues:
                 raise connection.error("a stand-in did not arrive")
 
     def _leave(self, queues: Iterable[str]) -> None:
-        """Some other client takes their messages, so the next swap claims new ones."""
+        """They are silent, or another client takes their messages. The next swap claims others."""
         for queue in queues:
             del self._names[queue], self._subscriptions[queue]
 
@@ -134,11 +136,12 @@ class HoldingQueues:
         """
         connection, subscriptions = self._consumer.connection, self._consumer.subscriptions
         lock = f"{name}.lock"
-        if not await topology.lock(connection, lock):
+        if name in self._consumer.silent or not await topology.lock(connection, lock):
             return False
         await own.wait_saved(await self._for_queries(), name)
         async with subscriptions.changing:
-            probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)
+            with self._consumer.silent.watching(connection, name):
+                probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)
             try:
                 if is_free := await self._count_consumers(name) == 1:
                     await subscriptions.start(Purpose.HOLD, name, own.queue, MAX_PREFETCH)

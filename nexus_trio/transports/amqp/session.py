@@ -27,6 +27,7 @@ from .renewal import Renewer
 from .resender import Resender
 from .sender import Sender
 from .settings import Settings
+from .silent import SilentQueues
 
 logger = Logger("nexus_trio.transports")
 
@@ -44,6 +45,7 @@ class Session:
         self._on_recall = on_recall
         self.pool = ConnectionPool(settings)
         self.own = {queue: OwnQueues(queue) for queue in settings.consumed}
+        self._silent = SilentQueues(self.own.values())
         self._delays = DelayQueues(settings)
         self._resender = Resender(self.own, self.pool)
         self.sender = Sender(settings, self.pool, self._delays)
@@ -130,7 +132,7 @@ class Session:
             await delivery_limit.check_flag(own, self.pool)
         is_first = self.consumer is None
         consumer = Consumer(
-            self._settings, self.own, self._delays, self._resender, self._on_recall,
+            self._settings, self.own, self._silent, self._delays, self._resender, self._on_recall,
             after_outage=not is_first,
         )  # fmt: skip
         await consumer.connection.open()

@@ -216,6 +216,17 @@ class Connection(TransportFactory):
 
         return await self.wait_for_answer(request())
 
+    async def try_out(self, *methods: Frame) -> None:
+        """On a new channel, so that they hold up no other call. Closing it undoes them."""
+
+        async def try_out() -> None:
+            channel: Any = await self._client.channel(publisher_confirms=False)
+            for method in methods:
+                await channel.rpc(method)
+            await channel.close()
+
+        await self.wait_for_answer(try_out())
+
     def _on_alarm(self, reason: str | None) -> None:
         self.alarm = reason
         self._splitter.progress += 1

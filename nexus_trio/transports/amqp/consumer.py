@@ -22,7 +22,7 @@ from .messages import STANDS_FOR, Content, Progress, read
 from .own_queues import OwnQueues
 from .resender import Resender
 from .settings import Settings
-from .silent import SilentQueues
+from .stuck import StuckQueues
 from .subscriptions import MAX_PREFETCH, Purpose, Subscription, Subscriptions
 
 logger = Logger("nexus_trio.transports")
@@ -57,7 +57,7 @@ class Consumer:
         self,
         settings: Settings,
         own: Mapping[str, OwnQueues],
-        silent: SilentQueues,
+        stuck: StuckQueues,
         delays: DelayQueues,
         resender: Resender,
         on_recall: Callable[[], None],
@@ -65,7 +65,7 @@ class Consumer:
         after_outage: bool,
     ) -> None:
         self.own = own
-        self.silent = silent
+        self.stuck = stuck
         self._queues = settings.consumed
         self._quorum = {queue for queue in own if own[queue].is_quorum}
         self._our_names = (*(each.prefix for each in own.values()), *delays.names)
@@ -176,7 +176,7 @@ class Consumer:
             async with self.subscriptions.changing:
                 # A fetch may have resumed the queue meanwhile.
                 if not self._closing and source not in self._active:
-                    with self.silent.watching(self.connection, source):
+                    with self.stuck.guarding(self.connection, [source]):
                         await self.subscriptions.pull(purpose, source, queue, count)
 
         await shielded(pull())

@@ -181,7 +181,8 @@ class Copier:
         return await self._move(publisher, publications)
 
     def _wait_queues(self, progress: Mapping[Delivery, Progress]) -> dict[Delivery, str]:
-        return {d: self._own(d).wait_queue(each.wait) for d, each in progress.items()}
+        stuck = self._consumer.stuck
+        return {d: self._own(d).wait_queue(each.wait, stuck) for d, each in progress.items()}
 
     async def _wait_saved(self, targets: Mapping[Delivery, str]) -> None:
         for own, name in {(self._own(d), name) for d, name in targets.items()}:
@@ -195,7 +196,9 @@ class Copier:
         self, publisher: Publisher, publications: Mapping[Delivery, Publication]
     ) -> str | None:
         """Ack each whose copy is confirmed. Returns why another's was not."""
-        refusals = await publisher.publish(list(publications.values()))
+        targets = {each.routing_key for each in publications.values()}
+        with self._consumer.stuck.guarding(publisher.connection, targets):
+            refusals = await publisher.publish(list(publications.values()))
         if copied := [d for d, why in zip(publications, refusals, strict=True) if not why]:
             with suppress(TransportError):  # the connection is gone, and they are reported lost
                 if self._consumer.in_transit:  # or the acks would let more of those come

@@ -64,7 +64,7 @@ class HoldingQueues:
         self._awaited = {ticket: asyncio.Future() for ticket in tickets.values()}
         spent = set()
         try:
-            with consumer.silent.watching(publisher.connection, *names.values()):
+            with consumer.stuck.guarding(publisher.connection, names.values()):
                 refusals = await publisher.publish(publications)
             copied = [d for d, refusal in zip(tickets, refusals, strict=True) if not refusal]
             await self._wait_for_stand_ins({d: self._awaited[tickets[d]] for d in copied})
@@ -73,7 +73,7 @@ class HoldingQueues:
                 spent.add(consumer.adopt(delivery, self._awaited.pop(tickets[delivery]).result()))
                 delivery.receipt.recorded = records[delivery]
         finally:
-            self._leave([queue for queue, name in self._names.items() if name in consumer.silent])
+            self._leave([queue for queue, name in self._names.items() if name in consumer.stuck])
             unused, self._awaited = self._awaited.values(), {}
             if consumer.connection.alive:
                 consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
@@ -89,12 +89,12 @@ class HoldingQueues:
             if not arrived.done():  # some may be behind large messages
                 await self._consumer.barrier(connection.liveness_timeout)
             before, missing = missing, [d for d in missing if not tags[d].done()]
-            if missing == before:  # no reason to drop the connection, and all that it holds
+            if missing == before:  # another client takes them, so the connection can stay
                 self._leave({d.receipt.queue for d in missing})
                 raise connection.error("a stand-in did not arrive")
 
     def _leave(self, queues: Iterable[str]) -> None:
-        """They are silent, or another client takes their messages. The next swap claims others."""
+        """Give up these work queues' holding queues, so that the next swap claims new ones."""
         for queue in queues:
             del self._names[queue], self._subscriptions[queue]
 
@@ -136,11 +136,11 @@ class HoldingQueues:
         """
         connection, subscriptions = self._consumer.connection, self._consumer.subscriptions
         lock = f"{name}.lock"
-        if name in self._consumer.silent or not await topology.lock(connection, lock):
+        if name in self._consumer.stuck or not await topology.lock(connection, lock):
             return False
         await own.wait_saved(await self._for_queries(), name)
         async with subscriptions.changing:
-            with self._consumer.silent.watching(connection, name):
+            with self._consumer.stuck.guarding(connection, [name]):
                 probe = await subscriptions.start(Purpose.MOVE, name, own.queue, 1)
             try:
                 if is_free := await self._count_consumers(name) == 1:

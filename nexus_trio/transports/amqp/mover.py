@@ -62,7 +62,7 @@ class Mover:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat(self._watch_holdings))
             tasks.create_task(self._repeat(self._resend))
-            tasks.create_task(self._repeat(self._probe_silent))
+            tasks.create_task(self._repeat(self._probe_stuck))
             for own in self._consumer.own.values():
                 for name in own.waits:
                     tasks.create_task(self._repeat(partial(self._move_waits, own, name)))
@@ -108,8 +108,8 @@ class Mover:
         await self._resender.send()
         return _LONGEST_REST_SECONDS
 
-    async def _probe_silent(self) -> float:
-        await self._consumer.silent.probe(self._pool)
+    async def _probe_stuck(self) -> float:
+        await self._consumer.stuck.probe()
         return _LONGEST_REST_SECONDS
 
     async def _move_waits(self, own: OwnQueues, name: str) -> float:
@@ -154,7 +154,7 @@ class Mover:
     async def _move(self, own: OwnQueues, name: str, most: int) -> list[float]:
         """Stops at messages whose stays are not over, and returns when those would have ended."""
         size = 1
-        while most > 0 and name not in self._consumer.silent:
+        while most > 0 and name not in self._consumer.stuck:
             async with self._moving:
                 await self._copier.move_on()  # what a failure has left, so that nothing piles up
                 self._pool.check_alarm(Use.COPIES)

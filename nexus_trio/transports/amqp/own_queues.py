@@ -1,6 +1,8 @@
 """The queues that this transport keeps beside a work queue. They are of that queue's type."""
 
 import secrets
+from collections.abc import Container
+from itertools import islice
 from typing import Any
 
 from ...messenger.errors import TransportError
@@ -25,10 +27,11 @@ class OwnQueues:
         self.is_quorum = False
         self._new = quorum.NewQueues(self._flag_name)
 
-    def wait_queue(self, seconds: float) -> str:
-        """The one with the longest stay that is within `seconds`."""
-        fitting = (name for name, stay in reversed(self.waits.items()) if stay <= seconds)
-        return next(fitting, None) or next(iter(self.waits))
+    def wait_queue(self, seconds: float, stuck: Container[str]) -> str:
+        """The one with the longest stay that is within `seconds`, or else a very short one."""
+        fitting = [name for name, stay in reversed(self.waits.items()) if stay <= seconds]
+        choices = [*fitting, *islice(self.waits, 2)]
+        return next((name for name in choices if name not in stuck), choices[0])
 
     async def prepare(self, connection: Connection) -> None:
         """Declare them all, and so try each permission that a worker needs."""

@@ -20,16 +20,20 @@ from .messages import Content, Progress, Publication
 from .own_queues import OwnQueues
 from .pool import ConnectionPool, Use
 from .publisher import COPY_BYTES, COPY_MESSAGES
+from .stuck import StuckQueues
 
 
 class Resender:
     """The copies that are still to be sent. They go by a wait queue, which is never full."""
 
-    def __init__(self, own: Mapping[str, OwnQueues], pool: ConnectionPool) -> None:
+    def __init__(
+        self, own: Mapping[str, OwnQueues], stuck: StuckQueues, pool: ConnectionPool
+    ) -> None:
         self._own = own
+        self._stuck = stuck
         self._pool = pool
         self._file = ContentFile(MEMORY_BYTES)
-        self._copies = deque[tuple[str, Place]]()  # each with its wait queue
+        self._copies = deque[tuple[OwnQueues, float, Place]]()  # each with its wait
         self._sending = asyncio.Lock()
 
     def __len__(self) -> int:
@@ -37,9 +41,9 @@ class Resender:
 
     def add(self, delivery: Delivery, content: Content) -> None:
         progress = Progress.stored(delivery)
-        queue = self._own[delivery.receipt.queue].wait_queue(progress.wait)
         copy = messages.deferred(content, str(delivery.id), progress)
-        self._copies.append((queue, self._file.write(copy)))
+        own = self._own[delivery.receipt.queue]
+        self._copies.append((own, progress.wait, self._file.write(copy)))
 
     async def send(self) -> None:
         """A cancellation does not end it, or the next call would send a chunk twice."""
@@ -50,20 +54,25 @@ class Resender:
         async with self._sending:
             while publications := self._read_chunk():
                 connection = await self._pool.for_queries()
+                targets = {each.routing_key for each in publications}
                 for own in self._own.values():
-                    for name in own.waits.keys() & {each.routing_key for each in publications}:
+                    for name in own.waits.keys() & targets:
                         await own.wait_saved(connection, name)
                 publisher = await self._pool.get(Use.COPIES)
-                refusals = await publisher.publish(publications)
+                with self._stuck.guarding(publisher.connection, targets):
+                    refusals = await publisher.publish(publications)
                 tried = [self._copies.popleft() for _ in publications]
                 self._copies.extend(each for each, why in zip(tried, refusals, strict=True) if why)
                 publisher.raise_first(refusals)
             self.close()
 
     def _read_chunk(self) -> list[Publication]:
-        chunks = slices(list(self._copies), lambda each: each[1].size, COPY_BYTES, COPY_MESSAGES)
+        chunks = slices(list(self._copies), lambda each: each[2].size, COPY_BYTES, COPY_MESSAGES)
         first, _ = next(chunks, ((), 0))
-        return [Publication("", queue, self._file.read(place)) for queue, place in first]
+        return [
+            Publication("", own.wait_queue(wait, self._stuck), self._file.read(place))
+            for own, wait, place in first
+        ]
 
     def close(self) -> None:
         self._copies.clear()

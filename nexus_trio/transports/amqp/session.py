@@ -27,7 +27,7 @@ from .renewal import Renewer
 from .resender import Resender
 from .sender import Sender
 from .settings import Settings
-from .silent import SilentQueues
+from .stuck import StuckQueues
 
 logger = Logger("nexus_trio.transports")
 
@@ -45,9 +45,9 @@ class Session:
         self._on_recall = on_recall
         self.pool = ConnectionPool(settings)
         self.own = {queue: OwnQueues(queue) for queue in settings.consumed}
-        self._silent = SilentQueues(self.own.values())
+        self._stuck = StuckQueues(self.own.values(), self.pool)
         self._delays = DelayQueues(settings)
-        self._resender = Resender(self.own, self.pool)
+        self._resender = Resender(self.own, self._stuck, self.pool)
         self.sender = Sender(settings, self.pool, self._delays)
         # Made by the first fetch, so that sending or counting takes no message.
         self.consumer: Consumer | None = None
@@ -130,9 +130,10 @@ class Session:
         await self.prepare()
         for own in self.own.values():
             await delivery_limit.check_flag(own, self.pool)
-        is_first = self.consumer is None
+        if not (is_first := self.consumer is None):
+            await self._stuck.check_all()
         consumer = Consumer(
-            self._settings, self.own, self._silent, self._delays, self._resender, self._on_recall,
+            self._settings, self.own, self._stuck, self._delays, self._resender, self._on_recall,
             after_outage=not is_first,
         )  # fmt: skip
         await consumer.connection.open()

@@ -110,6 +110,11 @@ class Connection(TransportFactory):
         return (self._client.connection_tune.frame_max or 2**17) - 8
 
     @property
+    def spare_channels(self) -> int:
+        """How many it can open beside the first."""
+        return max((self._client.connection_tune.channel_max or 2**16 - 1) - 1, 1)
+
+    @property
     def version(self) -> tuple[int, ...]:
         """The broker's major and minor version."""
         text = str(self._client.server_properties.get("version"))

@@ -100,14 +100,18 @@ class FrameSplitter(asyncio.StreamReader):
                 self.progress += 1
                 self._listener(method, payload[4:], NO_CONTENT)
                 return True
+            if method == Basic.Deliver.index:  # to a probe, whose end sends the message back
+                return True
             if (channel, method) in _ALARMS:
                 blocked = method == Connection.Blocked.index
                 self._on_alarm(short_text(payload[4:]) if blocked else None)
                 return True
             return False
-        if channel != MAIN:
+        if channel == 0:
             return False
         self.progress += 1
+        if channel != MAIN:
+            return True
         if kind == constants.FRAME_HEADER:
             self._missing, self._properties = (
                 int.from_bytes(payload[4:PREAMBLE]),

@@ -33,6 +33,8 @@ class HoldingQueues:
         self._consumer = consumer
         self._for_queries = pool.for_queries
         self._names: dict[str, str] = {}  # of our holding queues, by work queue
+        #: Those that we still hold, but left because they were stuck. Each has its work queue.
+        self._set_aside: dict[str, str] = {}
         self._claiming = asyncio.Lock()
         self._subscriptions = Counter[str]()  # by work queue too
         self._awaited: dict[str, asyncio.Future[int]] = {}  # delivery tags, by ticket
@@ -73,7 +75,9 @@ class HoldingQueues:
                 spent.add(consumer.adopt(delivery, self._awaited.pop(tickets[delivery]).result()))
                 delivery.receipt.recorded = records[delivery]
         finally:
-            self._leave([queue for queue, name in self._names.items() if name in consumer.stuck])
+            stuck = {name: queue for queue, name in self._names.items() if name in consumer.stuck}
+            self._set_aside |= stuck
+            self._leave(stuck.values())
             unused, self._awaited = self._awaited.values(), {}
             if consumer.connection.alive:
                 consumer.ack_tags(spent | {tag.result() for tag in unused if tag.done()})
@@ -116,6 +120,10 @@ class HoldingQueues:
 
     async def _claim(self, own: OwnQueues) -> str:
         """The first holding queue that is free. It is ours until the connection ends."""
+        for name, queue in self._set_aside.items():
+            if queue == own.queue and name not in self._consumer.stuck:
+                del self._set_aside[name]
+                return name
         connection, numbers = await self._for_queries(), itertools.count()
         while True:
             try:

@@ -34,6 +34,7 @@ logger = Logger("nexus_trio.transports")
 _MAX_BATCH = 1000
 #: A worker that dies while it moves messages leaves them at the head, ahead of what we have seen.
 _LONGEST_REST_SECONDS = 10
+_STUCK_SECONDS = 1
 _ORPHAN_SECONDS = 0.5
 #: How many holding queues one worker looks at in that time. The workers share the job.
 _ORPHAN_LOOKS = 4
@@ -62,7 +63,7 @@ class Mover:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat(self._watch_holdings))
             tasks.create_task(self._repeat(self._resend))
-            tasks.create_task(self._repeat(self._probe_stuck))
+            tasks.create_task(self._repeat(self._check_stuck))
             for own in self._consumer.own.values():
                 for name in own.waits:
                     tasks.create_task(self._repeat(partial(self._move_waits, own, name)))
@@ -108,9 +109,9 @@ class Mover:
         await self._resender.send()
         return _LONGEST_REST_SECONDS
 
-    async def _probe_stuck(self) -> float:
-        await self._consumer.stuck.probe()
-        return _LONGEST_REST_SECONDS
+    async def _check_stuck(self) -> float:
+        await self._consumer.stuck.check_stuck()
+        return _STUCK_SECONDS
 
     async def _move_waits(self, own: OwnQueues, name: str) -> float:
         connection, began = await self._for_queries(), time.monotonic()

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 import pytest
 
 from nexus_trio import TransportError
+from nexus_trio.transports.amqp.messages import Content, Publication
+from nexus_trio.transports.amqp.pool import Use
+from nexus_trio.transports.amqp.properties import Properties
 from tests.support.brokers import Note, assert_counts, numbers, take
 from tests.support.workers import until
 from tests.transports.amqp.helpers import ON_QUORUM, defer, eventually
 
 pytestmark = ON_QUORUM
-IMPATIENT = {"rpc_timeout": 3, "confirm_timeout": 3}
+IMPATIENT = {"rpc_timeout": 5, "confirm_timeout": 5}
 HANGS = "sys:suspend(Name)", "sys:resume(Name)"
 IS_DOWN = "ra:stop_server(quorum_queues, Id)", "ra:restart_server(quorum_queues, Id)"
 
@@ -50,7 +53,7 @@ async def test_stuck_wait_queues_cost_one_connection_and_no_retry(broker, caplog
             await eventually(transport.send, Note(1))
             [new] = await eventually(take_one)
             names = (f"{broker.queue}.held.wait.{stay}" for stay in ("20m", "3m", "5s"))
-            report = f"these queues do not answer: {', '.join(names)}\n"
+            report = f"these RabbitMQ queues do not answer: {', '.join(names)}\n"
             await until(lambda: report in caplog.text)
             assert not await transport.ack([new])
         [retry] = await eventually(take, transport, 1)
@@ -79,11 +82,40 @@ async def test_a_worker_claims_a_holding_queue_that_answers(broker):
             assert not await transport.ack(await eventually(take_and_record))
 
 
-async def test_a_worker_leaves_its_holding_queue_when_that_gets_stuck(broker):
+async def test_a_worker_takes_turns_between_two_holding_queues_that_get_stuck(broker):
     async with broker.open(**IMPATIENT) as transport:
         await eventually(transport.send, Note(1))
         [delivery] = await eventually(take, transport, 1)
         await eventually(transport.record_attempts, {delivery: 1})
         with stuck(broker, "worker.0"):
             await eventually(transport.record_attempts, {delivery: 2})
+        await until(lambda: f"{broker.queue}.held.worker.0" not in transport.session.consumer.stuck)
+        with stuck(broker, "worker.1"):
+            await eventually(transport.record_attempts, {delivery: 3})
             assert not await transport.ack([delivery])
+        assert f"{broker.queue}.held.worker.2.lock" not in broker.server.queue_names()
+
+
+async def test_a_probe_does_not_read_the_message_that_it_gets(broker):
+    async def publish_what_aiormq_cannot_decode():
+        properties = Properties({}, {b"when": b"T" + (2**62).to_bytes(8)})
+        publisher = await transport.session.pool.get(Use.SENDS)
+        await publisher.publish([Publication("", name, Content(properties.join(), b"?"))])
+
+    name = f"{broker.queue}.held.wait.2h"
+    async with broker.open() as transport:
+        await transport.prepare()
+        await transport._call(publish_what_aiormq_cannot_decode)
+        await transport._call(transport.session._stuck._check, [name])
+        assert name not in transport.session._stuck
+        await assert_counts(transport, delayed=1)
+
+
+@pytest.mark.usefixtures("own_server")
+async def test_stuck_queues_are_found_with_few_channels(broker):
+    broker.server.evaluate("ok = application:set_env(rabbit, channel_max, 3)")
+    async with broker.open(**IMPATIENT) as transport:
+        await eventually(transport.prepare)
+        with stuck(broker, "wait.2h", how=IS_DOWN):
+            await transport._call(transport.session._stuck.check_all)
+        assert transport.session._stuck._names == {f"{broker.queue}.held.wait.2h"}

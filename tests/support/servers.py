@@ -15,8 +15,28 @@ class Unavailable(Exception):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free while its server starts, and while that is down for a restart."""
+    return next(_PORTS)
+
+
+def _unused_ports():
+    # They are below those that the system gives to outgoing connections and to port 0.
+    for first in range(20_000, 32_700, 100):
+        with socket.socket(type=socket.SOCK_DGRAM) as claim:
+            try:
+                claim.bind(("127.0.0.1", first))
+            except OSError:
+                continue
+            claim.detach()  # it stays bound, which keeps other test processes off this hundred
+        for port in range(first, first + 100):
+            try:
+                socket.create_server(("127.0.0.1", port)).close()
+            except OSError:
+                continue
+            yield port
+
+
+_PORTS = _unused_ports()
 
 
 def accepts(port):

@@ -18,6 +18,7 @@ from .isolation import Isolated
 from .middleware import Middleware, enter_in_thread, enter_on_loop, entered_on, is_known_async
 from .signatures import Signature
 from .timeouts import Slot
+from .transactions.recording import Recording
 
 #: Takes a message or a batch.
 Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
@@ -61,42 +62,63 @@ class Caller:
 
     def choose(self) -> Call:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
-        if self._on_loop:
-            return self._with_middleware
-        if self._signature.is_async and self._signature.context is None:
+        if self._signature.is_async and self._signature.context is None and not self._on_loop:
             return self._function
-        return self._call
+        return self._with_context
 
-    async def _with_middleware(self, message: Any) -> Any:
+    async def _with_context(self, message: Any) -> Any:
         ctx, result = self._make_context(), None
-        async with AsyncExitStack() as stack:
-            await enter_on_loop(stack, self._on_loop, message, ctx)
-            result = await self._call(message, ctx)
-        ctx.require_confirmed()
+        try:
+            if self._on_loop:
+                async with AsyncExitStack() as stack:
+                    await enter_on_loop(stack, self._on_loop, message, ctx)
+                    result = await self._call(message, ctx)
+                    ctx.require_confirmed()
+            else:
+                result = await self._call(message, ctx)
+            ctx.require_confirmed()  # middleware may have swallowed that error
+        except GeneratorExit:
+            raise  # nothing can be awaited now
+        except BaseException:
+            if ctx.recording and ctx.recording.note_failure():
+                await self._roll_back(ctx.recording)
+            raise
         return result
 
-    async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> Any:
-        ctx = ctx or self._make_context()
-        if self._signature.is_async:
-            result = await self._signature.bind(self._function, message, ctx)()
-        elif self._in_thread:
-            result = await self.to_thread(lambda: self.call_in_thread(copy_context(), message, ctx))
-        else:
-            result = await self.to_thread(self._signature.bind(self._function, message, ctx))
-            if inspect.isawaitable(result):
-                result = await self._await(result)  # a plain decorator around an async function
-        ctx.require_confirmed()
+    def _call(self, message: Any, ctx: HandlerContext[Any]) -> Awaitable[Any]:
+        if self._in_thread:
+            return self.to_thread(lambda: self._call_in_thread(copy_context(), message, ctx))
+        call = self._signature.bind(self._function, message, ctx)
+        return call() if self._signature.is_async else self._call_plain(call)
+
+    async def _call_plain(self, call: Callable[[], Any]) -> Any:
+        if inspect.isawaitable(result := await self.to_thread(call)):
+            return await self._await(result)  # a plain decorator around an async function
         return result
+
+    async def _roll_back(self, recording: Recording) -> None:
+        if self._signature.is_async:
+            await recording.roll_back()
+            return
+        with trio.CancelScope(shield=True):  # also for a call that has timed out
+            await self.to_thread(recording.roll_back_in_thread)
 
     async def _await(self, result: Awaitable[object]) -> object:
         return await (result if self._host is None else self._host.start(lambda: result).wait())
 
-    def call_in_thread(
-        self, context: Context, message: Any, ctx: HandlerContext[Any] | None = None
-    ) -> Any:
+    def call_in_thread(self, context: Context, message: Any) -> Any:
+        """A whole call, for a handler that `stays_in_thread`."""
+        ctx = self._make_context()
+        try:
+            return self._call_in_thread(context, message, ctx)
+        except BaseException:
+            if ctx.recording and ctx.recording.note_failure():
+                ctx.recording.roll_back_in_thread()
+            raise
+
+    def _call_in_thread(self, context: Context, message: Any, ctx: HandlerContext[Any]) -> Any:
         """The handler, inside the middleware that belongs to its thread."""
-        ctx, result = ctx or self._make_context(), None
-        call = self._signature.bind(self._function, message, ctx)
+        call, result = self._signature.bind(self._function, message, ctx), None
         on_loop = partial(self._from_thread, context)
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)

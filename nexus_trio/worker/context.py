@@ -19,6 +19,7 @@ from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
 from .transactions.once import OnceKey, Records
+from .transactions.recording import Recording
 
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
@@ -43,15 +44,16 @@ class Services:
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_recorded", "_services", "_unconfirmed", "envelopes", "state")
+    __slots__ = ("_services", "_unconfirmed", "envelopes", "recording", "state")
 
     def __init__(self, envelopes: Sequence[Envelope], state: S, services: Services) -> None:
         #: One for each message of a batch.
         self.envelopes = envelopes
         #: The lifespan's value.
         self.state = state
+        #: For the worker. It is there once the call has used `once`.
+        self.recording: Recording | None = None
         self._services = services
-        self._recorded: set[str] | None = None
         self._unconfirmed = 0
 
     @property
@@ -123,9 +125,8 @@ class HandlerContext(Generic[S]):
         """
         records = self._services.records
         ids = records.ids_for(self.envelopes, key)
-        self._recorded = self._recorded or set()
-        record = partial(records.record, ids, self._recorded)
-        return self._perform(connection, record)
+        self.recording = self.recording or Recording(records, self._services.handler.name)
+        return self._perform(connection, partial(self.recording.record, ids, connection))
 
     def require_confirmed(self) -> None:
         """The worker calls this when the handler returns, so that no send is lost."""

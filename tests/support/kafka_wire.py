@@ -8,14 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.conn import AIOKafkaConnection
+from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from confluent_kafka import Producer
+
+from nexus_trio.kafka._repairs.topics import TopicRequest
 
 from .brokers import PATIENCE
 from .kafka_server import USER
 
 PRODUCE, FETCH, METADATA, OFFSET_COMMIT, OFFSET_FETCH = 0, 1, 3, 8, 9
-LOADING, NOT_COORDINATOR = 14, 16
+CORRUPT, NOT_LEADER, LOADING, NOT_COORDINATOR = 2, 6, 14, 16
 
 
 class Wire:
@@ -58,6 +61,11 @@ class Wire:
                 answer.topics, answer.error_code = [], codes.pop()
 
         self.edits[OFFSET_FETCH] = edit
+
+
+def hide_topic_ids(monkeypatch):
+    """Ask as we must ask a broker before 2.8, in a version whose answer has no ids."""
+    monkeypatch.setattr(TopicRequest, "prepare", MetadataRequest.prepare)
 
 
 def unsigned_token():

@@ -17,8 +17,9 @@ from ...messenger.transport import CountsByType, TransportStatistics
 from .clients import WORTH_A_SEEK, Clients
 from .errors import NotAllowedError
 from .failed import FailedTopic
-from .ledger import Ledger, origin_of, was_made_anew
+from .ledger import Ledger
 from .records import Record, read_headers, take_note
+from .verifying import was_made_anew
 
 #: A fetch brings many records, so this many of them are read even when a scan's time is up.
 _ALWAYS_READ = 100
@@ -28,6 +29,7 @@ _ALWAYS_READ = 100
 class Lag:
     """The group's place in one partition, at one moment."""
 
+    topic: Topic
     name: TopicPartition
     ledger: Ledger
     #: Those that can be read. Later ones are left out, so that reading ends.
@@ -145,7 +147,7 @@ class Backlog:
         if is_wanted and (await self._failed.count())[1]:
             topic, ledger = await self._clients.topic(name.topic), await self._failed.ledger()
             offsets = (await self._clients.ranges(topic, [name]))[name]
-            lags.append(_lag(topic, name, ledger, offsets))
+            lags.append(await self._lag(topic, name, ledger, offsets))
         return [lag for lag in lags if lag.count]
 
     async def _of_the_topic(self, only: Collection[TopicPartition] | None = None) -> list[Lag]:
@@ -155,9 +157,15 @@ class Backlog:
             return []
         ledgers = await self._clients.ledgers(names) if settings.group else {}
         return [
-            _lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(offsets)), offsets)
-            for name, offsets in sorted((await self._clients.ranges(topic, names)).items())
+            await self._lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(its)), its)
+            for name, its in sorted((await self._clients.ranges(topic, names)).items())
         ]
+
+    async def _lag(self, topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
+        """Ask for `ledger` before `offsets`, or a commit between the two could lie past the end."""
+        if ledger.offset > offsets.stop or await was_made_anew(self._clients, topic, ledger.origin):
+            ledger = Ledger(0)  # it will be read from the start
+        return Lag(topic, name, ledger, offsets)
 
     async def unfinished(
         self, lag: Lag, begin: int = 0, *, read_ahead: bool = True
@@ -183,14 +191,6 @@ def _with_shares(lags: list[Lag], scan: Scan) -> Iterator[tuple[Lag, float]]:
         if scan.gives_up():
             return
         yield lag, place / len(lags)
-
-
-def _lag(topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
-    """Ask for `ledger` before `offsets`, or a commit between the two could lie past the end."""
-    if ledger.offset > offsets.stop or was_made_anew(ledger.origin, topic):
-        ledger = Ledger(0)  # it will be read from the start
-    ledger.origin = origin_of(topic)
-    return Lag(name, ledger, offsets)
 
 
 def _timestamp(record: Record) -> float | None:

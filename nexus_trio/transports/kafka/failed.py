@@ -19,8 +19,9 @@ from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page
 from .clients import Clients
 from .errors import talking_to
-from .ledger import Ledger, origin_of, was_made_anew
+from .ledger import Ledger
 from .metadata import restore
+from .origin import Origin
 from .records import (
     Draft,
     Headers,
@@ -34,6 +35,7 @@ from .records import (
     size_of_headers,
     take_note,
 )
+from .verifying import verify, was_made_anew
 from .writer import Writer
 
 logger = Logger("nexus_trio.kafka")
@@ -66,6 +68,7 @@ class FailedTopic:
             for changes in ({}, {"compression_type": "zstd"}, {"compression_type": "gzip"})
         ]
         self._topic: Topic | None = None  # as the last `_sync` found it
+        self._origin: Origin = None
         self._syncing = asyncio.Lock()
         self._forget_all()
 
@@ -106,7 +109,9 @@ class FailedTopic:
         if ledger is None and self._commit is not None:
             ledger = restore(*self._commit)
         # A worker that has not noticed that the topic is a new one still commits the old offsets.
-        if ledger is None or (self._topic and was_made_anew(ledger.origin, self._topic)):
+        if ledger is None or (
+            self._topic and await was_made_anew(self._clients, self._topic, ledger.origin)
+        ):
             return Ledger(0)
         if ledger.offset > self._read_up_to:
             await self._sync()
@@ -201,7 +206,7 @@ class FailedTopic:
             offsets = (await self._clients.ranges(topic, [self._name]))[self._name]
             begin, end = offsets.start, offsets.stop
             has_expired = begin > next(iter(self._parked), begin)
-            is_new = self._topic and was_made_anew(origin_of(self._topic), topic)
+            self._origin, is_new = await verify(self._clients, topic, self._name, self._origin, end)
             if has_expired or is_new or end < self._read_up_to:
                 self._forget_all()
             self._topic = topic

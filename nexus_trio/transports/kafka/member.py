@@ -14,9 +14,12 @@ from .assignment import Assignment
 from .clients import Clients
 from .errors import talking_to
 from .failed import FailedTopic
-from .ledger import Ledger, Origin, origin_of, was_made_anew
+from .ledger import Ledger
+from .origin import Origin, has_another_id, id_of
+from .partition import Partition
 from .poller import Poller
 from .preparing import prepare
+from .verifying import verify, was_made_anew
 
 logger = Logger("nexus_trio.kafka")
 
@@ -40,7 +43,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.assignment = Assignment(self._consumer, settings, on_recall)
         self._partitions = self.assignment.partitions.values()
         self._loading: asyncio.Task[None] | None = None
-        #: By topic, as it was when this member first saw it.
+        #: By topic, the first that this member had.
         self._origins: dict[str, Origin] = {}
         #: The failed topic's partition and its `finishes`, when its commit was last copied.
         self._copied: tuple[object, int] | None = None
@@ -106,20 +109,19 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """Notice what no fetch tells us: a topic that is new, has grown, or lacks a leader."""
         source = await self._clients.topic(self._settings.topic)
         self._notice(source)
+        await self._verify(source)
         failed = await self._clients.find_topic(name := self._settings.failed_topic)
-        if failed is None or was_made_anew(self._origins.get(name), failed):
+        is_new = failed is not None and await self._verify(failed)
+        if failed is None or is_new or has_another_id(self._origins.get(name), failed):
             failed = await prepare(self._clients)
-            self._origins[name] = origin_of(failed)
+            self._origins[name] = id_of(failed)
+            await self._verify(failed)
         self._notice(failed)
 
     def _notice(self, topic: Topic) -> None:
-        self._origins.setdefault(topic.name, origin_of(topic))
+        self._remember(topic.name, id_of(topic))
         if len(self._consumer.partitions_for_topic(topic.name) or ()) != len(topic.leaders):
             network_of(self._consumer).force_metadata_update()
-        for partition in list(self._partitions):
-            ours = partition.delivering and partition.name.topic == topic.name
-            if ours and was_made_anew(partition.ledger.origin, topic):
-                self.assignment.start_over(partition, _from_the_start(partition.name, topic))
         if topic.name == self._settings.topic:
             networks = network_of(self._consumer), network_of(self._clients.admin)
             nodes = set(topic.leaders.values())
@@ -127,6 +129,30 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             assigned = self._consumer.assignment()
             self.assignment.leaderless = [n for n in assigned if topic.leaders.get(n) in away]
             self.assignment.notify()
+
+    def _remember(self, topic: str, origin: Origin) -> None:
+        self._origins[topic] = self._origins.get(topic) or origin
+
+    async def _verify(self, topic: Topic) -> bool:
+        """Start over in the partitions whose offsets count in an earlier topic. True if any did."""
+        ours = {p.name: p for p in self._partitions if p.delivering and p.name.topic == topic.name}
+        # A witness must be read, and a partition that has no leader must hold up no others.
+        names = list(ours) if topic.id else await self._clients.known_ranges(topic, list(ours))
+        return any([await self._verify_one(topic, ours[name]) for name in names])
+
+    async def _verify_one(self, topic: Topic, partition: Partition) -> bool:
+        name, known, end = partition.name, partition.ledger.origin, partition.ledger.frontier
+        try:
+            origin, is_new = await verify(self._clients, topic, name, known, end)
+        except TransportError as error:
+            logger.warning("Will check again whether %s-%d was made anew: %s", *name, error)
+            return False
+        self._remember(topic.name, known)
+        if partition.delivering and is_new:
+            self.assignment.start_over(partition, _from_the_start(name, topic))
+        elif partition.delivering and origin != known:
+            partition.verified(origin)
+        return is_new
 
     async def _copy_commit(self, seconds: float) -> None:
         """Note handled requeues in the failed topic too, in case the group is deleted."""
@@ -172,9 +198,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 ledgers = await self._clients.ledgers(its)
                 for name, offsets in (await self._clients.known_ranges(topic, its)).items():
                     ledger = ledgers.get(name) or await self._first_ledger(name, topic, offsets)
-                    if was_made_anew(ledger.origin, topic):
+                    ledger.origin, is_new = await verify(
+                        self._clients, topic, name, ledger.origin, ledger.frontier
+                    )
+                    if is_new:
                         ledger = _from_the_start(name, topic)
-                    ledger.origin = origin_of(topic)
                     ledger.tail_end = min(ledger.tail_end, offsets.stop)
                     self.assignment.own(name, ledger)
 
@@ -182,8 +210,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """For a partition that has no commit."""
         if name == (self._settings.failed_topic, 0):
             return await self._failed.copied_ledger() or Ledger(offsets.start)
-        is_new = was_made_anew(self._origins[topic.name], topic)
-        return Ledger(offsets.start if is_new else self._settings.start_in(offsets))
+        begin, first = self._settings.start_in(offsets), self._origins[topic.name]
+        # All that is in a new topic came after this member, even if that starts at the latest.
+        if begin > offsets.start and await was_made_anew(self._clients, topic, first):
+            begin = offsets.start
+        return Ledger(begin)
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Hand back what has not started, let the rest finish for a bounded time, and commit."""
@@ -211,6 +242,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._stop_delivering()
         for partition in (partitions := list(self._partitions)):
             partition.end_cleanly()
+            self._remember(partition.name.topic, partition.ledger.origin)
         try:
             async with talking_to(self._settings, seconds):
                 await self.assignment.commit()
@@ -223,4 +255,4 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
 def _from_the_start(name: TopicPartition, topic: Topic) -> Ledger:
     logger.error("%s was deleted and made anew; reading partition %d from its start", *name)
-    return Ledger(0, origin_of(topic))
+    return Ledger(0, id_of(topic))

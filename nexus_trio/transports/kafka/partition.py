@@ -11,6 +11,7 @@ from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from .budget import MAX_METADATA, MESSAGE_BITS, fit, gap_bits
 from .ledger import NO_HISTORY, History, Ledger
+from .origin import Origin
 from .records import Record, deliveries_of
 
 logger = Logger("nexus_trio.kafka")
@@ -74,6 +75,11 @@ class Partition:
         if not self.buffer and position > self.ledger.frontier:
             self.ledger.frontier = position
             self._changes += 1
+
+    def verified(self, origin: Origin) -> None:
+        """Its offsets are found to count in that topic too."""
+        self.ledger.origin = origin
+        self._changes += 1
 
     @property
     def next_wanted(self) -> int:

@@ -18,6 +18,7 @@ from .errors import NotAllowedError, talking_to
 from .failed import FailedTopic
 from .ledger import Ledger
 from .records import is_stray
+from .verifying import verify
 
 #: More unfinished messages than any commit has room for.
 _TOO_MANY = 6000
@@ -34,6 +35,7 @@ async def purge(
     lags = await backlog.lags()
     total, commits = 0, {}
     for lag in lags:
+        lag.ledger.origin, _ = await verify(clients, lag.topic, lag.name, None, lag.offsets.stop)
         if type is None and lag.name.topic == settings.topic:
             count, ledger = lag.count, Ledger(lag.offsets.stop, lag.ledger.origin)
         else:

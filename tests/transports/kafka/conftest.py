@@ -8,7 +8,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 from nexus_trio import Endpoint, RetryPolicy, Worker
 from tests.support.brokers import PATIENCE, Kafka, Note
-from tests.support.kafka_wire import Wire
+from tests.support.kafka_wire import Wire, hide_topic_ids
 
 
 class Topic(Kafka):
@@ -52,6 +52,10 @@ class Topic(Kafka):
     def committed(self):
         [found] = self.ask(lambda c: c.committed([TopicPartition(self.topic, 0)], PATIENCE))
         return found.offset
+
+    def commit_as_another_program(self, offset):
+        place = TopicPartition(self.topic, 0, offset)
+        self.ask(lambda consumer: consumer.commit(offsets=[place], asynchronous=False))
 
     def watermarks(self, name):
         return self.ask(lambda c: c.get_watermark_offsets(TopicPartition(name, 0), PATIENCE))
@@ -97,3 +101,14 @@ def topic(kafka):
 @pytest.fixture
 def wire(monkeypatch):
     return Wire(monkeypatch)
+
+
+@pytest.fixture
+def without_ids(monkeypatch):
+    hide_topic_ids(monkeypatch)
+
+
+@pytest.fixture(params=["ids", "no ids"])
+def with_and_without_ids(request, monkeypatch):
+    if request.param == "no ids":
+        hide_topic_ids(monkeypatch)

@@ -6,7 +6,11 @@ import time
 import pytest
 
 from nexus_trio.transports.kafka.metadata import version_1
+from nexus_trio.transports.kafka.origin import Witness
 from tests.transports.kafka.owner import Owner, offsets
+
+#: It takes the most room of all origins.
+LONG_WITNESS = Witness(9876, 3**30, 7**11, 5**21, 11**9, 13**13, 1_799_876_543_210)
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +67,10 @@ def test_five_thousand_fail_at_once_and_none_is_early(jitter, late):
     assert max(new.delay / old.delay for old, new in inherited(owner)) <= 1 + late
 
 
-def test_five_thousand_meet_every_fate_of_the_default_policy():
+@pytest.mark.parametrize("origin", [None, LONG_WITNESS], ids=["plain", "with a witness"])
+def test_five_thousand_meet_every_fate_of_the_default_policy(origin):
     rng, owner = random.Random(0), Owner(range(5000))
+    owner.partition.ledger.origin = origin
     fates = {delivery: rng.randrange(5) for delivery in owner.get_all()}
     assert len(fates) == 5000
     owner.finish([delivery for delivery, fate in fates.items() if fate == 4])
@@ -78,6 +84,7 @@ def test_five_thousand_meet_every_fate_of_the_default_policy():
 @pytest.mark.parametrize("finished", [0, 0.05, 0.3])
 def test_crashes_among_mixed_failures_change_no_count_and_repeat_nothing(share, finished, caplog):
     rng, owner = random.Random(0), Owner(range(40_000))
+    owner.partition.ledger.origin = LONG_WITNESS
     run_until_blocked(owner, lambda offset: rng.random() < share, lambda: 1)
     owner = owner.heir()
     owner.get_all(len(owner.partition.ledger.pending))

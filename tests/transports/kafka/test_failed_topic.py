@@ -132,7 +132,7 @@ async def test_a_commit_for_a_deleted_failed_topic_finishes_nothing_in_the_new_o
 
 
 async def test_a_commit_past_the_end_of_the_failed_topic_finishes_nothing(topic):
-    """Such is the commit for a topic that was truncated, or was made anew and has no id."""
+    """Such is the commit for a topic that was truncated."""
     async with topic.open() as worker:
         await worker.send(Note(1))
         await park(worker, 1)

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 import trio
 
 from tests.support.brokers import Note, assert_counts, notes, take
@@ -154,6 +155,7 @@ async def test_a_dead_broker_is_reported_holds_up_no_stop_and_is_waited_for(topi
     assert seen == [0, 0, 1]
 
 
+@pytest.mark.usefixtures("with_and_without_ids")
 async def test_consuming_resumes_when_the_topic_is_deleted_and_made_anew(topic):
     await topic.send(notes(5))
     seen = []

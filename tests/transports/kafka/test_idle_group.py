@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from confluent_kafka import OFFSET_INVALID, TopicPartition
+from confluent_kafka import OFFSET_INVALID
 
 from tests.conftest import running
 from tests.support.brokers import assert_counts, notes, numbers, take
@@ -44,11 +44,6 @@ def aging(tmp_path_factory):
         yield server
 
 
-def commit_as_another_program(topic, offset):
-    place = TopicPartition(topic.topic, 0, offset)
-    topic.ask(lambda consumer: consumer.commit(offsets=[place], asynchronous=False))
-
-
 async def test_a_group_that_had_no_worker_for_a_year_goes_on_where_it_was(aging):
     worked, purged, taken_over, foreign = topics = [Topic(aging) for _ in range(4)]
     for topic in topics:
@@ -61,10 +56,10 @@ async def test_a_group_that_had_no_worker_for_a_year_goes_on_where_it_was(aging)
         await worker.ack([first, third])
     async with purged.open() as operator:
         await operator.purge()
-    commit_as_another_program(taken_over, 3)
+    taken_over.commit_as_another_program(3)
     async with taken_over.open() as worker:
         await take(worker, 1)
-    commit_as_another_program(foreign, 3)
+    foreign.commit_as_another_program(3)
 
     aging.restart_a_year_later()
     wait_until(lambda: foreign.committed() == OFFSET_INVALID, "Kafka to forget a plain commit")
@@ -85,6 +80,6 @@ async def test_an_operator_can_have_a_group_handle_its_messages_again(topic, how
     if how == "delete":
         topic.admin("delete_consumer_groups", [topic.group])
     else:
-        commit_as_another_program(topic, 1)
+        topic.commit_as_another_program(1)
     async with topic.open() as worker:
         assert numbers(await take(worker, len(again))) == again

@@ -9,7 +9,6 @@ from nexus_trio import Failure, RetryAfter
 from tests.support import kafka_wire
 from tests.support.brokers import PATIENCE, Note, assert_counts, notes, numbers, take
 from tests.support.workers import until
-from tests.transports.kafka.conftest import no_news
 
 
 def write_transactions(topic, *transactions):
@@ -142,46 +141,6 @@ async def test_a_record_with_a_header_name_that_is_not_utf_8_is_handled_and_can_
         await transport.reject([Failure(taken[3], "no")])
         [failed] = await transport.list_failed()
     assert list(failed.headers) == [r"caf\xe9"]
-
-
-def refill(topic, numbers):
-    topic.admin("delete_topics", [topic.topic])
-    topic.create()
-    write = topic.producer()
-    for number in numbers:
-        write.produce(topic.topic, b'{"number": %d}' % number)
-    write.flush(PATIENCE)
-
-
-@pytest.mark.parametrize("who", ["the same worker", "its heir"])
-async def test_a_topic_that_is_refilled_past_our_offset_is_read_from_its_start(
-    topic, wire, who, caplog, monkeypatch
-):
-    probe = "nexus_trio.transports.kafka.member._PROBE_SECONDS"
-    monkeypatch.setattr(probe, 1000)  # or it could make the topic anew before the test does
-    await topic.send(notes(3))
-    seen = set()
-
-    async def take_the_rest(transport):
-        with trio.fail_after(30):
-            while len(seen) < 10:
-                await transport.ack(taken := await take(transport, 1))
-                seen.update(numbers(taken))
-
-    async with topic.open() as transport:
-        old = await take(transport, 3)
-        wire.edits[kafka_wire.FETCH] = no_news  # as when it all happens between two fetches
-        refill(topic, range(10, 20))
-        await transport.ack(old)  # Kafka takes this commit for the new topic
-        if who == "the same worker":
-            monkeypatch.setattr(probe, 1)
-            wire.edits.clear()
-            await take_the_rest(transport)
-    wire.edits.clear()
-    async with topic.open() as heir:
-        await take_the_rest(heir)
-    assert seen == set(range(10, 20))
-    assert "was deleted and made anew" in caplog.text
 
 
 async def test_a_new_partition_is_read_without_a_wait_of_minutes(topic):

@@ -71,6 +71,7 @@ def naming(topic, resource, name):
     return rf"{name}\b.* on the {resource.removeprefix('failed_')} {getattr(topic, resource)}[;,]"
 
 
+@pytest.mark.usefixtures("with_and_without_ids")
 async def test_a_worker_lives_its_whole_life_with_exactly_its_permissions(topic):
     administrator, seen = as_administrator(topic), []
     await administrator.send(notes(2))
@@ -149,6 +150,7 @@ async def test_an_operator_is_told_what_it_lacks_and_needs_no_more(topic, lackin
         assert re.search(naming(topic, *lacking), said + caplog.text)
 
 
+@pytest.mark.usefixtures("with_and_without_ids")
 async def test_looking_and_purging_name_what_they_lack_and_need_no_more(topic):
     administrator = as_administrator(topic)
     async with topic.open() as worker:
@@ -158,6 +160,7 @@ async def test_looking_and_purging_name_what_they_lack_and_need_no_more(topic):
         await operator.requeue_failed(None)
     allow(topic, READER)
     async with topic.open() as operator:
+        assert (await operator.statistics()).ready == 2
         assert await operator.oldest_age() is None
         with pytest.raises(TransportError, match=naming(topic, "topic", "Read")):
             await operator.peek()

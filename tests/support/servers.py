@@ -5,6 +5,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import threading
 import time
 
 START_SECONDS = 180
@@ -16,7 +17,8 @@ class Unavailable(Exception):
 
 def free_port():
     """A port that stays free while its server starts, and while that is down for a restart."""
-    return next(_PORTS)
+    with _TAKING_A_PORT:  # the nodes of a cluster are made in threads
+        return next(_PORTS)
 
 
 def _unused_ports():
@@ -37,6 +39,7 @@ def _unused_ports():
 
 
 _PORTS = _unused_ports()
+_TAKING_A_PORT = threading.Lock()
 
 
 def accepts(port):

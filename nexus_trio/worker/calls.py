@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import trio
 
-from .._bridge.hosted import HostedLoop
+from .._bridge.hosted import HostedLoop, call_has_work_under_way
 from .._bridge.turns import out_of_turn, thread_turn
 from .context import HandlerContext
 from .isolation import Isolated
 from .middleware import Middleware, enter_in_thread, enter_on_loop, entered_on, is_known_async
 from .signatures import Signature
 from .timeouts import Slot
-from .transactions.recording import Recording
+from .transactions.left_open import current_task_or_thread
 
 #: Takes a message or a batch.
 Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
@@ -80,8 +80,7 @@ class Caller:
         except GeneratorExit:
             raise  # nothing can be awaited now
         except BaseException:
-            if ctx.recording and ctx.recording.note_failure():
-                await self._roll_back(ctx.recording)
+            await self._roll_back(ctx)
             raise
         return result
 
@@ -96,12 +95,16 @@ class Caller:
             return await self._await(result)  # a plain decorator around an async function
         return result
 
-    async def _roll_back(self, recording: Recording) -> None:
-        if self._signature.is_async:
-            await recording.roll_back()
+    async def _roll_back(self, ctx: HandlerContext[Any]) -> None:
+        """This comes after the middleware, since that may be what ends the transaction."""
+        if not self._signature.is_async:
+            for transaction in ctx.left_open_by(self._slot.thread):
+                with trio.CancelScope(shield=True):  # also for a call that has timed out
+                    await self.to_thread(transaction.roll_back_blocking)
             return
-        with trio.CancelScope(shield=True):  # also for a call that has timed out
-            await self.to_thread(recording.roll_back_in_thread)
+        for transaction in ctx.left_open_by(current_task_or_thread()):
+            if not call_has_work_under_way():  # which may be about to commit
+                await transaction.roll_back()
 
     async def _await(self, result: Awaitable[object]) -> object:
         return await (result if self._host is None else self._host.start(lambda: result).wait())
@@ -112,8 +115,8 @@ class Caller:
         try:
             return self._call_in_thread(context, message, ctx)
         except BaseException:
-            if ctx.recording and ctx.recording.note_failure():
-                ctx.recording.roll_back_in_thread()
+            for transaction in ctx.left_open_by(threading.get_ident()):
+                transaction.roll_back_blocking()
             raise
 
     def _call_in_thread(self, context: Context, message: Any, ctx: HandlerContext[Any]) -> Any:

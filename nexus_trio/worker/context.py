@@ -18,8 +18,8 @@ from ..messenger.sends import MessageOptions, SendOptions
 from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
+from .transactions.left_open import Tagged
 from .transactions.once import OnceKey, Records
-from .transactions.recording import Recording
 
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
@@ -44,16 +44,16 @@ class Services:
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_services", "_unconfirmed", "envelopes", "recording", "state")
+    __slots__ = ("_recorded", "_services", "_tagged", "_unconfirmed", "envelopes", "state")
 
     def __init__(self, envelopes: Sequence[Envelope], state: S, services: Services) -> None:
         #: One for each message of a batch.
         self.envelopes = envelopes
         #: The lifespan's value.
         self.state = state
-        #: For the worker. It is there once the call has used `once`.
-        self.recording: Recording | None = None
         self._services = services
+        self._recorded: set[str] | None = None
+        self._tagged: tuple[Tagged, ...] = ()
         self._unconfirmed = 0
 
     @property
@@ -125,8 +125,14 @@ class HandlerContext(Generic[S]):
         """
         records = self._services.records
         ids = records.ids_for(self.envelopes, key)
-        self.recording = self.recording or Recording(records, self._services.handler.name)
-        return self._perform(connection, partial(self.recording.record, ids, connection))
+        self._recorded = self._recorded or set()
+        tagged = Tagged(connection, self._services.handler.name, self._tagged)
+        self._tagged += (tagged,)
+        return self._perform(connection, partial(records.record, ids, self._recorded, tagged))
+
+    def left_open_by(self, task_or_thread: object) -> list[Tagged]:
+        """The worker calls this when the handler fails, so that no half-done work is saved."""
+        return [each for each in self._tagged if each.may_be_left_by(task_or_thread)]
 
     def require_confirmed(self) -> None:
         """The worker calls this when the handler returns, so that no send is lost."""

@@ -33,7 +33,6 @@ from .signatures import Signature, module_of, name_of
 from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
 from .transactions.once import Records, means_handled
-from .transactions.recording import means_start_again
 
 DEFAULT_BATCH_SIZE = 100
 
@@ -171,9 +170,7 @@ class _Run:
                     if isinstance(error, SystemExit):  # a signal's doing, not the message's
                         self._ctx.release()
                     raise
-                if means_start_again(failure):
-                    self._ctx.release()
-                elif not means_handled(failure):
+                if not means_handled(failure):
                     failure.with_traceback(below_our_frames(failure.__traceback__))
                     self._ctx.fail(explained(failure, self._resources.host))
                 del failure

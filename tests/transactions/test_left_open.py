@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import asynccontextmanager, closing, contextmanager
 
 import anyio
@@ -21,9 +21,13 @@ from tests.support.workers import drain, left, parked, send
 from tests.transactions.test_once import NEVER_AGAIN, send_copies, shipped
 
 ONE_RETRY = RetryPolicy(max_retries=1, delay=0.01)
-# Django's connections belong to a thread, and psycopg's is here without a `transaction()` block.
-KEPT = {name: each for name, each in (BLOCKING | ASYNC).items() if "django" not in name} | {
-    "sqlite3": (Sqlite, lambda broker: closing(sqlite3.connect(broker.path))),
+# Django and asyncpg begin a transaction only in a block, and psycopg is here without one.
+IN_BLOCKS = ("django-sqlite", "django-postgresql", "asyncpg")
+KEPT = {name: each for name, each in (BLOCKING | ASYNC).items() if name not in IN_BLOCKS} | {
+    "sqlite3": (
+        Sqlite,
+        lambda broker: closing(sqlite3.connect(broker.path, check_same_thread=False)),
+    ),
     "psycopg": (Postgresql, lambda broker: broker.connect()),
 }
 
@@ -56,16 +60,11 @@ class Shop:
             with self._open(self.broker) as db:
                 yield db
         else:
-            async with self._open(self.broker, autocommit=self._library == "asyncpg") as db:
+            async with self._open(self.broker) as db:
                 yield db
 
     async def execute(self, db, sql):
-        if self._library == "asyncpg" and not db.is_in_transaction():
-            await db.execute("BEGIN")
         await done(db.execute(sqlalchemy.text(sql) if "sqlalchemy" in self._library else sql))
-
-    async def commit(self, db):
-        await done(db.execute("COMMIT") if self._library == "asyncpg" else db.commit())
 
 
 async def done(result):
@@ -84,7 +83,7 @@ async def test_each_message_has_its_whole_effect_once(request, library, ids, cap
         await ctx.once(ctx.state)
         assert ctx.attempt > 1 or order.id not in (0, 3)
         await shop.execute(ctx.state, f"INSERT INTO shipped VALUES ({order.id + 10})")
-        await shop.commit(ctx.state)
+        await done(ctx.state.commit())
 
     await send_copies(worker, ids)
     await drain(worker)
@@ -100,7 +99,7 @@ async def test_a_lifespan_that_commits_at_its_end_saves_no_half_done_work(reques
     async def lifespan():
         async with shop.lifespan() as db:
             yield db
-            await shop.commit(db)
+            await done(db.commit())
 
     worker = Worker("memory://", loop="asyncio", retry=NEVER_AGAIN, lifespan=lifespan)
 
@@ -108,6 +107,7 @@ async def test_a_lifespan_that_commits_at_its_end_saves_no_half_done_work(reques
     async def ship(order: Order, ctx: HandlerContext):
         await shop.execute(ctx.state, "INSERT INTO shipped VALUES (1)")
         await ctx.once(ctx.state)
+        await ctx.once(ctx.state, key="a second one")
         raise ValueError("half done")
 
     await send(worker, orders(1))
@@ -115,7 +115,7 @@ async def test_a_lifespan_that_commits_at_its_end_saves_no_half_done_work(reques
     assert (shop.shipped(), len(await parked(worker))) == ([], 1)
 
 
-async def test_behind_pgbouncer_the_mark_is_seen_and_ends_with_its_transaction(request, pgbouncer):
+async def test_behind_pgbouncer_the_tag_is_seen_and_ends_with_its_transaction(request, pgbouncer):
     shop, settings = Shop(request, "psycopg"), []
     worker = Worker("memory://", retry=NEVER_AGAIN)
 
@@ -134,8 +134,10 @@ async def test_behind_pgbouncer_the_mark_is_seen_and_ends_with_its_transaction(r
     assert (shop.shipped(), settings) == ([0, 2, 4, 6, 8], ["off"] * 10)
 
 
-@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
-@pytest.mark.parametrize("failure", ["error in SQL", "timeout"])
+@pytest.mark.parametrize(
+    ("library", "failure"),
+    [("sqlite3", "error in SQL"), ("sqlite3", "timeout"), ("psycopg", "timeout")],
+)
 async def test_the_next_message_does_not_pay_for_it(request, library, failure, loop):
     shop = Shop(request, library)
     worker = Worker("memory://", loop=loop, retry=NEVER_AGAIN, lifespan=shop.lifespan)
@@ -214,27 +216,88 @@ async def test_on_sqlite_neither_the_queue_nor_a_later_commit_meets_it(
         assert (shipped(db), ["half done" in f.error for f in await parked(worker)]) == ([], [True])
 
 
-async def test_a_connection_of_another_thread_is_rolled_back_by_its_next_call():
-    worker = Worker("memory://", loop="asyncio", retry=ONE_RETRY)
-    own_thread = ThreadPoolExecutor(1)
-    db = own_thread.submit(sqlite3.connect, ":memory:").result()
+# What must not be rolled back
 
-    def save(ctx):
-        db.execute("CREATE TABLE IF NOT EXISTS shipped (id)")
-        ctx.once(db)
-        db.execute("INSERT INTO shipped VALUES (?)", [ctx.attempt])
-        assert ctx.attempt > 1
-        db.commit()
+
+@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
+@pytest.mark.parametrize("who_calls_once", ["the handler", "its helper"])
+@pytest.mark.parametrize("helper", ["thread", "task"])
+async def test_work_that_outlives_its_call_is_saved_whole(request, library, who_calls_once, helper):
+    shop = Shop(request, library)
+    worker = Worker("memory://", loop="asyncio", retry=NEVER_AGAIN, lifespan=shop.lifespan)
+    begun, go_on, helpers = threading.Event(), threading.Event(), []
+
+    def begin(ctx):
+        ctx.once(ctx.state)
+        ctx.state.execute("INSERT INTO shipped VALUES (1)")
+        begun.set()
+
+    def finish(ctx):
+        ctx.state.execute("INSERT INTO shipped VALUES (2)")
+        ctx.state.commit()
+
+    def in_a_thread(ctx):
+        begun.is_set() or begin(ctx)
+        go_on.wait(30)
+        finish(ctx)
+
+    async def in_a_task(ctx):
+        begun.is_set() or begin(ctx)
+        await wait_for(go_on)
+        finish(ctx)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
-        await asyncio.wrap_future(own_thread.submit(save, ctx))
+        if order.id == 1:
+            go_on.set()
+            await helpers.pop()
+            return
+        if who_calls_once == "the handler":
+            begin(ctx)
+        if helper == "task":
+            helpers.append(asyncio.create_task(in_a_task(ctx)))
+        else:
+            helpers.append(asyncio.get_running_loop().run_in_executor(None, in_a_thread, ctx))
+        await wait_for(begun)
+        raise ValueError("as if it had timed out")
 
-    with own_thread:
-        await send(worker, orders(1))
-        await drain(worker)
-        assert own_thread.submit(shipped, db).result() == [2]
-        own_thread.submit(db.close)
+    await send(worker, orders(2))
+    await drain(worker)
+    assert (shop.shipped(), len(await parked(worker))) == ([1, 2], 1)
+
+
+async def wait_for(event):
+    while not event.is_set():
+        await anyio.sleep(0.005)
+
+
+@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
+async def test_a_thread_that_a_trio_handler_abandons_keeps_its_transaction(request, library):
+    shop = Shop(request, library)
+    worker = Worker("memory://", retry=NEVER_AGAIN, lifespan=shop.lifespan)
+    go_on, saved = threading.Event(), threading.Event()
+
+    def save(ctx, scope):
+        ctx.once(db := ctx.state)
+        db.execute("INSERT INTO shipped VALUES (1)")
+        trio.from_thread.run_sync(scope.cancel)
+        go_on.wait(30)
+        db.execute("INSERT INTO shipped VALUES (2)")
+        db.commit()
+        saved.set()
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        if order.id == 0:
+            with trio.CancelScope() as scope:
+                await trio.to_thread.run_sync(save, ctx, scope, abandon_on_cancel=True)
+            raise ValueError("as if it had timed out")
+        go_on.set()
+        await wait_for(saved)
+
+    await send(worker, orders(2))
+    await drain(worker)
+    assert shop.shipped() == [1, 2]
 
 
 @pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
@@ -254,58 +317,72 @@ async def test_a_call_that_commits_and_then_fails_is_not_applied_again(request, 
     assert (shop.shipped(), await left(worker)) == ([1], {})
 
 
-@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
-async def test_a_transaction_that_the_next_user_of_a_pool_began_is_left_alone(request, library):
-    shop, calls = Shop(request, library), []
-    worker = Worker("memory://", retry=NEVER_AGAIN, lifespan=shop.lifespan)
-    handed_on, failed = trio.Event(), trio.Event()
-
-    @worker.handler(concurrency=2)
-    async def ship(order: Order, ctx: HandlerContext):
-        calls.append(order.id)
-        await ctx.once(db := ctx.state)
-        if len(calls) == 1:
-            db.rollback()
-            await handed_on.wait()
-            failed.set()
-            raise ValueError("after its connection went to the other call")
-        db.execute("INSERT INTO shipped VALUES (1)")
-        handed_on.set()
-        await failed.wait()
-        await ctx.once(db, key="another")
-        db.commit()
-
-    await send(worker, orders(2))
-    await drain(worker)
-    assert (shop.shipped(), len(calls)) == ([1], 2)
-
-
-@pytest.mark.parametrize("next_user", ["calls once", "has only begun"])
-async def test_the_next_user_of_an_asyncpg_connection_is_not_disturbed(request, next_user):
-    shop = Shop(request, "asyncpg")
+@pytest.mark.parametrize("library", ["sqlite3", "psycopg", "sqlalchemy-asyncpg"])
+@pytest.mark.parametrize("next_user", ["calls once", "only writes"])
+async def test_a_transaction_of_the_next_user_of_a_pool_is_left_alone(request, library, next_user):
+    shop = Shop(request, library)
     worker = Worker("memory://", loop="asyncio", retry=NEVER_AGAIN, lifespan=shop.lifespan)
     given_up, handed_on, failed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     @worker.handler(concurrency=2)
     async def ship(order: Order, ctx: HandlerContext):
         if order.id == 0:
-            async with ctx.state.transaction():
-                await ctx.once(ctx.state)
+            await ctx.once(ctx.state)
+            await done(ctx.state.rollback())
             given_up.set()
             await handed_on.wait()
             failed.set()
             raise ValueError("after its connection went to the other call")
         await given_up.wait()
-        async with ctx.state.transaction():
-            if next_user == "calls once":
-                await ctx.once(ctx.state)
-            handed_on.set()
-            await failed.wait()
-            await ctx.state.execute("INSERT INTO shipped VALUES (1)")  # refused beside a query
+        if next_user == "calls once":
+            await ctx.once(ctx.state)
+        await shop.execute(ctx.state, "INSERT INTO shipped VALUES (1)")
+        handed_on.set()
+        await failed.wait()
+        await done(ctx.state.commit())
 
     await send(worker, orders(2))
     await drain(worker)
     assert (shop.shipped(), len(await parked(worker))) == ([1], 1)
+
+
+async def test_a_role_that_is_read_only_by_default_is_not_taken_for_a_tag(request):
+    shop = Shop(request, "psycopg")
+    worker = Worker("memory://", retry=NEVER_AGAIN)
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        await ctx.once(db)
+        db.commit()
+        db.execute("INSERT INTO shipped VALUES (1)")  # as the pool's next user would
+        raise ValueError("too late")
+
+    with shop.connect() as db:
+        db.execute("SET default_transaction_read_only = on")
+        db.commit()
+        db.read_only = False
+        await send(worker, orders(1))
+        await drain(worker)
+    assert shop.shipped() == [1]
+
+
+@pytest.mark.parametrize("library", ["psycopg", "sqlalchemy-psycopg", "sqlalchemy-session-psycopg"])
+async def test_a_failure_after_a_nested_block_keeps_the_transaction_around_it(request, library):
+    shop = Shop(request, library)
+    worker = Worker("memory://", retry=NEVER_AGAIN)
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        with db.transaction() if library == "psycopg" else db.begin_nested():
+            await ctx.once(db)
+            await shop.execute(db, f"INSERT INTO shipped VALUES ({order.id})")
+        assert order.id != 0
+
+    async with shop.lifespan() as db:
+        await shop.execute(db, "INSERT INTO shipped VALUES (9)")
+        await send(worker, orders(2))
+        await drain(worker)
+    assert shop.shipped() == [0, 1, 9]
 
 
 @pytest.mark.parametrize("library", ["sqlite3", "psycopg"])

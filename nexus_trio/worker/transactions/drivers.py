@@ -16,9 +16,6 @@ T = TypeVar("T")
 Operation: TypeAlias = Callable[[Transaction], Steps[T]]
 _Execute: TypeAlias = Callable[[str, Sequence[Any]], Any]
 
-#: This step goes through the library's own method, so that it drops what it has not written yet.
-ROLL_BACK = "ROLLBACK"
-
 _DIALECTS: dict[str, Dialect] = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 # By PEP 249's names for the styles. Each takes the parameter's number.
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}"}
@@ -63,7 +60,7 @@ def _sqlite3(db: Any, operation: Operation[T]) -> T:
         cursor.row_factory = None
         return cursor
 
-    return _run(db, operation(_of_sqlite(db)), "qmark", partial(_on_cursor, open_cursor))
+    return _run(operation(_of_sqlite(db)), "qmark", partial(_on_cursor, open_cursor))
 
 
 async def _aiosqlite(db: Any, operation: Operation[T]) -> T:
@@ -72,7 +69,7 @@ async def _aiosqlite(db: Any, operation: Operation[T]) -> T:
             cursor.row_factory = None
             return await cursor.fetchall() if _gives_rows(sql) else []
 
-    return await _run_async(db, operation(_of_sqlite(db)), "qmark", execute)
+    return await _run_async(operation(_of_sqlite(db)), "qmark", execute)
 
 
 def _of_sqlite(db: Any) -> Transaction:
@@ -85,8 +82,7 @@ def _of_sqlite(db: Any) -> Transaction:
 
 def _psycopg(db: Any, operation: Operation[T]) -> T:
     cursor = partial(sys.modules["psycopg"].Cursor, db, row_factory=lambda _: tuple)
-    execute = partial(_on_cursor, cursor, prepare=False)
-    return _run(db, operation(_of_psycopg(db)), "format", execute)
+    return _run(operation(_of_psycopg(db)), "format", partial(_on_cursor, cursor, prepare=False))
 
 
 async def _async_psycopg(db: Any, operation: Operation[T]) -> T:
@@ -95,28 +91,30 @@ async def _async_psycopg(db: Any, operation: Operation[T]) -> T:
             await cursor.execute(sql, values or None, prepare=False)
             return await cursor.fetchall() if _gives_rows(sql) else []
 
-    return await _run_async(db, operation(_of_psycopg(db)), "format", execute)
+    return await _run_async(operation(_of_psycopg(db)), "format", execute)
 
 
 def _of_psycopg(db: Any) -> Transaction:
     def is_open() -> bool:
         return not db.autocommit or db.info.transaction_status.name == "INTRANS"
 
-    return Transaction("PostgreSQL", is_open, db)
+    return Transaction("PostgreSQL", is_open, db, bool(getattr(db, "_num_transactions", 0)))
 
 
 async def _asyncpg(db: Any, operation: Operation[T]) -> T:
-    steps = operation(Transaction("PostgreSQL", db.is_in_transaction, db))
-    return await _run_async(db, steps, "numeric_dollar", lambda sql, values: db.fetch(sql, *values))
+    steps = operation(Transaction("PostgreSQL", db.is_in_transaction, db, in_block=True))
+    return await _run_async(steps, "numeric_dollar", lambda sql, values: db.fetch(sql, *values))
 
 
 def _django(db: Any, operation: Operation[T]) -> T:
     db.ensure_connection()
-    transaction = Transaction(_dialect(db.vendor), lambda: not db.get_autocommit(), db.connection)
-    return _run(db, operation(transaction), "format", partial(_on_cursor, db.cursor))
+    transaction = Transaction(
+        _dialect(db.vendor), lambda: not db.get_autocommit(), db.connection, db.in_atomic_block
+    )
+    return _run(operation(transaction), "format", partial(_on_cursor, db.cursor))
 
 
-def _sqlalchemy(db: Any, operation: Operation[T], session: Any = None) -> T:
+def _sqlalchemy(db: Any, operation: Operation[T]) -> T:
     def execute(sql: str, values: Sequence[Any]) -> Any:
         result = db.exec_driver_sql(sql, tuple(values))
         return result.fetchall() if result.returns_rows else []
@@ -128,11 +126,12 @@ def _sqlalchemy(db: Any, operation: Operation[T], session: Any = None) -> T:
         transaction = _of_sqlite(raw)
     else:
         transaction = Transaction("PostgreSQL", lambda: not adapter.autocommit, raw)
-    return _run(session or db, operation(transaction), db.dialect.paramstyle, execute)
+    transaction = transaction._replace(in_block=db.in_nested_transaction())
+    return _run(operation(transaction), db.dialect.paramstyle, execute)
 
 
 def _session(session: Any, operation: Operation[T]) -> T:
-    return _sqlalchemy(session.connection(), operation, session)
+    return _sqlalchemy(session.connection(), operation)
 
 
 async def _async_sqlalchemy(db: Any, operation: Operation[T]) -> T:
@@ -140,7 +139,7 @@ async def _async_sqlalchemy(db: Any, operation: Operation[T]) -> T:
 
 
 async def _async_session(session: Any, operation: Operation[T]) -> T:
-    return await session.run_sync(_session, operation)  # type: ignore[no-any-return]
+    return await _async_sqlalchemy(await session.connection(), operation)
 
 
 #: A library, an attribute that only that kind of its objects has, and the function for them.
@@ -180,35 +179,32 @@ def _gives_rows(sql: str) -> bool:
     return sql.lstrip().startswith(("SELECT", "WITH", "PRAGMA"))
 
 
-def _run(db: Any, steps: Steps[T], style: str, execute: _Execute) -> T:
+def _run(steps: Steps[T], style: str, execute: _Execute) -> T:
     try:
         sql, values = next(steps)
         while True:
             try:
-                rows = db.rollback() if sql is ROLL_BACK else execute(_in_style(sql, style), values)
+                rows = execute(_in_style(sql, style), values)
             except BaseException as error:
                 sql, values = steps.throw(error)
             else:
-                sql, values = steps.send(list(map(tuple, rows or ())))
+                sql, values = steps.send(list(map(tuple, rows)))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 
 
 async def _run_async(
-    db: Any, steps: Steps[T], style: str, execute: Callable[[str, Sequence[Any]], Awaitable[Any]]
+    steps: Steps[T], style: str, execute: Callable[[str, Sequence[Any]], Awaitable[Any]]
 ) -> T:
     try:
         sql, values = next(steps)
         while True:
             try:
-                if sql is ROLL_BACK and hasattr(db, "rollback"):  # asyncpg has only the statement
-                    rows = await db.rollback()
-                else:
-                    rows = await execute(_in_style(sql, style), values)
+                rows = await execute(_in_style(sql, style), values)
             except BaseException as error:
                 sql, values = steps.throw(error)
             else:
-                sql, values = steps.send(list(map(tuple, rows or ())))
+                sql, values = steps.send(list(map(tuple, rows)))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 

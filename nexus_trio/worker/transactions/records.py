@@ -1,7 +1,6 @@
-"""The SQL of `ctx.once`, in each dialect. A record that has expired counts as absent."""
+"""The table `nexus_once`, in each dialect. A record that has expired counts as absent."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -17,11 +16,11 @@ CREATE TABLE IF NOT EXISTS nexus_once (
     handler text NOT NULL,
     UNIQUE (expires, id)
 )"""
-# The server tells the client of each change to this setting, so it shows with no query that a
-# marked transaction is open. Set until the end of a transaction, it has no other effect.
-_FLAG = "default_transaction_read_only"
-_POSTGRESQL_LOOK_AND_MARK = f"""SELECT to_regclass('nexus_once') IS NULL,
-    set_config('nexus.once', CAST(? AS text), true), set_config('{_FLAG}', 'on', true)"""
+#: A setting that tags a transaction. The server reports each change of it, so the client knows
+#: without a query if the transaction has ended. Set for that long, it has no other effect.
+POSTGRESQL_TAG = "default_transaction_read_only"
+_POSTGRESQL_LOOK = "SELECT to_regclass('nexus_once') IS NULL"
+_POSTGRESQL_LOOK_AND_TAG = f"{_POSTGRESQL_LOOK}, set_config('{POSTGRESQL_TAG}', 'on', true)"
 _POSTGRESQL_IDS = (
     "SELECT CAST(value AS uuid) AS id FROM json_array_elements_text(CAST(CAST(? AS text) AS json))"
 )
@@ -59,8 +58,8 @@ class Addition(NamedTuple):
     now: float
     #: How many expired records to delete as well.
     to_prune: int
-    #: It is left in the transaction, for `has_mark` to find.
-    mark: int
+    #: See `left_open.py`. On SQLite it is the name of a savepoint.
+    tag: str | None
 
 
 def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[set[str]]:
@@ -69,41 +68,14 @@ def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     return add(transaction, new)
 
 
-def may_have_mark(transaction: Transaction) -> bool:
-    """It sends nothing, so it cannot disturb another user of the connection."""
-    db = transaction.raw
-    with suppress(Exception):  # it is closed, or back in its pool
-        if transaction.dialect == "SQLite":
-            return bool(db.in_transaction)
-        if hasattr(db, "get_settings"):  # asyncpg
-            return bool(db.is_in_transaction() and getattr(db.get_settings(), _FLAG) == "on")
-        return bool(db.info.transaction_status and db.info.parameter_status(_FLAG) == "on")
-    return False
-
-
-def has_mark(mark: int, transaction: Transaction) -> Steps[bool]:
-    """Whether the addition with that mark is still uncommitted. If so, roll back next."""
-    try:
-        if transaction.dialect == "SQLite":
-            yield f"ROLLBACK TO nexus_once_{mark}", ()  # nothing else tells if a savepoint exists
-            return True
-        rows = yield "SELECT current_setting('nexus.once', true)", ()
-    except Exception as error:
-        if "no such savepoint" in str(error):
-            return False
-        if sqlstate_of(error) == "25P02":  # an error has ended it, and only a rollback can follow
-            return True
-        raise
-    return rows == [(str(mark),)]
-
-
 def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     ids = _to_json(new.ids)
     yield from creating_if_missing(
         _SQLITE_TABLE, f"DELETE {_SQLITE_FROM} AND expires <= ?", (ids, new.now)
     )
     _require_open(transaction)
-    yield f"SAVEPOINT nexus_once_{new.mark}", ()
+    if new.tag:
+        yield f"SAVEPOINT {new.tag}", ()
     found = yield f"SELECT id {_SQLITE_FROM}", (ids,)
     if not found:
         yield _SQLITE_ADD, (new.now + new.remember, new.handler, ids)
@@ -114,7 +86,7 @@ def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
 
 def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     # It looks first, since an error would end the program's transaction.
-    [(is_missing, *_)] = yield _POSTGRESQL_LOOK_AND_MARK, (str(new.mark),)
+    [(is_missing, *_)] = yield _POSTGRESQL_LOOK_AND_TAG if new.tag else _POSTGRESQL_LOOK, ()
     _require_open(transaction)
     if is_missing:
         yield from _create_on_postgresql()

@@ -303,7 +303,9 @@ class TestWithoutIds:
     async def test_a_record_that_cannot_be_read_stalls_nothing_and_replays_nothing(
         self, topic, wire, answer, caplog
     ):
-        await topic.send(notes(3))
+        topic.create()
+        write(topic, [0])  # in a batch of its own
+        write(topic, [1, 2])
         topic.commit_as_another_program(1)
         answer_for_witnesses(wire, **answer)
         async with topic.open() as worker:

@@ -39,6 +39,8 @@ class Shop:
         kind, self._open = KEPT[library]
         self._library, self.broker = library, kind(request.getfixturevalue(kind.fixture))
         if kind is Postgresql:
+            if int(self.broker.sql("SHOW server_version_num")[0][0]) < 140_000:
+                pytest.skip("PostgreSQL 13 does not report the setting that tags a transaction")
             self.broker.sql(f"CREATE SCHEMA {self.broker.schema}")
         with self.connect() as db:
             db.execute("CREATE TABLE shipped (id int)")

@@ -25,8 +25,6 @@ class Transaction(NamedTuple):
     is_open: Callable[[], bool]
     #: The driver's own connection.
     raw: Any
-    #: Whether it is known to be in a block of its library's, which rolls it back on an error.
-    in_block: bool = False
 
 
 class QueueTable(Protocol):

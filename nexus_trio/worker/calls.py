@@ -18,7 +18,7 @@ from .isolation import Isolated
 from .middleware import Middleware, enter_in_thread, enter_on_loop, entered_on, is_known_async
 from .signatures import Signature
 from .timeouts import Slot
-from .transactions.left_open import current_task_or_thread
+from .transactions.left_open import KeptConnection, current_task_or_thread
 
 #: Takes a message or a batch.
 Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
@@ -44,7 +44,9 @@ class Caller:
         slot: Slot,
         thread_name: str,
         host: HostedLoop | None,
+        kept: KeptConnection | None,
     ) -> None:
+        self._kept = kept
         self._host = host
         self._function = function
         self._signature = signature
@@ -64,62 +66,61 @@ class Caller:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
         if self._signature.is_async and self._signature.context is None and not self._on_loop:
             return self._function
-        return self._with_context
+        call = self._with_middleware if self._on_loop else self._call
+        return call if self._kept is None else partial(self._rolling_back, self._kept, call)
 
-    async def _with_context(self, message: Any) -> Any:
-        ctx, result = self._make_context(), None
+    async def _rolling_back(self, kept: KeptConnection, call: Call, message: Any) -> Any:
+        """Around the middleware too, since that may be what ends the transaction."""
+        kept.note_call()
         try:
-            if self._on_loop:
-                async with AsyncExitStack() as stack:
-                    await enter_on_loop(stack, self._on_loop, message, ctx)
-                    result = await self._call(message, ctx)
-                    ctx.require_confirmed()
-            else:
-                result = await self._call(message, ctx)
-            ctx.require_confirmed()  # middleware may have swallowed that error
+            return await call(message)
         except GeneratorExit:
             raise  # nothing can be awaited now
         except BaseException:
-            await self._roll_back(ctx)
+            if not self._signature.is_async:
+                if kept.is_left_open_by(self._slot.thread):
+                    with trio.CancelScope(shield=True):  # also for a call that has timed out
+                        await self.to_thread(kept.roll_back_blocking)
+            elif kept.is_left_open_by(current_task_or_thread()) and not call_has_work_under_way():
+                await kept.roll_back()
             raise
+
+    async def _with_middleware(self, message: Any) -> Any:
+        ctx, result = self._make_context(), None
+        async with AsyncExitStack() as stack:
+            await enter_on_loop(stack, self._on_loop, message, ctx)
+            result = await self._call(message, ctx)
+        ctx.require_confirmed()
         return result
 
-    def _call(self, message: Any, ctx: HandlerContext[Any]) -> Awaitable[Any]:
-        if self._in_thread:
-            return self.to_thread(lambda: self._call_in_thread(copy_context(), message, ctx))
-        call = self._signature.bind(self._function, message, ctx)
-        return call() if self._signature.is_async else self._call_plain(call)
-
-    async def _call_plain(self, call: Callable[[], Any]) -> Any:
-        if inspect.isawaitable(result := await self.to_thread(call)):
-            return await self._await(result)  # a plain decorator around an async function
+    async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> Any:
+        ctx = ctx or self._make_context()
+        if self._signature.is_async:
+            result = await self._signature.bind(self._function, message, ctx)()
+        elif self._in_thread:
+            result = await self.to_thread(lambda: self._in_its_thread(copy_context(), message, ctx))
+        else:
+            result = await self.to_thread(self._signature.bind(self._function, message, ctx))
+            if inspect.isawaitable(result):
+                result = await self._await(result)  # a plain decorator around an async function
+        ctx.require_confirmed()
         return result
-
-    async def _roll_back(self, ctx: HandlerContext[Any]) -> None:
-        """This comes after the middleware, since that may be what ends the transaction."""
-        if not self._signature.is_async:
-            for transaction in ctx.left_open_by(self._slot.thread):
-                with trio.CancelScope(shield=True):  # also for a call that has timed out
-                    await self.to_thread(transaction.roll_back_blocking)
-            return
-        for transaction in ctx.left_open_by(current_task_or_thread()):
-            if not call_has_work_under_way():  # which may be about to commit
-                await transaction.roll_back()
 
     async def _await(self, result: Awaitable[object]) -> object:
         return await (result if self._host is None else self._host.start(lambda: result).wait())
 
     def call_in_thread(self, context: Context, message: Any) -> Any:
         """A whole call, for a handler that `stays_in_thread`."""
-        ctx = self._make_context()
+        if (kept := self._kept) is not None:
+            kept.note_call()
         try:
-            return self._call_in_thread(context, message, ctx)
+            return self._in_its_thread(context, message, self._make_context())
         except BaseException:
-            for transaction in ctx.left_open_by(threading.get_ident()):
-                transaction.roll_back_blocking()
+            if kept is not None and kept.is_left_open_by(threading.get_ident()):
+                kept.roll_back_blocking()
             raise
 
-    def _call_in_thread(self, context: Context, message: Any, ctx: HandlerContext[Any]) -> Any:
+    def _in_its_thread(self, context: Context, message: Any, ctx: HandlerContext[Any]) -> Any:
         """The handler, inside the middleware that belongs to its thread."""
         call, result = self._signature.bind(self._function, message, ctx), None
         on_loop = partial(self._from_thread, context)

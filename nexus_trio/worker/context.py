@@ -18,7 +18,7 @@ from ..messenger.sends import MessageOptions, SendOptions
 from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
-from .transactions.left_open import Tagged
+from .transactions.left_open import KeptConnection
 from .transactions.once import OnceKey, Records
 
 S = TypeVar("S", default=Any)
@@ -39,12 +39,13 @@ class Services:
     host: HostedLoop | None
     #: If not, the handler has a thread that Trio knows.
     is_async: bool
+    kept: KeptConnection | None
 
 
 class HandlerContext(Generic[S]):
     """What came with the message, and a way to send. `HandlerContext[Pool]` types `state`."""
 
-    __slots__ = ("_recorded", "_services", "_tagged", "_unconfirmed", "envelopes", "state")
+    __slots__ = ("_recorded", "_services", "_unconfirmed", "envelopes", "state")
 
     def __init__(self, envelopes: Sequence[Envelope], state: S, services: Services) -> None:
         #: One for each message of a batch.
@@ -53,7 +54,6 @@ class HandlerContext(Generic[S]):
         self.state = state
         self._services = services
         self._recorded: set[str] | None = None
-        self._tagged: tuple[Tagged, ...] = ()
         self._unconfirmed = 0
 
     @property
@@ -126,13 +126,10 @@ class HandlerContext(Generic[S]):
         records = self._services.records
         ids = records.ids_for(self.envelopes, key)
         self._recorded = self._recorded or set()
-        tagged = Tagged(connection, self._services.handler.name, self._tagged)
-        self._tagged += (tagged,)
-        return self._perform(connection, partial(records.record, ids, self._recorded, tagged))
-
-    def left_open_by(self, task_or_thread: object) -> list[Tagged]:
-        """The worker calls this when the handler fails, so that no half-done work is saved."""
-        return [each for each in self._tagged if each.may_be_left_by(task_or_thread)]
+        if self._services.kept is not None:
+            self._services.kept.note_once(connection)
+        record = partial(records.record, ids, self._recorded)
+        return self._perform(connection, record)
 
     def require_confirmed(self) -> None:
         """The worker calls this when the handler returns, so that no send is lost."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sqlite3
 import threading
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
 
 import anyio
 import pytest
@@ -13,8 +13,7 @@ import trio
 from sqlalchemy.orm import registry
 
 from nexus_trio import HandlerContext, RetryPolicy, Worker
-from nexus_trio.testing import open_worker
-from tests.support.brokers import Postgresql, Sqlite
+from tests.support.brokers import Note, Postgresql, Sqlite
 from tests.support.connections import ASYNC, BLOCKING
 from tests.support.messages import Order, orders
 from tests.support.workers import drain, left, parked, send
@@ -39,8 +38,6 @@ class Shop:
         kind, self._open = KEPT[library]
         self._library, self.broker = library, kind(request.getfixturevalue(kind.fixture))
         if kind is Postgresql:
-            if int(self.broker.sql("SHOW server_version_num")[0][0]) < 140_000:
-                pytest.skip("PostgreSQL 13 does not report the setting that tags a transaction")
             self.broker.sql(f"CREATE SCHEMA {self.broker.schema}")
         with self.connect() as db:
             db.execute("CREATE TABLE shipped (id int)")
@@ -117,29 +114,8 @@ async def test_a_lifespan_that_commits_at_its_end_saves_no_half_done_work(reques
     assert (shop.shipped(), len(await parked(worker))) == ([], 1)
 
 
-async def test_behind_pgbouncer_the_tag_is_seen_and_ends_with_its_transaction(request, pgbouncer):
-    shop, settings = Shop(request, "psycopg"), []
-    worker = Worker("memory://", retry=NEVER_AGAIN)
-
-    @worker.handler
-    async def ship(order: Order, ctx: HandlerContext):
-        db.execute(f"SET LOCAL search_path = {shop.broker.schema}")
-        settings.extend(db.execute("SHOW default_transaction_read_only").fetchone())
-        await ctx.once(db)
-        db.execute(f"INSERT INTO shipped VALUES ({order.id})")
-        assert order.id % 2 == 0
-        db.commit()
-
-    with pgbouncer.connect(autocommit=False) as db:  # commits at its end
-        await send(worker, orders(10))
-        await drain(worker)
-    assert (shop.shipped(), settings) == ([0, 2, 4, 6, 8], ["off"] * 10)
-
-
-@pytest.mark.parametrize(
-    ("library", "failure"),
-    [("sqlite3", "error in SQL"), ("sqlite3", "timeout"), ("psycopg", "timeout")],
-)
+@pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
+@pytest.mark.parametrize("failure", ["error in SQL", "timeout"])
 async def test_the_next_message_does_not_pay_for_it(request, library, failure, loop):
     shop = Shop(request, library)
     worker = Worker("memory://", loop=loop, retry=NEVER_AGAIN, lifespan=shop.lifespan)
@@ -196,7 +172,9 @@ async def test_on_sqlite_neither_the_queue_nor_a_later_commit_meets_it(
     db = sqlite3.connect(tmp_path / "shop.db", check_same_thread=False)
     db.execute("CREATE TABLE shipped (id)")
     dsn = f"sqlite:///{tmp_path}/shop.db"
-    worker = Worker(dsn, loop=loop, retry=NEVER_AGAIN, middleware=middleware)
+    worker = Worker(
+        dsn, loop=loop, retry=NEVER_AGAIN, middleware=middleware, lifespan=lambda: nullcontext(db)
+    )
 
     def ship(order: Order, ctx: HandlerContext):
         ctx.once(db)
@@ -319,95 +297,92 @@ async def test_a_call_that_commits_and_then_fails_is_not_applied_again(request, 
     assert (shop.shipped(), await left(worker)) == ([1], {})
 
 
-@pytest.mark.parametrize("library", ["sqlite3", "psycopg", "sqlalchemy-asyncpg"])
-@pytest.mark.parametrize("next_user", ["calls once", "only writes"])
-async def test_a_transaction_of_the_next_user_of_a_pool_is_left_alone(request, library, next_user):
-    shop = Shop(request, library)
-    worker = Worker("memory://", loop="asyncio", retry=NEVER_AGAIN, lifespan=shop.lifespan)
-    given_up, handed_on, failed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+@pytest.mark.parametrize("shared_by", ["two calls", "two handlers", "an actor"])
+async def test_a_transaction_of_the_next_user_is_left_alone(request, shared_by):
+    shop = Shop(request, "sqlite3")
+    worker = Worker("memory://", retry=NEVER_AGAIN, lifespan=shop.lifespan)
+    given_up, handed_on, failed = trio.Event(), trio.Event(), trio.Event()
 
-    @worker.handler(concurrency=2)
-    async def ship(order: Order, ctx: HandlerContext):
-        if order.id == 0:
-            await ctx.once(ctx.state)
-            await done(ctx.state.rollback())
-            given_up.set()
-            await handed_on.wait()
-            failed.set()
-            raise ValueError("after its connection went to the other call")
+    async def next_user(db):
         await given_up.wait()
-        if next_user == "calls once":
-            await ctx.once(ctx.state)
-        await shop.execute(ctx.state, "INSERT INTO shipped VALUES (1)")
-        handed_on.set()
-        await failed.wait()
-        await done(ctx.state.commit())
+        with db:
+            db.execute("INSERT INTO shipped VALUES (1)")
+            handed_on.set()
+            await failed.wait()
+            await trio.sleep(0)
 
-    await send(worker, orders(2))
+    @worker.handler(concurrency=2 if shared_by == "two calls" else 1)
+    async def ship(order: Order, ctx: HandlerContext):
+        if order.id == 1:
+            return await next_user(ctx.state)
+        with ctx.state:
+            await ctx.once(ctx.state)
+        given_up.set()
+        await handed_on.wait()
+        failed.set()
+        raise ValueError("after its connection went to the other")
+
+    async def handle(note: Note, ctx: HandlerContext):
+        await next_user(ctx.state)
+
+    async def act(ctx, db):
+        async for _ in ctx:
+            await next_user(db)
+
+    if shared_by == "two handlers":
+        worker.handler(handle)
+    elif shared_by == "an actor":
+        worker.actor(Note)(act)
+    await send(worker, [Order(0), Order(1) if shared_by == "two calls" else Note(1)])
     await drain(worker)
     assert (shop.shipped(), len(await parked(worker))) == ([1], 1)
 
 
-async def test_a_role_that_is_read_only_by_default_is_not_taken_for_a_tag(request):
-    shop = Shop(request, "psycopg")
-    worker = Worker("memory://", retry=NEVER_AGAIN)
+async def test_a_connection_from_a_pool_is_never_touched():
+    db, statements = sqlite3.connect(":memory:"), []
+    worker = Worker("memory://", retry=NEVER_AGAIN, lifespan=lambda: nullcontext([db]))
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
-        await ctx.once(db)
-        db.commit()
-        db.execute("INSERT INTO shipped VALUES (1)")  # as the pool's next user would
+        with db:
+            await ctx.once(db)
+        db.execute("BEGIN")  # as the pool's next user would
+        db.set_trace_callback(statements.append)
         raise ValueError("too late")
 
-    with shop.connect() as db:
-        db.execute("SET default_transaction_read_only = on")
-        db.commit()
-        db.read_only = False
+    with closing(db):
         await send(worker, orders(1))
         await drain(worker)
-    assert shop.shipped() == [1]
-
-
-@pytest.mark.parametrize("library", ["psycopg", "sqlalchemy-psycopg", "sqlalchemy-session-psycopg"])
-async def test_a_failure_after_a_nested_block_keeps_the_transaction_around_it(request, library):
-    shop = Shop(request, library)
-    worker = Worker("memory://", retry=NEVER_AGAIN)
-
-    @worker.handler
-    async def ship(order: Order, ctx: HandlerContext):
-        with db.transaction() if library == "psycopg" else db.begin_nested():
-            await ctx.once(db)
-            await shop.execute(db, f"INSERT INTO shipped VALUES ({order.id})")
-        assert order.id != 0
-
-    async with shop.lifespan() as db:
-        await shop.execute(db, "INSERT INTO shipped VALUES (9)")
-        await send(worker, orders(2))
-        await drain(worker)
-    assert shop.shipped() == [0, 1, 9]
+        assert (db.in_transaction, statements) == (True, [])
 
 
 @pytest.mark.parametrize("library", ["sqlite3", "psycopg"])
-async def test_a_test_may_hold_a_transaction_around_all_its_calls(request, library, autojump_clock):
-    worker = Worker("memory://", retry=ONE_RETRY)
+@pytest.mark.parametrize("fails", ["in its savepoint", "after it"])
+async def test_a_test_may_hold_a_transaction_around_all_its_calls(request, library, fails):
+    shop = Shop(request, library)
+
+    @asynccontextmanager
+    async def lifespan():
+        with shop.connect() as db:
+            db.execute("INSERT INTO shipped VALUES (9)")
+            yield db
+
+    worker = Worker("memory://", retry=ONE_RETRY, lifespan=lifespan)
 
     @worker.handler
     async def ship(order: Order, ctx: HandlerContext):
-        db.execute("SAVEPOINT call")
+        (db := ctx.state).execute("SAVEPOINT call")
         try:
-            await ctx.once(db, key=order.id)
+            await ctx.once(db)
             db.execute(f"INSERT INTO shipped VALUES ({order.id})")
-            assert ctx.attempt > 1
+            assert ctx.attempt > 1 or fails == "after it"
         except BaseException:
             db.execute("ROLLBACK TO call")
             raise
         finally:
             db.execute("RELEASE call")
+        assert ctx.attempt > 1
 
-    with Shop(request, library).connect() as db:
-        db.execute("INSERT INTO shipped VALUES (0)")
-        async with open_worker(worker) as app:
-            for id in 1, 2, 1:
-                await app.send(Order(id))
-                await app.wait_idle()
-        assert shipped(db) == [0, 1, 2]
+    await send(worker, orders(2))
+    await drain(worker)
+    assert shop.shipped() == [0, 1, 9]

@@ -5,6 +5,7 @@ import itertools
 import re
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,6 +20,12 @@ _Execute: TypeAlias = Callable[[str, Sequence[Any]], Any]
 _DIALECTS: dict[str, Dialect] = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 # By PEP 249's names for the styles. Each takes the parameter's number.
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}"}
+
+
+def is_connection(value: object) -> bool:
+    with suppress(ConfigurationError):
+        return bool(_driver_of(value))
+    return False
 
 
 def is_async(connection: object) -> bool:
@@ -98,19 +105,17 @@ def _of_psycopg(db: Any) -> Transaction:
     def is_open() -> bool:
         return not db.autocommit or db.info.transaction_status.name == "INTRANS"
 
-    return Transaction("PostgreSQL", is_open, db, bool(getattr(db, "_num_transactions", 0)))
+    return Transaction("PostgreSQL", is_open, db)
 
 
 async def _asyncpg(db: Any, operation: Operation[T]) -> T:
-    steps = operation(Transaction("PostgreSQL", db.is_in_transaction, db, in_block=True))
+    steps = operation(Transaction("PostgreSQL", db.is_in_transaction, db))
     return await _run_async(steps, "numeric_dollar", lambda sql, values: db.fetch(sql, *values))
 
 
 def _django(db: Any, operation: Operation[T]) -> T:
     db.ensure_connection()
-    transaction = Transaction(
-        _dialect(db.vendor), lambda: not db.get_autocommit(), db.connection, db.in_atomic_block
-    )
+    transaction = Transaction(_dialect(db.vendor), lambda: not db.get_autocommit(), db.connection)
     return _run(operation(transaction), "format", partial(_on_cursor, db.cursor))
 
 
@@ -126,7 +131,6 @@ def _sqlalchemy(db: Any, operation: Operation[T]) -> T:
         transaction = _of_sqlite(raw)
     else:
         transaction = Transaction("PostgreSQL", lambda: not adapter.autocommit, raw)
-    transaction = transaction._replace(in_block=db.in_nested_transaction())
     return _run(operation(transaction), db.dialect.paramstyle, execute)
 
 

@@ -1,88 +1,72 @@
 """Rolling back a transaction that a call fails after `ctx.once`, and leaves open.
 
-A later commit on that connection would save the record with half of the work, and the message
-would count as handled. But by the time a call has failed, a pool may have given its connection to
-another user. So `once` tags its transaction, and only one that has the tag is rolled back.
+A later commit would save the record with half of the work, and the message would count as handled.
+This is only for a connection that the lifespan keeps for one call at a time. A pool or a lock may
+have passed any other on by then, and to touch it could undo the next user's writes.
 """
 
 import asyncio
 import inspect
-import itertools
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
 import trio
 
 from ..._util.logs import Logger
-from ...messenger.tables import Transaction
-from .records import POSTGRESQL_TAG
 
 logger = Logger("nexus_trio.worker")
 
-_numbers = itertools.count()
-#: The last to call `once` on each of the drivers' connections, by `id`.
-_latest: "WeakValueDictionary[int, Tagged]" = WeakValueDictionary()
-# libpq must not be asked for a setting while another thread's `once` changes it.
-_lock = threading.Lock()
 
+class KeptConnection:
+    """Watches the lifespan's value, for the one slot whose calls can reach it."""
 
-class Tagged:
-    """The transaction of one `ctx.once`. Make it in the task or thread that has called that."""
-
-    def __init__(self, connection: Any, handler: str, earlier: Collection["Tagged"]) -> None:
+    def __init__(self, connection: Any, handler: str) -> None:
         self._connection = connection
         self._handler = handler
-        #: Those of the same call.
-        self._earlier = earlier
-        self._user = current_task_or_thread()
-        self._name = f"nexus_once_{next(_numbers)}"
-        self._transaction: Transaction | None = None
+        self._was_open = False
+        self._called_once: object = None
 
-    def claim(self, transaction: Transaction) -> str | None:
-        """The name of the tag that `once` must leave in it, if it needs one."""
-        if transaction.in_block:
-            return None
-        with _lock:
-            before = _latest.get(id(transaction.raw))
-            _latest[id(transaction.raw)] = self
-            is_ours = before is not None and before in self._earlier and before._transaction
-            if transaction.dialect == "PostgreSQL" and _has_tag(transaction.raw) and not is_ours:
-                return None  # the role has that setting, or the transaction is older than this call
-        self._transaction = transaction
-        return self._name
+    def note_call(self) -> None:
+        # Such a transaction is a test's, or holds the work of messages that were acked.
+        self._was_open, self._called_once = self._is_open(), None
 
-    def may_be_left_by(self, user: object) -> bool:
-        """Any other task or thread may still be at work in it. This sends nothing to the server."""
-        if user != self._user or (transaction := self._transaction) is None:
-            return False
-        with _lock, suppress(Exception):  # it is closed
-            if _latest.get(id(db := transaction.raw)) is self:
-                return bool(db.in_transaction) if transaction.dialect == "SQLite" else _has_tag(db)
-        return False
+    def note_once(self, connection: object) -> None:
+        if connection is self._connection:
+            self._called_once = current_task_or_thread()
+
+    def is_left_open_by(self, task_or_thread: object) -> bool:
+        """Any other task or thread may still be at work in the transaction."""
+        return self._called_once == task_or_thread and not self._was_open and self._is_open()
 
     async def roll_back(self) -> None:
-        with suppress(Exception):
-            for result in self._rolling_back():
-                if inspect.isawaitable(result):
-                    await result
+        with self._logging():
+            if inspect.isawaitable(result := self._connection.rollback()):
+                await result
 
     def roll_back_blocking(self) -> None:
-        with suppress(Exception):
-            list(self._rolling_back())
+        with self._logging():
+            self._connection.rollback()
 
-    def _rolling_back(self) -> Iterator[object]:
-        """It raises if the transaction is another's, or the connection is broken."""
-        if self._transaction is not None and self._transaction.dialect == "SQLite":
-            yield self._transaction.raw.execute(f"ROLLBACK TO {self._name}")
-        yield self._connection.rollback()  # a session also drops what it has not written yet
+    def _is_open(self) -> bool:
+        with suppress(Exception):  # it is closed, or its library does not tell
+            if (is_open := getattr(self._connection, "in_transaction", None)) is None:
+                return bool(self._connection.info.transaction_status)  # psycopg
+            return bool(is_open() if callable(is_open) else is_open)
+        return False
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        try:
+            yield
+            outcome = "and that is still open" if self._is_open() else "so that was rolled back"
+        except Exception as error:  # the call's own error is the one to report
+            outcome = f"and the rollback failed too ({error})"
         logger.warning(
-            "%s: a call failed after ctx.once and left its transaction open, so that was rolled "
-            "back. Put the transaction in a `with` block, which does so at once",
-            self._handler,
-        )
+            "%s: a call failed after ctx.once and left its transaction open, %s. "
+            "Put the transaction in a `with` block", self._handler, outcome,
+        )  # fmt: skip
 
 
 def current_task_or_thread() -> object:
@@ -91,11 +75,3 @@ def current_task_or_thread() -> object:
     with suppress(RuntimeError):
         return asyncio.current_task()
     return threading.get_ident()
-
-
-def _has_tag(db: Any) -> bool:
-    if hasattr(db, "get_settings"):  # asyncpg
-        return getattr(db.get_settings(), POSTGRESQL_TAG, None) == "on"
-    with suppress(AttributeError):  # a driver under SQLAlchemy that does not tell
-        return bool(db.info.parameter_status(POSTGRESQL_TAG) == "on")
-    return False

@@ -15,7 +15,6 @@ from ...messenger.envelope import Envelope
 from ...messenger.retry import root_cause
 from ...messenger.sends import Key, encode_key
 from ...messenger.tables import Steps, Transaction
-from .left_open import Tagged
 from .records import Addition, add_all_or_none
 
 OnceKey: TypeAlias = Key | Callable[[Any], Key]
@@ -82,7 +81,7 @@ class Records:
         return [{_id(scope + name) for scope in self._scopes} for name in names]
 
     def record(
-        self, messages: list[set[str]], own: set[str], tagged: Tagged, transaction: Transaction
+        self, messages: list[set[str]], own: set[str], transaction: Transaction
     ) -> Steps[None]:
         """`messages` is from `ids_for`. `own` has the ids that this call has recorded so far."""
         ids = sorted(id for each in messages for id in each)
@@ -93,7 +92,7 @@ class Records:
         to_prune = 2 * self._since_prune if self._since_prune > _RECORDS_BETWEEN_PRUNES else 0
         self._since_prune = 0 if to_prune else self._since_prune
         now = time.time() + (self._virtual_clock.current_time() if self._virtual_clock else 0)
-        new = Addition(self._handler, ids, self._remember, now, to_prune, tagged.claim(transaction))
+        new = Addition(self._handler, ids, self._remember, now, to_prune)
         if not (found := (yield from add_all_or_none(transaction, new))):
             own.update(ids)
         elif not own.isdisjoint(ids):

@@ -16,11 +16,6 @@ CREATE TABLE IF NOT EXISTS nexus_once (
     handler text NOT NULL,
     UNIQUE (expires, id)
 )"""
-#: A setting that tags a transaction. The server reports each change of it, so the client knows
-#: without a query if the transaction has ended. Set for that long, it has no other effect.
-POSTGRESQL_TAG = "default_transaction_read_only"
-_POSTGRESQL_LOOK = "SELECT to_regclass('nexus_once') IS NULL"
-_POSTGRESQL_LOOK_AND_TAG = f"{_POSTGRESQL_LOOK}, set_config('{POSTGRESQL_TAG}', 'on', true)"
 _POSTGRESQL_IDS = (
     "SELECT CAST(value AS uuid) AS id FROM json_array_elements_text(CAST(CAST(? AS text) AS json))"
 )
@@ -58,8 +53,6 @@ class Addition(NamedTuple):
     now: float
     #: How many expired records to delete as well.
     to_prune: int
-    #: See `left_open.py`. On SQLite it is the name of a savepoint.
-    tag: str | None
 
 
 def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[set[str]]:
@@ -74,8 +67,6 @@ def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
         _SQLITE_TABLE, f"DELETE {_SQLITE_FROM} AND expires <= ?", (ids, new.now)
     )
     _require_open(transaction)
-    if new.tag:
-        yield f"SAVEPOINT {new.tag}", ()
     found = yield f"SELECT id {_SQLITE_FROM}", (ids,)
     if not found:
         yield _SQLITE_ADD, (new.now + new.remember, new.handler, ids)
@@ -86,7 +77,7 @@ def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
 
 def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     # It looks first, since an error would end the program's transaction.
-    [(is_missing, *_)] = yield _POSTGRESQL_LOOK_AND_TAG if new.tag else _POSTGRESQL_LOOK, ()
+    [(is_missing,)] = yield "SELECT to_regclass('nexus_once') IS NULL", ()
     _require_open(transaction)
     if is_missing:
         yield from _create_on_postgresql()

@@ -151,7 +151,7 @@ class FaultyTransport(SeededTransport):
 
     async def defer(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
         await self._reach_broker()
-        return await super().defer(deliveries)
+        return self._changed(await super().defer(deliveries))
 
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         await self._reach_broker()

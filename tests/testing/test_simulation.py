@@ -149,6 +149,20 @@ def test_wait_idle_waits_for_a_handler_whose_message_was_revoked():
     simulate(main, seeds=range(20))
 
 
+def test_wait_idle_returns_when_a_revoked_retry_is_the_last_to_go_back():
+    async def main():
+        async def credit(message: Deposit, ctx: HandlerContext):
+            assert ctx.attempt > 1
+
+        faults = attrs.evolve(NONE, revocations=0.5, outages=0.5)
+        async with open_worker(worker_for(credit), faults=faults) as app:
+            await app.send(Deposit(1))
+            await app.wait_idle()
+        assert app.handled == [Deposit(1)]
+
+    simulate(main, seeds=range(100))
+
+
 def test_the_block_can_be_left_during_a_crash_or_a_restart():
     entries = []
 

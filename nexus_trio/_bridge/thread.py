@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -51,10 +51,23 @@ class AsyncioThread:
         finally:
             # Only a name lookup that hangs can take this long, and the thread is a daemon.
             with trio.move_on_after(1, shield=True), hold_the_clock():
-                await trio.to_thread.run_sync(
-                    self._portal.close, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-                )
+                await self._close_portal()
             self._ended.set()
+
+    async def _close_portal(self) -> None:
+        """Not in one of Trio's threads, which would stay, and make Python warn of the next fork."""
+        closed, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def close() -> None:
+            try:
+                self._portal.close()
+            finally:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(closed.set)
+
+        (thread := threading.Thread(target=close, name="nexus-trio closing", daemon=True)).start()
+        await closed.wait()
+        thread.join()
 
 
 _current = trio.lowlevel.RunVar[AsyncioThread | None]("asyncio_thread", default=None)

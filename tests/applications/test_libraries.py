@@ -51,7 +51,8 @@ async def call(call: Call, ctx: HandlerContext) -> None:
     note("began")
     note(await ctx.state(call.seconds))
 
-@worker.handler(concurrency=3, timeout=0.3)
+# Long enough to connect on a busy machine: psycopg cannot cancel a query that has yet to arrive.
+@worker.handler(concurrency=3, timeout=1)
 async def hurry(call: HurriedCall, ctx: HandlerContext) -> None:
     try:
         await ctx.state(call.seconds)

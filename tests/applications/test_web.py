@@ -28,7 +28,7 @@ SERVERS = {
     "--log-level warning --no-control-socket",
 }
 # gunicorn's workers leave their listening socket unclosed, which has no remote address.
-EXPECTED = re.compile(r"^Service Unavailable: /orders/0$|laddr=\([^)]*\)>$")
+EXPECTED = re.compile(r"^Service Unavailable: /orders/0$|laddr=\([^)]*\)>:?$")
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import trio
 
-from ..._util.allocator import LARGE_BLOCK, return_large_blocks
+from ..._util.allocator import LARGE_BLOCK, return_freed_memory, return_large_blocks
 from ..envelope import Delivery
 from .blockage import Blockage
 from .intake import Intake
@@ -98,6 +98,7 @@ class Fetcher:
             # A fetch ends with the message that reaches `max_bytes`, so a large one is often last.
             if deliveries[-1].size >= LARGE_BLOCK:
                 return_large_blocks()
+                return_freed_memory()  # what the first such fetch has left in the heap
             intake.leases.taken(lease)
             found = self._admit(deliveries, fetch)
         usable = intake.window.common_busy > busy

@@ -98,7 +98,9 @@ class Caller:
         if self._signature.is_async:
             result = await self._signature.bind(self._function, message, ctx)()
         elif self._in_thread:
-            result = await self.to_thread(lambda: self._in_its_thread(copy_context(), message, ctx))
+            result = await self.to_thread(
+                lambda: self._with_sync_middleware(copy_context(), message, ctx)
+            )
         else:
             result = await self.to_thread(self._signature.bind(self._function, message, ctx))
             if inspect.isawaitable(result):
@@ -114,13 +116,15 @@ class Caller:
         if (kept := self._kept) is not None:
             kept.note_call()
         try:
-            return self._in_its_thread(context, message, self._make_context())
+            return self._with_sync_middleware(context, message, self._make_context())
         except BaseException:
             if kept is not None and kept.is_left_open_by(threading.get_ident()):
                 kept.roll_back_blocking()
             raise
 
-    def _in_its_thread(self, context: Context, message: Any, ctx: HandlerContext[Any]) -> Any:
+    def _with_sync_middleware(
+        self, context: Context, message: Any, ctx: HandlerContext[Any]
+    ) -> Any:
         """The handler, inside the middleware that belongs to its thread."""
         call, result = self._signature.bind(self._function, message, ctx), None
         on_loop = partial(self._from_thread, context)

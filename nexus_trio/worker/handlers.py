@@ -122,8 +122,8 @@ class _Run:
         )
         answerer = Answerer(name, handler.options)
         resources.own_asks.answerers |= dict.fromkeys(map(class_of, signature.types), answerer)
-        is_alone = handler.calls_with_state(resources.middleware) and not resources.shares_state
-        is_kept = is_alone and is_connection(resources.state)
+        uses_state = handler.calls_with_state(resources.middleware) > 0
+        is_kept = uses_state and not resources.shares_state and is_connection(resources.state)
         self._services = Services(
             resources.sender, resources.carry_headers, records, answerer, resources.own_asks,
             trio.lowlevel.current_trio_token(), resources.host, signature.is_async,

@@ -10,7 +10,7 @@ import anyio
 import pytest
 import sqlalchemy
 import trio
-from sqlalchemy.orm import registry
+from sqlalchemy.orm import Session, registry
 
 from nexus_trio import HandlerContext, RetryPolicy, Worker
 from tests.support.brokers import Note, Postgresql, Sqlite
@@ -386,3 +386,42 @@ async def test_a_test_may_hold_a_transaction_around_all_its_calls(request, libra
     await send(worker, orders(2))
     await drain(worker)
     assert shop.shipped() == [0, 1, 9]
+
+
+async def test_a_session_that_has_joined_a_tests_transaction_keeps_it(request):
+    shop = Shop(request, "sqlalchemy-psycopg")
+
+    @asynccontextmanager
+    async def lifespan():
+        async with shop.lifespan() as db:
+            await shop.execute(db, "INSERT INTO shipped VALUES (9)")
+            yield Session(db)
+
+    worker = Worker("memory://", retry=ONE_RETRY, lifespan=lifespan)
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        with ctx.state.begin_nested():
+            await ctx.once(ctx.state)
+            await shop.execute(ctx.state, "INSERT INTO shipped VALUES (1)")
+            assert ctx.attempt > 1
+        ctx.state.commit()
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert shop.shipped() == [1, 9]
+
+
+async def test_a_lost_connection_is_not_taken_for_a_forgotten_rollback(request, caplog):
+    shop = Shop(request, "psycopg")
+    worker = Worker("memory://", retry=NEVER_AGAIN, lifespan=shop.lifespan)
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        with ctx.state.transaction():
+            await ctx.once(ctx.state)
+            ctx.state.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    await send(worker, orders(1))
+    await drain(worker)
+    assert (len(await parked(worker)), "left its transaction" in caplog.text) == (1, False)

@@ -1,4 +1,4 @@
-"""Rolling back a transaction that a call fails after `ctx.once`, and leaves open.
+"""Rolling back the transaction that a failed call leaves open after `ctx.once`.
 
 A later commit would save the record with half of the work, and the message would count as handled.
 This is only for a connection that the lifespan keeps for one call at a time. A pool or a lock may
@@ -26,19 +26,22 @@ class KeptConnection:
         self._connection = connection
         self._handler = handler
         self._was_open = False
-        self._called_once: object = None
+        self._once_caller: object = None
 
     def note_call(self) -> None:
         # Such a transaction is a test's, or holds the work of messages that were acked.
-        self._was_open, self._called_once = self._is_open(), None
+        around = getattr(self._connection, "bind", None)  # a session may join its connection's
+        self._was_open = _in_transaction(self._connection) or _in_transaction(around)
+        self._once_caller = None
 
     def note_once(self, connection: object) -> None:
         if connection is self._connection:
-            self._called_once = current_task_or_thread()
+            self._once_caller = current_task_or_thread()
 
     def is_left_open_by(self, task_or_thread: object) -> bool:
         """Any other task or thread may still be at work in the transaction."""
-        return self._called_once == task_or_thread and not self._was_open and self._is_open()
+        is_its_own = self._once_caller == task_or_thread and not self._was_open
+        return is_its_own and _in_transaction(self._connection)
 
     async def roll_back(self) -> None:
         with self._logging():
@@ -49,24 +52,26 @@ class KeptConnection:
         with self._logging():
             self._connection.rollback()
 
-    def _is_open(self) -> bool:
-        with suppress(Exception):  # it is closed, or its library does not tell
-            if (is_open := getattr(self._connection, "in_transaction", None)) is None:
-                return bool(self._connection.info.transaction_status)  # psycopg
-            return bool(is_open() if callable(is_open) else is_open)
-        return False
-
     @contextmanager
     def _logging(self) -> Iterator[None]:
         try:
             yield
-            outcome = "and that is still open" if self._is_open() else "so that was rolled back"
+            is_open = _in_transaction(self._connection)
+            outcome = "and rollback() did not end it" if is_open else "so that was rolled back"
         except Exception as error:  # the call's own error is the one to report
             outcome = f"and the rollback failed too ({error})"
         logger.warning(
             "%s: a call failed after ctx.once and left its transaction open, %s. "
             "Put the transaction in a `with` block", self._handler, outcome,
         )  # fmt: skip
+
+
+def _in_transaction(db: Any) -> bool:
+    with suppress(Exception):  # it is closed, or its library does not tell
+        if (is_open := getattr(db, "in_transaction", None)) is None:
+            return db.info.transaction_status.name in ("INTRANS", "INERROR")  # psycopg
+        return bool(is_open() if callable(is_open) else is_open)
+    return False
 
 
 def current_task_or_thread() -> object:

@@ -11,6 +11,7 @@ from .._util.wakeup import Wakeup
 from ..messenger.envelope import Delivery, Outgoing
 from ..messenger.errors import TransportError
 from ..messenger.failed import Failure
+from ..messenger.queued import OnRemoved
 from ..messenger.sends import Send
 from ..messenger.serializer import Serializer
 from ..messenger.tables import QueueTable
@@ -156,6 +157,10 @@ class FaultyTransport(SeededTransport):
     async def record_attempts(self, attempts: Mapping[Delivery, int]) -> None:
         await self._reach_broker()
         await super().record_attempts(attempts)
+
+    async def _purge(self, type: str | None, on_removed: OnRemoved) -> None:
+        await super()._purge(type, on_removed)
+        self._changed(())
 
     async def _revoke_soon(self) -> None:
         random = chance.get()

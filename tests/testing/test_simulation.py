@@ -163,6 +163,26 @@ def test_wait_idle_returns_when_a_revoked_retry_is_the_last_to_go_back():
     simulate(main, seeds=range(100))
 
 
+def test_wait_idle_returns_when_the_last_message_is_purged():
+    async def credit(message: Deposit):
+        pass
+
+    async def purge_soon():
+        await trio.sleep(1)
+        async with worker.connect() as transport:
+            await transport.purge()
+
+    async def main():
+        async with open_worker(worker) as app, trio.open_nursery() as nursery:
+            await app.send(Deposit(1), delay=100)
+            nursery.start_soon(purge_soon)
+            await app.wait_idle()
+            assert (app.handled, trio.current_time()) == ([], 1)
+
+    worker = worker_for(credit)
+    run(main)
+
+
 def test_the_block_can_be_left_during_a_crash_or_a_restart():
     entries = []
 

@@ -65,7 +65,12 @@ class AsyncioThread:
                 with suppress(trio.RunFinishedError):
                     token.run_sync_soon(closed.set)
 
-        (thread := threading.Thread(target=close, name="nexus-trio closing", daemon=True)).start()
+        thread = threading.Thread(target=close, name="nexus-trio closing", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12.1 starts no thread in an `atexit` function
+            self._portal.close()
+            return
         await closed.wait()
         thread.join()
 

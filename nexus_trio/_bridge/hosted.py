@@ -209,13 +209,6 @@ class Call(Generic[T]):
             self.host.loop.call_soon(self._cancel)
 
 
-def call_has_work_under_way() -> bool:
-    """Whether a task or thread that the current call has started on the loop still runs."""
-    if not isinstance(call := current_call.get(), Call):
-        return False
-    return len(call.tasks()) > 1 or bool(call.host.loop.threads.of(call))
-
-
 class _Stay(Generic[T]):
     """One asyncio task that enters a context manager, waits for Trio's block, and leaves it."""
 

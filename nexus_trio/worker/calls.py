@@ -11,14 +11,13 @@ from typing import Any, TypeAlias
 
 import trio
 
-from .._bridge.hosted import HostedLoop, call_has_work_under_way
+from .._bridge.hosted import HostedLoop
 from .._bridge.turns import out_of_turn, thread_turn
 from .context import HandlerContext
 from .isolation import Isolated
 from .middleware import Middleware, enter_in_thread, enter_on_loop, entered_on, is_known_async
 from .signatures import Signature
 from .timeouts import Slot
-from .transactions.left_open import KeptConnection, current_task_or_thread
 
 #: Takes a message or a batch.
 Call: TypeAlias = Callable[[Any], Coroutine[Any, Any, object]]
@@ -44,9 +43,7 @@ class Caller:
         slot: Slot,
         thread_name: str,
         host: HostedLoop | None,
-        kept: KeptConnection | None,
     ) -> None:
-        self._kept = kept
         self._host = host
         self._function = function
         self._signature = signature
@@ -64,26 +61,11 @@ class Caller:
 
     def choose(self) -> Call:
         """Only what this handler needs, so that a plain one is called with nothing in between."""
-        if self._signature.is_async and self._signature.context is None and not self._on_loop:
+        if self._on_loop:
+            return self._with_middleware
+        if self._signature.is_async and self._signature.context is None:
             return self._function
-        call = self._with_middleware if self._on_loop else self._call
-        return call if self._kept is None else partial(self._rolling_back, self._kept, call)
-
-    async def _rolling_back(self, kept: KeptConnection, call: Call, message: Any) -> Any:
-        """Around the middleware too, since that may be what ends the transaction."""
-        kept.note_call()
-        try:
-            return await call(message)
-        except GeneratorExit:
-            raise  # nothing can be awaited now
-        except BaseException:
-            if not self._signature.is_async:
-                if kept.is_left_open_by(self._slot.thread):
-                    with trio.CancelScope(shield=True):  # also for a call that has timed out
-                        await self.to_thread(kept.roll_back_blocking)
-            elif kept.is_left_open_by(current_task_or_thread()) and not call_has_work_under_way():
-                await kept.roll_back()
-            raise
+        return self._call
 
     async def _with_middleware(self, message: Any) -> Any:
         ctx, result = self._make_context(), None
@@ -98,9 +80,7 @@ class Caller:
         if self._signature.is_async:
             result = await self._signature.bind(self._function, message, ctx)()
         elif self._in_thread:
-            result = await self.to_thread(
-                lambda: self._with_sync_middleware(copy_context(), message, ctx)
-            )
+            result = await self.to_thread(lambda: self.call_in_thread(copy_context(), message, ctx))
         else:
             result = await self.to_thread(self._signature.bind(self._function, message, ctx))
             if inspect.isawaitable(result):
@@ -111,22 +91,12 @@ class Caller:
     async def _await(self, result: Awaitable[object]) -> object:
         return await (result if self._host is None else self._host.start(lambda: result).wait())
 
-    def call_in_thread(self, context: Context, message: Any) -> Any:
-        """A whole call, for a handler that `stays_in_thread`."""
-        if (kept := self._kept) is not None:
-            kept.note_call()
-        try:
-            return self._with_sync_middleware(context, message, self._make_context())
-        except BaseException:
-            if kept is not None and kept.is_left_open_by(threading.get_ident()):
-                kept.roll_back_blocking()
-            raise
-
-    def _with_sync_middleware(
-        self, context: Context, message: Any, ctx: HandlerContext[Any]
+    def call_in_thread(
+        self, context: Context, message: Any, ctx: HandlerContext[Any] | None = None
     ) -> Any:
         """The handler, inside the middleware that belongs to its thread."""
-        call, result = self._signature.bind(self._function, message, ctx), None
+        ctx, result = ctx or self._make_context(), None
+        call = self._signature.bind(self._function, message, ctx)
         on_loop = partial(self._from_thread, context)
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)

@@ -18,7 +18,6 @@ from ..messenger.sends import MessageOptions, SendOptions
 from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
-from .transactions.left_open import KeptConnection
 from .transactions.once import OnceKey, Records
 
 S = TypeVar("S", default=Any)
@@ -39,7 +38,6 @@ class Services:
     host: HostedLoop | None
     #: If not, the handler has a thread that Trio knows.
     is_async: bool
-    kept: KeptConnection | None
 
 
 class HandlerContext(Generic[S]):
@@ -126,8 +124,6 @@ class HandlerContext(Generic[S]):
         records = self._services.records
         ids = records.ids_for(self.envelopes, key)
         self._recorded = self._recorded or set()
-        if self._services.kept is not None:
-            self._services.kept.note_once(connection)
         record = partial(records.record, ids, self._recorded)
         return self._perform(connection, record)
 

@@ -32,8 +32,6 @@ from .sending import Sender
 from .signatures import Signature, module_of, name_of
 from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
-from .transactions.drivers import is_connection
-from .transactions.left_open import KeptConnection
 from .transactions.once import Records, means_handled
 
 DEFAULT_BATCH_SIZE = 100
@@ -58,8 +56,6 @@ class RunResources:
     #: Of every endpoint that its handlers may read, in this run or another.
     subscriptions: Collection[tuple[str, ...]]
     own_asks: OwnAsks
-    #: Whether two calls or actors can use `state` at the same time.
-    shares_state: bool
 
 
 @attrs.frozen
@@ -84,10 +80,6 @@ class Handler:
             return name
         types = sorted(class_of(each).__qualname__ for each in self.signature.types)
         return f"{name}({', '.join(types)})"
-
-    def calls_with_state(self, middleware: Sequence[Middleware]) -> int:
-        """How many of its calls can reach the lifespan's value at the same time."""
-        return self.options.concurrency if self.signature.context or middleware else 0
 
     def _full_name(self) -> str:
         return f"{module_of(self.function)}.{name_of(self.function)}"
@@ -122,12 +114,9 @@ class _Run:
         )
         answerer = Answerer(name, handler.options)
         resources.own_asks.answerers |= dict.fromkeys(map(class_of, signature.types), answerer)
-        uses_state = handler.calls_with_state(resources.middleware) > 0
-        is_kept = uses_state and not resources.shares_state and is_connection(resources.state)
         self._services = Services(
             resources.sender, resources.carry_headers, records, answerer, resources.own_asks,
             trio.lowlevel.current_trio_token(), resources.host, signature.is_async,
-            KeptConnection(resources.state, name) if is_kept else None,
         )  # fmt: skip
         self.timekeeper = Timekeeper(self._overdue, self._stuck)
 
@@ -203,9 +192,8 @@ class _Run:
         def caller(host: HostedLoop | None) -> Caller:
             path = self._ctx.self.path
             return Caller(
-                handler.function, signature, each.middleware, make_context, slot, path, host,
-                self._services.kept,
-            )  # fmt: skip
+                handler.function, signature, each.middleware, make_context, slot, path, host
+            )
 
         shares_trips = can_share_trips(self._options, takes_batch=signature.takes_batch)
         parts = slot, self._options, each.group, self._durations, shares_trips

@@ -151,7 +151,6 @@ class Run:
                 plan.middleware, {name.lower() for name in plan.carry_headers}, host, plan.remember,
                 _subscriptions(plan, transports),
                 OwnAsks({name: transports[name] for name in self._names}, self._group, system),
-                _shares_state(plan),
             )  # fmt: skip
             self._spawn(system, resources, transports)
             task_status.started(handle)
@@ -259,16 +258,6 @@ def _names_to_consume(plan: Plan, names: Sequence[str] | None) -> tuple[list[str
     if not chosen and not outboxes:
         raise ConfigurationError("there is no endpoint to consume")
     return chosen, outboxes
-
-
-def _shares_state(plan: Plan) -> bool:
-    users = 0
-    for each in plan.registrations:
-        if isinstance(each.behavior, Handler):
-            users += each.behavior.calls_with_state(plan.middleware)
-        else:
-            users += each.takes_state
-    return users > 1
 
 
 def _subscriptions(plan: Plan, transports: Mapping[str, Transport]) -> list[tuple[str, ...]]:

@@ -5,7 +5,6 @@ import itertools
 import re
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,12 +19,6 @@ _Execute: TypeAlias = Callable[[str, Sequence[Any]], Any]
 _DIALECTS: dict[str, Dialect] = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 # By PEP 249's names for the styles. Each takes the parameter's number.
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}"}
-
-
-def is_connection(value: object) -> bool:
-    with suppress(ConfigurationError):
-        return bool(_driver_of(value))
-    return False
 
 
 def is_async(connection: object) -> bool:

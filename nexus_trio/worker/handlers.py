@@ -32,7 +32,7 @@ from .sending import Sender
 from .signatures import Signature, module_of, name_of
 from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
-from .transactions.once import Records, means_handled
+from .transactions.once import FailedCalls, Records, means_handled
 
 DEFAULT_BATCH_SIZE = 100
 
@@ -56,6 +56,7 @@ class RunResources:
     #: Of every endpoint that its handlers may read, in this run or another.
     subscriptions: Collection[tuple[str, ...]]
     own_asks: OwnAsks
+    failed_calls: FailedCalls = attrs.Factory(FailedCalls)
 
 
 @attrs.frozen
@@ -110,6 +111,7 @@ class _Run:
             lasting_name,
             resources.subscriptions,
             resources.remember,
+            resources.failed_calls,
             takes_batch=signature.takes_batch,
         )
         answerer = Answerer(name, handler.options)

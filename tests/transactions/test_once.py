@@ -26,7 +26,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio.testing import Faults, open_worker, simulate
-from nexus_trio.worker.transactions.once import Records
+from nexus_trio.worker.transactions.once import FailedCalls, Records
 from nexus_trio.worker.transactions.records import POSTGRESQL_TABLE
 from tests.support.brokers import Postgresql
 from tests.support.messages import Order, Refund, orders
@@ -301,7 +301,7 @@ async def test_an_asker_is_told_when_its_message_was_handled_before(autojump_clo
 async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
     def id_of(place, message_id, sent_at, body=b""):
         delivery = Delivery(place, body, {}, message_id=message_id, sent_at=sent_at)
-        records = Records("ship", [("kafka", "stock", "shop")], 1, takes_batch=False)
+        records = Records("ship", [("kafka", "stock", "shop")], 1, FailedCalls(), takes_batch=False)
         return records.ids_for([Envelope(None, delivery)], None)
 
     assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)

@@ -9,19 +9,16 @@ from typing import Any
 from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-from .batches import find_record
 from .coordinator import COMMIT_RETENTION_MS, check_offsets_answer
 from .network import Network, NoBrokerAnswers
 from .topics import Topic, TopicRequest
 
 _EARLIEST, _LATEST = -2, -1
 _LEADER_SECONDS = 8
-_NO_RECORD = errors.OffsetOutOfRangeError.errno, errors.CorruptRecordException.errno
 _topics_in_question = contextvars.ContextVar[list[str] | None]("topics", default=None)
 
 
@@ -100,42 +97,6 @@ class Admin(AIOKafkaAdminClient):  # type: ignore[misc]
             except errors.KafkaError as error:
                 if not error.retriable or isinstance(error, NoBrokerAnswers):
                     raise
-            await asyncio.sleep(self._client._retry_backoff)
-
-    async def confirm_leader(self, topic: Topic, name: TopicPartition) -> bool:
-        """A broker that has not heard that it leads no more answers from a log that is behind."""
-        node = topic.leaders[name]
-        answer = await self._client.ask_another(TopicRequest([topic.name], False), node)
-        return Topic.from_answer(answer).leaders.get(name) == node
-
-    async def record_at(self, topic: Topic, name: TopicPartition, offset: int) -> Any:
-        """`None` if the partition has none there that can be read."""
-        # A broker sends the first batch of records whole, however few bytes are asked for.
-        request = FetchRequest(0, 0, 1, 0, [(topic.name, [(name.partition, offset, 1)])])
-        code, *_, raw = await self._ask_leader(topic, name, request)
-        if code and code not in _NO_RECORD:
-            raise errors.for_code(code)(topic.name)
-        return find_record(raw, offset) if raw else None
-
-    async def first_since(
-        self, topic: Topic, name: TopicPartition, timestamp: int
-    ) -> tuple[int, int] | None:
-        """The offset and timestamp of the first record that is not older, if the broker tells."""
-        request = OffsetRequest(-1, 0, [(topic.name, [(name.partition, timestamp)])])
-        code, found_at, offset = await self._ask_leader(topic, name, request)
-        if code and errors.for_code(code).retriable:
-            raise errors.for_code(code)(topic.name)
-        return (offset, found_at) if not code and offset >= 0 and found_at >= timestamp else None
-
-    async def _ask_leader(self, topic: Topic, name: TopicPartition, request: Any) -> Any:
-        """The partition's part of the answer, from its error code on."""
-        if (node := topic.leaders.get(name, -1)) < 0:
-            raise errors.LeaderNotAvailableError(topic.name)
-        while True:
-            # A client that is over its quota gets an empty answer to a fetch.
-            if topics := (await self._send_request(request, node)).topics:
-                [(_, [(_, *answer)])] = topics
-                return answer
             await asyncio.sleep(self._client._retry_backoff)
 
     async def offset_ranges(

@@ -1,14 +1,13 @@
 """Reading the batches that Kafka's own client reads, and that aiokafka raises at for ever."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from aiokafka import errors
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import _DefaultRecordBatchPy
-from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
+from aiokafka.record.memory_records import _MemoryRecordsPy
 
 
 class Batches(PartitionRecords):  # type: ignore[misc]
@@ -51,23 +50,6 @@ class RawBatches(Batches):
 
     def _consumer_record(self, name: Any, record: Any) -> Any:
         return record
-
-
-def find_record(raw: bytes, offset: int) -> Any:
-    """In the first of the batches, even if it is aborted or is a transaction's marker."""
-
-    def find(batches: Any) -> Any:
-        if not batches.has_next() or not (batch := batches.next_batch()).validate_crc():
-            return None
-        return next((record for record in batch if record.offset == offset), None)
-
-    # An operator may have moved the group past a batch that is damaged. Each codec has its errors.
-    with suppress(Exception):
-        try:
-            return find(MemoryRecords(raw))
-        except UnicodeDecodeError:
-            return find(_LenientBatches(raw, offset))
-    return None
 
 
 class _LenientBatches(_MemoryRecordsPy):  # type: ignore[misc]

@@ -107,10 +107,6 @@ class Network(AIOKafkaClient):  # type: ignore[misc]
             return await detour(node_id, request)
         return await super().send(node_id, request, group=group or ConnectionGroup.DEFAULT)
 
-    async def ask_another(self, request: Any, distrusting: int | None) -> Any:
-        """Ask another broker than that one, if there is one."""
-        return await self._ask_any(self._nodes(lambda node: node == distrusting), request)
-
     async def refresh(self, distrusting: int) -> bool:
         """Update the metadata, from another broker than that one if there is one."""
         return await self._metadata_update(self.cluster, self._topics, distrusting)
@@ -121,7 +117,7 @@ class Network(AIOKafkaClient):  # type: ignore[misc]
         every = topics is None or (not topics and self.wants_every_topic())
         request = MetadataRequest(None if every else list(topics or ()), self.creates_topics)
         try:
-            metadata = await self.ask_another(request, distrusting)
+            metadata = await self._ask_any(self._nodes(lambda node: node == distrusting), request)
         except NoBrokerAnswers as error:
             log.error("Unable to update metadata: %s", error.args[0])
             metadata = None

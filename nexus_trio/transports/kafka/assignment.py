@@ -13,7 +13,7 @@ from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from ...messenger.errors import TransportError
 from .clients import no_leader
-from .errors import talking_to
+from .errors import NoTopicIdError, talking_to
 from .ledger import Ledger
 from .partition import Partition
 from .records import REQUEUED_PREFIX
@@ -38,6 +38,8 @@ class Assignment:
         self.partitions: dict[TopicPartition, Partition] = {}
         #: Why nothing is coming, when that is not because the topic is empty.
         self.trouble: Exception | None = None
+        #: Why nothing may be delivered until the topics' ids have been checked again.
+        self.unchecked: TransportError | None = None
         #: The partitions that are ours and have no leader that we can reach.
         self.leaderless: list[TopicPartition] = []
         #: Why a partition gives no more. Trio's thread reads it.
@@ -62,7 +64,10 @@ class Assignment:
             await self._changed.wait()
 
     def report(self, error: Exception) -> None:
-        if not isinstance(error, NexusError):
+        if isinstance(error, NoTopicIdError):
+            # The brokers told ids at the start, so the worker waits for them and does not exit.
+            error = self.unchecked = TransportError(str(error))
+        elif not isinstance(error, NexusError):
             error = TransportError(f"Kafka at {self._settings.brokers}: {describe(error)}")
         self.trouble = error
         self.notify()
@@ -71,12 +76,14 @@ class Assignment:
 
     def has_news(self) -> bool:
         """A new block counts, since the receiver asks for `blocked_by` only between fetches."""
-        if self.trouble or (self.blocked_by and not self._told_of_block):
+        if self.trouble or self.unchecked or (self.blocked_by and not self._told_of_block):
             return True
         return any(partition.ready for partition in self.partitions.values())
 
     async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
         self._told_of_block = self.blocked_by is not None
+        if self.unchecked is not None:
+            raise self.unchecked.with_traceback(None)
         taken: dict[Partition, list[Delivery]] = {}
         for partition in list(self.partitions.values()):
             if limit > 0 and max_bytes > 0 and partition.ready:

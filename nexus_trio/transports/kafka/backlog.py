@@ -17,9 +17,8 @@ from ...messenger.transport import CountsByType, TransportStatistics
 from .clients import WORTH_A_SEEK, Clients
 from .errors import NotAllowedError
 from .failed import FailedTopic
-from .ledger import Ledger
+from .ledger import Ledger, origin_of, was_made_anew
 from .records import Record, read_headers, take_note
-from .verifying import was_made_anew
 
 #: A fetch brings many records, so this many of them are read even when a scan's time is up.
 _ALWAYS_READ = 100
@@ -29,7 +28,6 @@ _ALWAYS_READ = 100
 class Lag:
     """The group's place in one partition, at one moment."""
 
-    topic: Topic
     name: TopicPartition
     ledger: Ledger
     #: Those that can be read. Later ones are left out, so that reading ends.
@@ -58,10 +56,11 @@ def type_of(record: Record) -> str | None:
 class Backlog:
     """A commit does not tell what is in flight, so all of it is `ready`."""
 
-    def __init__(self, clients: Clients, failed: FailedTopic) -> None:
+    def __init__(self, clients: Clients, failed: FailedTopic, *, needs_ids: bool = False) -> None:
         self._clients = clients
         self._settings = clients.settings
         self._failed = failed
+        self._needs_ids = needs_ids
 
     async def statistics(self) -> TransportStatistics:
         lag = sum(each.count for each in await self._of_the_topic())
@@ -145,27 +144,25 @@ class Backlog:
         name = TopicPartition(self._settings.failed_topic, 0)
         is_wanted = self._settings.group and (only is None or name in only)
         if is_wanted and (await self._failed.count())[1]:
-            topic, ledger = await self._clients.topic(name.topic), await self._failed.ledger()
+            topic, ledger = await self._topic(name.topic), await self._failed.ledger()
             offsets = (await self._clients.ranges(topic, [name]))[name]
-            lags.append(await self._lag(topic, name, ledger, offsets))
+            lags.append(_lag(topic, name, ledger, offsets))
         return [lag for lag in lags if lag.count]
 
     async def _of_the_topic(self, only: Collection[TopicPartition] | None = None) -> list[Lag]:
         settings = self._settings
-        topic = await self._clients.topic(settings.topic)
+        topic = await self._topic(settings.topic)
         if not (names := [name for name in topic.leaders if only is None or name in only]):
             return []
         ledgers = await self._clients.ledgers(names) if settings.group else {}
         return [
-            await self._lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(its)), its)
-            for name, its in sorted((await self._clients.ranges(topic, names)).items())
+            _lag(topic, name, ledgers.get(name) or Ledger(settings.start_in(offsets)), offsets)
+            for name, offsets in sorted((await self._clients.ranges(topic, names)).items())
         ]
 
-    async def _lag(self, topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
-        """Ask for `ledger` before `offsets`, or a commit between the two could lie past the end."""
-        if ledger.offset > offsets.stop or await was_made_anew(self._clients, topic, ledger.origin):
-            ledger = Ledger(0)  # it will be read from the start
-        return Lag(topic, name, ledger, offsets)
+    async def _topic(self, name: str) -> Topic:
+        topic = await self._clients.topic(name)
+        return await self._clients.with_id(topic) if self._needs_ids else topic
 
     async def unfinished(
         self, lag: Lag, begin: int = 0, *, read_ahead: bool = True
@@ -191,6 +188,14 @@ def _with_shares(lags: list[Lag], scan: Scan) -> Iterator[tuple[Lag, float]]:
         if scan.gives_up():
             return
         yield lag, place / len(lags)
+
+
+def _lag(topic: Topic, name: TopicPartition, ledger: Ledger, offsets: range) -> Lag:
+    """Ask for `ledger` before `offsets`, or a commit between the two could lie past the end."""
+    if ledger.offset > offsets.stop or was_made_anew(ledger.origin, topic):
+        ledger = Ledger(0)  # it will be read from the start
+    ledger.origin = origin_of(topic) or ledger.origin
+    return Lag(name, ledger, offsets)
 
 
 def _timestamp(record: Record) -> float | None:

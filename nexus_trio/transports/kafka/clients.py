@@ -9,13 +9,13 @@ from aiokafka import TopicPartition, errors
 
 from ...kafka._repairs import Admin, Consumer, Topic, network_of, start, stop
 from ...messenger.errors import TransportError
-from .errors import CALL_SECONDS, NotAllowedError, talking_to
+from .errors import CALL_SECONDS, NotAllowedError, NoTopicIdError, talking_to
 from .ledger import Ledger
 from .metadata import restore
 from .records import Record
 from .settings import Settings
 
-#: The pauses in which a new topic or a new leader should show.
+#: The pauses in which a new topic, its id or a new leader should show.
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _FORBIDDEN = errors.TopicAuthorizationFailedError.errno
 #: A gap of fewer offsets is quicker to read through.
@@ -63,6 +63,16 @@ class Clients:
                         break
             await asyncio.sleep(pause)
         raise TransportError(f"Kafka at {self.settings.brokers} has no topic {name}")
+
+    async def with_id(self, topic: Topic) -> Topic:
+        """For whoever acts on a commit. It asks again, since one broker may lag behind the rest."""
+        pauses = iter(_PAUSES)
+        while topic.id is None and self.settings.require_topic_id:
+            if (pause := next(pauses, None)) is None:
+                raise NoTopicIdError(self.settings, topic.name)
+            await asyncio.sleep(pause)
+            topic = await self.topic(topic.name)
+        return topic
 
     async def known_ranges(
         self, topic: Topic, names: Collection[TopicPartition]

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from aiokafka import errors
 
-from ..._util.errors import NexusError
+from ..._util.errors import ConfigurationError, NexusError
 from ...messenger.errors import TransportError
 from .settings import Settings
 
@@ -21,6 +21,18 @@ class NotAllowedError(TransportError):
         super().__init__(
             f"Kafka at {settings.brokers} does not allow this user {', or '.join(needs)}; "
             "add an ACL that does"
+        )
+
+
+class NoTopicIdError(ConfigurationError):
+    """Without an id, a commit for a deleted topic would pass for one of its successor."""
+
+    def __init__(self, settings: Settings, topic: str) -> None:
+        super().__init__(
+            f"Kafka at {settings.brokers} tells no id for the topic {topic}, so messages could be "
+            "skipped if that topic were deleted and created again. Upgrade to Kafka 2.8 or later "
+            "(on ZooKeeper, also set inter.broker.protocol.version to 2.8 or later), or add "
+            "require_topic_id=false to the DSN and never delete the topic while the group exists"
         )
 
 

@@ -18,10 +18,9 @@ from ...messenger.errors import MessageError, TooLargeError, TransportError
 from ...messenger.failed import FailedMessage, FailedStore, Failure
 from ..page import Page
 from .clients import Clients
-from .errors import talking_to
-from .ledger import Ledger
+from .errors import NoTopicIdError, talking_to
+from .ledger import Ledger, was_made_anew
 from .metadata import restore
-from .origin import Origin
 from .records import (
     Draft,
     Headers,
@@ -35,7 +34,6 @@ from .records import (
     size_of_headers,
     take_note,
 )
-from .verifying import verify, was_made_anew
 from .writer import Writer
 
 logger = Logger("nexus_trio.kafka")
@@ -67,8 +65,7 @@ class FailedTopic:
             Writer(clients, self._name.topic, **changes)
             for changes in ({}, {"compression_type": "zstd"}, {"compression_type": "gzip"})
         ]
-        self._topic: Topic | None = None  # as the last `_sync` found it
-        self._origin: Origin = None
+        self._topic: Topic | None = None  # as `_sync` last found it with an id
         self._syncing = asyncio.Lock()
         self._forget_all()
 
@@ -109,9 +106,7 @@ class FailedTopic:
         if ledger is None and self._commit is not None:
             ledger = restore(*self._commit)
         # A worker that has not noticed that the topic is a new one still commits the old offsets.
-        if ledger is None or (
-            self._topic and await was_made_anew(self._clients, self._topic, ledger.origin)
-        ):
+        if ledger is None or (self._topic and was_made_anew(ledger.origin, self._topic)):
             return Ledger(0)
         if ledger.offset > self._read_up_to:
             await self._sync()
@@ -150,7 +145,7 @@ class FailedTopic:
         return page.messages
 
     async def end(self, messages: Sequence[Any], requeue: bool) -> int:
-        await self._sync()
+        await self._sync(needs_id=True)
         parked = [message for message in messages if message.offset in self._parked]
         if requeue:
             drafts = [
@@ -167,12 +162,12 @@ class FailedTopic:
         """Delete the start of the history, as far as nothing in it still matters."""
         needs = f"Delete on the topic {self._name.topic}"
         try:
-            await self._sync()
+            await self._sync(needs_id=True)
             requeued = await self._still_requeued()  # first, since others may `_sync` meanwhile
             before = int(min(self._read_up_to, self._first_foreign, *self._parked, *requeued))
             async with talking_to(self._settings, needs=needs):
                 await self._clients.admin.delete_records({self._name: RecordsToDelete(before)})
-        except TransportError as error:
+        except (TransportError, NoTopicIdError) as error:
             logger.warning("The bytes of ended messages stay in the failed topic: %s", error)
 
     async def write(self, drafts: list[Draft]) -> None:
@@ -196,20 +191,24 @@ class FailedTopic:
             self._requeued = [at for at in self._requeued if not ledger.is_finished(at)]
         return self._requeued
 
-    async def _sync(self) -> None:
-        """Read the history that is new since the last time."""
+    async def _sync(self, *, needs_id: bool = False) -> None:
+        """Read the history that is new since the last time. To change it `needs_id`."""
         self._settings.require_group()
         async with self._syncing:
             if (topic := await self._clients.find_topic(self._name.topic, needs="Read")) is None:
                 self._forget_all()
                 return
+            if needs_id:
+                topic = await self._clients.with_id(topic)
             offsets = (await self._clients.ranges(topic, [self._name]))[self._name]
             begin, end = offsets.start, offsets.stop
             has_expired = begin > next(iter(self._parked), begin)
-            self._origin, is_new = await verify(self._clients, topic, self._name, self._origin, end)
+            # A first id counts too, since a stale commit may have been believed without one.
+            is_new = topic.id is not None and (self._topic is None or self._topic.id != topic.id)
             if has_expired or is_new or end < self._read_up_to:
                 self._forget_all()
-            self._topic = topic
+            if is_new:
+                self._topic = topic
             async with aclosing(self._read(max(self._read_up_to, begin), end)) as records:
                 async for record in records:
                     self._apply(record)

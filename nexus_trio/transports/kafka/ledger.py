@@ -1,8 +1,12 @@
 """Which offsets of a partition are finished, and what is known of those that are not."""
 
-from typing import Any, NamedTuple
+import zlib
+from typing import Any, NamedTuple, TypeAlias
 
-from .origin import Origin
+from ...kafka._repairs import Topic
+
+#: Checksums of the ids of a cluster and of a topic in it, if the broker tells them.
+Origin: TypeAlias = tuple[int, int] | None
 
 
 class History(NamedTuple):
@@ -16,6 +20,16 @@ class History(NamedTuple):
 
 
 NO_HISTORY = History()
+
+
+def origin_of(topic: Topic) -> Origin:
+    return (zlib.crc32(topic.cluster_id.encode()), zlib.crc32(topic.id)) if topic.id else None
+
+
+def was_made_anew(origin: Origin, topic: Topic) -> bool:
+    """In another cluster, it is a copy that a migration has made, with the offsets to match."""
+    now = origin_of(topic)
+    return origin is not None and now is not None and origin[0] == now[0] and origin != now
 
 
 class Ledger:

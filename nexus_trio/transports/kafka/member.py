@@ -14,12 +14,9 @@ from .assignment import Assignment
 from .clients import Clients
 from .errors import talking_to
 from .failed import FailedTopic
-from .ledger import Ledger
-from .origin import Origin, has_another_id, id_of
-from .partition import Partition
+from .ledger import Ledger, Origin, origin_of, was_made_anew
 from .poller import Poller
 from .preparing import prepare
-from .verifying import verify, was_made_anew
 
 logger = Logger("nexus_trio.kafka")
 
@@ -43,7 +40,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.assignment = Assignment(self._consumer, settings, on_recall)
         self._partitions = self.assignment.partitions.values()
         self._loading: asyncio.Task[None] | None = None
-        #: By topic, the first that this member had.
+        #: By topic, the first id that this member saw.
         self._origins: dict[str, Origin] = {}
         #: The failed topic's partition and its `finishes`, when its commit was last copied.
         self._copied: tuple[object, int] | None = None
@@ -90,7 +87,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             await asyncio.sleep(1)
             try:
                 # First, since commits fail for as long as a topic is missing.
-                if probing := self.assignment.trouble is not None or second % _PROBE_SECONDS == 0:
+                trouble = self.assignment.trouble or self.assignment.unchecked
+                if probing := trouble is not None or second % _PROBE_SECONDS == 0:
                     await self._probe()
                 async with talking_to(self._settings):
                     for partition in list(self._partitions):
@@ -108,20 +106,25 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _probe(self) -> None:
         """Notice what no fetch tells us: a topic that is new, has grown, or lacks a leader."""
         source = await self._clients.topic(self._settings.topic)
-        self._notice(source)
-        await self._verify(source)
-        failed = await self._clients.find_topic(name := self._settings.failed_topic)
-        is_new = failed is not None and await self._verify(failed)
-        if failed is None or is_new or has_another_id(self._origins.get(name), failed):
+        self._notice(await self._clients.with_id(source))
+        if failed := await self._clients.find_topic(name := self._settings.failed_topic):
+            self._notice(failed := await self._clients.with_id(failed))
+        if failed is None or was_made_anew(self._origins.get(name), failed):
             failed = await prepare(self._clients)
-            self._origins[name] = id_of(failed)
-            await self._verify(failed)
-        self._notice(failed)
+            self._origins[name] = origin_of(failed)
+            self._notice(failed)
+        self.assignment.unchecked = None
 
     def _notice(self, topic: Topic) -> None:
-        self._remember(topic.name, id_of(topic))
+        self._origins[topic.name] = self._origins.get(topic.name) or origin_of(topic)
         if len(self._consumer.partitions_for_topic(topic.name) or ()) != len(topic.leaders):
             network_of(self._consumer).force_metadata_update()
+        for partition in list(self._partitions):
+            ours = partition.delivering and partition.name.topic == topic.name
+            if ours and was_made_anew(partition.ledger.origin, topic):
+                self.assignment.start_over(partition, _from_the_start(partition.name, topic))
+            elif ours:
+                partition.adopt(origin_of(topic))
         if topic.name == self._settings.topic:
             networks = network_of(self._consumer), network_of(self._clients.admin)
             nodes = set(topic.leaders.values())
@@ -129,30 +132,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             assigned = self._consumer.assignment()
             self.assignment.leaderless = [n for n in assigned if topic.leaders.get(n) in away]
             self.assignment.notify()
-
-    def _remember(self, topic: str, origin: Origin) -> None:
-        self._origins[topic] = self._origins.get(topic) or origin
-
-    async def _verify(self, topic: Topic) -> bool:
-        """Start over in the partitions whose offsets count in an earlier topic. True if any did."""
-        ours = {p.name: p for p in self._partitions if p.delivering and p.name.topic == topic.name}
-        # A witness must be read, and a partition that has no leader must hold up no others.
-        names = list(ours) if topic.id else await self._clients.known_ranges(topic, list(ours))
-        return any([await self._verify_one(topic, ours[name]) for name in names])
-
-    async def _verify_one(self, topic: Topic, partition: Partition) -> bool:
-        name, known, end = partition.name, partition.ledger.origin, partition.ledger.frontier
-        try:
-            origin, is_new = await verify(self._clients, topic, name, known, end)
-        except TransportError as error:
-            logger.warning("Will check again whether %s-%d was made anew: %s", *name, error)
-            return False
-        self._remember(topic.name, known)
-        if partition.delivering and is_new:
-            self.assignment.start_over(partition, _from_the_start(name, topic))
-        elif partition.delivering and origin != known:
-            partition.verified(origin)
-        return is_new
 
     async def _copy_commit(self, seconds: float) -> None:
         """Note handled requeues in the failed topic too, in case the group is deleted."""
@@ -193,16 +172,14 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """Leaves out those that have no leader, so that they hold up no others."""
         for topic_name in (self._settings.topic, self._settings.failed_topic):
             if its := [name for name in names if name.topic == topic_name]:
-                topic = await self._clients.topic(topic_name)
+                topic = await self._clients.with_id(await self._clients.topic(topic_name))
                 self._notice(topic)
                 ledgers = await self._clients.ledgers(its)
                 for name, offsets in (await self._clients.known_ranges(topic, its)).items():
                     ledger = ledgers.get(name) or await self._first_ledger(name, topic, offsets)
-                    ledger.origin, is_new = await verify(
-                        self._clients, topic, name, ledger.origin, ledger.frontier
-                    )
-                    if is_new:
+                    if was_made_anew(ledger.origin, topic):
                         ledger = _from_the_start(name, topic)
+                    ledger.origin = origin_of(topic) or ledger.origin
                     ledger.tail_end = min(ledger.tail_end, offsets.stop)
                     self.assignment.own(name, ledger)
 
@@ -210,11 +187,9 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """For a partition that has no commit."""
         if name == (self._settings.failed_topic, 0):
             return await self._failed.copied_ledger() or Ledger(offsets.start)
-        begin, first = self._settings.start_in(offsets), self._origins[topic.name]
         # All that is in a new topic came after this member, even if that starts at the latest.
-        if begin > offsets.start and await was_made_anew(self._clients, topic, first):
-            begin = offsets.start
-        return Ledger(begin)
+        is_new = was_made_anew(self._origins[topic.name], topic)
+        return Ledger(offsets.start if is_new else self._settings.start_in(offsets))
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """Hand back what has not started, let the rest finish for a bounded time, and commit."""
@@ -242,7 +217,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._stop_delivering()
         for partition in (partitions := list(self._partitions)):
             partition.end_cleanly()
-            self._remember(partition.name.topic, partition.ledger.origin)
         try:
             async with talking_to(self._settings, seconds):
                 await self.assignment.commit()
@@ -255,4 +229,4 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
 def _from_the_start(name: TopicPartition, topic: Topic) -> Ledger:
     logger.error("%s was deleted and made anew; reading partition %d from its start", *name)
-    return Ledger(0, id_of(topic))
+    return Ledger(0, origin_of(topic))

@@ -18,8 +18,7 @@ import msgspec
 
 from ..._util.errors import ConfigurationError
 from . import columns
-from .ledger import History, Ledger
-from .origin import Origin, from_numbers
+from .ledger import History, Ledger, Origin
 
 _PREFIX_1, _PREFIX_2 = "nexus-trio/1:", "nexus-trio/2:"
 #: Waits are stored in tenths of a second.
@@ -40,7 +39,7 @@ class _Version1(msgspec.Struct, array_like=True):
     #: Unfinished offsets below this may have been running when their worker died.
     suspect_below: int
     #: A reader ignores the fields past those that it knows.
-    origin: tuple[int, ...] | None = None
+    origin: Origin = None
 
 
 class _Version2(msgspec.Struct, array_like=True):
@@ -59,7 +58,7 @@ class _Version2(msgspec.Struct, array_like=True):
     groups: list[list[int]]
     #: Where the ledger's tail ends, and its entry.
     tail: tuple[int, Entry] | None
-    origin: tuple[int, ...] | None = None
+    origin: Origin = None
 
 
 def runs_of(offsets: Sequence[int], frontier: int) -> list[int]:
@@ -158,9 +157,9 @@ def _read_2(stream: bytes) -> Ledger:
     return ledger
 
 
-def _from_runs(offset: int, runs: list[int], origin: tuple[int, ...] | None) -> Ledger:
+def _from_runs(offset: int, runs: list[int], origin: Origin) -> Ledger:
     edges = list(itertools.accumulate(runs, initial=offset))
-    ledger = Ledger(edges[-1], from_numbers(origin))
+    ledger = Ledger(edges[-1], origin)
     for begin, end in zip(edges[::2], edges[1::2], strict=False):
         ledger.pending.update(dict.fromkeys(range(begin, end)))
     return ledger

@@ -10,8 +10,7 @@ from aiokafka import OffsetAndMetadata, TopicPartition
 from ..._util.logs import Logger
 from ...messenger.envelope import Delivery
 from .budget import MAX_METADATA, MESSAGE_BITS, fit, gap_bits
-from .ledger import NO_HISTORY, History, Ledger
-from .origin import Origin
+from .ledger import NO_HISTORY, History, Ledger, Origin
 from .records import Record, deliveries_of
 
 logger = Logger("nexus_trio.kafka")
@@ -76,10 +75,11 @@ class Partition:
             self.ledger.frontier = position
             self._changes += 1
 
-    def verified(self, origin: Origin) -> None:
-        """Its offsets are found to count in that topic too."""
-        self.ledger.origin = origin
-        self._changes += 1
+    def adopt(self, origin: Origin) -> None:
+        """The brokers have begun to tell ids, or the topic was copied to another cluster."""
+        if origin not in (None, self.ledger.origin):
+            self.ledger.origin = origin
+            self._changes += 1
 
     @property
     def next_wanted(self) -> int:

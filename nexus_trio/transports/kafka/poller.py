@@ -15,8 +15,7 @@ from ..._util.logs import Logger
 from .assignment import Assignment
 from .clients import WORTH_A_SEEK, Clients
 from .failed import FailedTopic
-from .ledger import Ledger
-from .origin import after_reading, id_of
+from .ledger import Ledger, origin_of
 from .partition import Partition
 from .records import Record, is_stray, parked_again, take_note
 
@@ -122,8 +121,7 @@ class Poller:
         for name, records in fetched.items():
             if (partition := self._partitions.get(name)) is None or not partition.delivering:
                 continue
-            position, ledger = records[-1].offset + 1, partition.ledger
-            ledger.origin = after_reading(ledger.origin, name.partition, records[-1])
+            position = records[-1].offset + 1
             if name.topic == self._settings.topic:
                 size += partition.receive(records)
                 if len(records[-1].value or b"") >= _LARGE_BYTES:
@@ -155,7 +153,7 @@ class Poller:
 
     async def _resume_at_earliest(self, name: TopicPartition) -> None:
         partition = self._partitions.get(name)
-        topic = await self._clients.topic(name.topic)
+        topic = await self._clients.with_id(await self._clients.topic(name.topic))
         offsets = (await self._clients.ranges(topic, [name]))[name]
         if partition is None or not partition.delivering:
             return
@@ -175,4 +173,4 @@ class Poller:
                 "Offset %d is past the end of %s-%d, which was truncated or made anew; "
                 "resuming at offset %d, with 0 skipped", position, *name, begin,
             )  # fmt: skip
-            self._assignment.start_over(partition, Ledger(begin, id_of(topic)))
+            self._assignment.start_over(partition, Ledger(begin, origin_of(topic)))

@@ -1,4 +1,4 @@
-"""What a worker checks before it takes a message: its permissions, and the failed topic."""
+"""What a worker checks before it takes a message: permissions, topic ids, and the failed topic."""
 
 import asyncio
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ async def prepare(clients: Clients) -> Topic:
 async def _prepare(clients: Clients) -> Topic:
     settings, name = clients.settings, clients.settings.failed_topic
     group = settings.require_group()
-    source = await clients.topic(settings.topic, needs="Read")
+    source = await clients.with_id(await clients.topic(settings.topic, needs="Read"))
     missing = _missing(source, Operation.Read)
     async with talking_to(settings):
         if not await clients.admin.may_join(group):
@@ -46,6 +46,7 @@ async def _prepare(clients: Clients) -> Topic:
         failed = await clients.topic(name)
     if failed is None or (missing := missing + _missing(failed, *_ON_THE_FAILED_TOPIC)):
         raise NotAllowedError(settings, *missing)
+    failed = await clients.with_id(failed)
 
     found = await _configuration(clients, name)
     if "compact" in found.get("cleanup.policy", ""):

@@ -18,7 +18,6 @@ from .errors import NotAllowedError, talking_to
 from .failed import FailedTopic
 from .ledger import Ledger
 from .records import is_stray
-from .verifying import verify
 
 #: More unfinished messages than any commit has room for.
 _TOO_MANY = 6000
@@ -30,12 +29,11 @@ _HAS_MEMBERS = (
 async def purge(
     clients: Clients, failed: FailedTopic, type: str | None, on_removed: OnRemoved
 ) -> None:
-    settings, backlog = clients.settings, Backlog(clients, failed)
+    settings, backlog = clients.settings, Backlog(clients, failed, needs_ids=True)
     group = settings.require_group()
     lags = await backlog.lags()
     total, commits = 0, {}
     for lag in lags:
-        lag.ledger.origin, _ = await verify(clients, lag.topic, lag.name, None, lag.offsets.stop)
         if type is None and lag.name.topic == settings.topic:
             count, ledger = lag.count, Ledger(lag.offsets.stop, lag.ledger.origin)
         else:

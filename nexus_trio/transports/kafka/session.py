@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from ...messenger.envelope import Delivery
+from ...messenger.errors import TransportError
 from ...messenger.failed import Failure
 from ...messenger.queued import OnRemoved
 from ...messenger.transport import TransportStatistics
 from .assignment import Settlement
 from .backlog import Backlog
 from .clients import Clients
+from .errors import NoTopicIdError
 from .failed import FailedTopic
 from .member import Member
 from .partition import Partition
@@ -27,7 +29,7 @@ class Session:
         self.failed = FailedTopic(self.clients)
         self.backlog = Backlog(self.clients, self.failed)
         self._writer = Writer(self.clients, settings.topic)
-        self._prepared = False
+        self._prepared = self._has_joined = False
         # Made by the first fetch, so that sending or counting never causes a rebalance.
         self._member: Member | None = None
 
@@ -112,8 +114,14 @@ class Session:
         await purge(self.clients, self.failed, type, on_removed)
 
     async def _join(self) -> Member:
-        await self.prepare()
+        try:
+            await self.prepare()
+        except NoTopicIdError as error:
+            if self._has_joined:  # the brokers told ids before, so a running worker waits for them
+                raise TransportError(str(error)) from None
+            raise
         if self._member is None:
+            self._has_joined = True
             self._member = Member(self.clients, self.failed, self._on_recall)
         return self._member
 

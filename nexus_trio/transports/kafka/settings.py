@@ -56,6 +56,7 @@ class Settings:
     group: str | None
     failed_topic: str
     drain_timeout: float
+    require_topic_id: bool
     max_message_size: int
     client: Mapping[str, Any] = attrs.field(repr=False)
 
@@ -77,6 +78,7 @@ class Settings:
                 f"{failed_topic!r} cannot be the failed topic; name another with ?failed_topic="
             )
         drain_timeout = given.pop("drain_timeout", 25)
+        require_id = given.pop("require_topic_id", True)
         max_message_size = given.pop("max_message_size", MAX_MESSAGE_SIZE)
 
         # The group must wait for a member that drains, and a join must outlast that wait.
@@ -84,7 +86,7 @@ class Settings:
         given.setdefault("request_timeout_ms", max(40_000, rebalance_ms + 5000))
         drain_timeout = min(drain_timeout, 0.9 * rebalance_ms / 1000)
         client = {**_DEFAULTS, **_secured(given), **_FIXED, "bootstrap_servers": hosts}
-        return cls(topic, group, failed_topic, drain_timeout, max_message_size, client)
+        return cls(topic, group, failed_topic, drain_timeout, require_id, max_message_size, client)
 
     @property
     def brokers(self) -> str:
@@ -148,6 +150,7 @@ def _converters() -> dict[str, Converter]:
         "group": parse_name,
         "failed_topic": parse_name,
         "drain_timeout": parse_seconds,
+        "require_topic_id": parse_bool,
         "max_message_size": parse_size,
         "ssl_cafile": str,
     }

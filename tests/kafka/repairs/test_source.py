@@ -32,7 +32,7 @@ READ = [
     ("producer/sender.py", "e5b7fbdb", "_repairs/producer.py"),
     ("producer/transaction_manager.py", "b9e0ec76", "_repairs/producer.py"),
     ("protocol/commit.py", "fa4e8e24", "_repairs/coordinator.py and _repairs/admin.py"),
-    ("protocol/fetch.py", "c21ba3a9", "_repairs/fetcher.py and _repairs/admin.py"),
+    ("protocol/fetch.py", "c21ba3a9", "_repairs/fetcher.py"),
     ("protocol/metadata.py", "e51ef8fd", "_repairs/topics.py"),
     ("protocol/offset.py", "8ce50d88", "_repairs/admin.py"),
     ("record/default_records.py", "81e9ddec", "_repairs/batches.py"),

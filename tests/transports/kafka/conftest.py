@@ -12,7 +12,7 @@ from tests.support.kafka_wire import Wire, hide_topic_ids
 
 
 class Topic(Kafka):
-    """A fresh topic, with confluent-kafka as the independent witness."""
+    """A fresh topic, with confluent-kafka as the independent observer."""
 
     def __init__(self, server):
         super().__init__(server)
@@ -109,6 +109,8 @@ def without_ids(monkeypatch):
 
 
 @pytest.fixture(params=["ids", "no ids"])
-def with_and_without_ids(request, monkeypatch):
+def with_and_without_ids(request, monkeypatch, topic):
     if request.param == "no ids":
         hide_topic_ids(monkeypatch)
+        options = {**topic.options(), "require_topic_id": False}
+        topic.options = lambda: options

@@ -14,9 +14,8 @@ import pytest
 from nexus_trio import ConfigurationError
 from nexus_trio.transports.kafka import columns
 from nexus_trio.transports.kafka.budget import LEAD
-from nexus_trio.transports.kafka.ledger import History
+from nexus_trio.transports.kafka.ledger import History, origin_of, was_made_anew
 from nexus_trio.transports.kafka.metadata import restore
-from nexus_trio.transports.kafka.origin import TopicId, Witness, has_another_id, id_of
 from nexus_trio.transports.kafka.records import Note, deliveries_of, take_note
 from tests.transports.kafka.owner import Owner, offsets, record
 
@@ -155,25 +154,23 @@ def test_version_1_is_written_as_its_first_readers_expect():
 
 
 @pytest.mark.parametrize("delay", [None, 0, 60], ids=["finished", "version 1", "version 2"])
-@pytest.mark.parametrize("origin", [TopicId(2**32 - 1, 7), Witness(1, 2, 3, 4, 5, 6, 7)])
-def test_a_commit_says_which_topic_its_offsets_count_in(delay, origin):
+def test_a_commit_says_which_topic_its_offsets_count_in(delay):
     owner = Owner(range(1))
-    owner.partition.ledger.origin = origin
+    owner.partition.ledger.origin = (2**32 - 1, 7)
     [delivery] = owner.get_all()
     delivery.attempts, delivery.delay = 1, delay
     (owner.finish if delay is None else owner.record)([delivery])
     owner.stop()
-    found = restore(*owner.committed).origin
-    assert (found, type(found)) == (origin, type(origin))
+    assert restore(*owner.committed).origin == (2**32 - 1, 7)
 
 
 def test_a_copy_of_a_topic_in_another_cluster_is_not_read_again():
     def topic(cluster, id):
         return SimpleNamespace(cluster_id=cluster, id=id)
 
-    origin = id_of(topic("old", b"1"))
+    origin = origin_of(topic("old", b"1"))
     others = [topic("old", b"1"), topic("old", b"2"), topic("new", b"2"), topic("old", None)]
-    assert [has_another_id(origin, each) for each in others] == [False, True, False, False]
+    assert [was_made_anew(origin, each) for each in others] == [False, True, False, False]
 
 
 def test_version_1_can_name_suspects_past_its_frontier():

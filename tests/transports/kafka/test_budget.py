@@ -6,11 +6,10 @@ import time
 import pytest
 
 from nexus_trio.transports.kafka.metadata import version_1
-from nexus_trio.transports.kafka.origin import Witness
 from tests.transports.kafka.owner import Owner, offsets
 
-#: It takes the most room of all origins.
-LONG_WITNESS = Witness(9876, 3**30, 7**11, 5**21, 11**9, 13**13, 1_799_876_543_210)
+#: Checksums of the greatest length.
+ORIGIN = 3**20, 11**9
 
 
 @pytest.fixture(autouse=True)
@@ -67,10 +66,9 @@ def test_five_thousand_fail_at_once_and_none_is_early(jitter, late):
     assert max(new.delay / old.delay for old, new in inherited(owner)) <= 1 + late
 
 
-@pytest.mark.parametrize("origin", [None, LONG_WITNESS], ids=["plain", "with a witness"])
-def test_five_thousand_meet_every_fate_of_the_default_policy(origin):
+def test_five_thousand_meet_every_fate_of_the_default_policy():
     rng, owner = random.Random(0), Owner(range(5000))
-    owner.partition.ledger.origin = origin
+    owner.partition.ledger.origin = ORIGIN
     fates = {delivery: rng.randrange(5) for delivery in owner.get_all()}
     assert len(fates) == 5000
     owner.finish([delivery for delivery, fate in fates.items() if fate == 4])
@@ -84,7 +82,7 @@ def test_five_thousand_meet_every_fate_of_the_default_policy(origin):
 @pytest.mark.parametrize("finished", [0, 0.05, 0.3])
 def test_crashes_among_mixed_failures_change_no_count_and_repeat_nothing(share, finished, caplog):
     rng, owner = random.Random(0), Owner(range(40_000))
-    owner.partition.ledger.origin = LONG_WITNESS
+    owner.partition.ledger.origin = ORIGIN
     run_until_blocked(owner, lambda offset: rng.random() < share, lambda: 1)
     owner = owner.heir()
     owner.get_all(len(owner.partition.ledger.pending))
@@ -107,6 +105,7 @@ def test_crashes_among_mixed_failures_change_no_count_and_repeat_nothing(share, 
 )
 def test_a_partition_stops_while_all_its_waits_still_fit(share, least):
     rng, owner = random.Random(0), Owner(range(250_000 if share == 0.01 else 50_000))
+    owner.partition.ledger.origin = ORIGIN
     fails = (lambda o: o % 5 == 0) if share == "even" else (lambda o: rng.random() < share)
     run_until_blocked(owner, fails, lambda: rng.uniform(540, 660))
     assert len(owner.held) >= least

@@ -186,7 +186,7 @@ async def test_beside_a_worker_one_can_look_but_not_purge(topic):
 def test_long_finished_stretches_are_not_read():
     ledger = Ledger(90_000)
     ledger.pending = dict.fromkeys([3, 20, 25, 50_000])
-    lag = Lag(None, TopicPartition("t", 0), ledger, range(10, 90_005))
+    lag = Lag(TopicPartition("t", 0), ledger, range(10, 90_005))
     assert [(span.start, span.stop) for span in lag.spans(0) if span] == [
         (20, 26), (50_000, 50_001), (90_000, 90_005)
     ]  # fmt: skip

@@ -1,21 +1,21 @@
-"""A topic that is deleted and made anew is read from its start, with or without topic ids."""
+"""A topic that is deleted and made anew is read from its start, which takes topic ids."""
 
-import itertools
-import time
+from collections import Counter
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
 from aiokafka import TopicPartition as Name
-from confluent_kafka import TopicPartition
+from aiokafka.errors import KafkaConnectionError
+from confluent_kafka import OFFSET_INVALID
 
-from nexus_trio import Failure, TransportError
-from nexus_trio.transports.kafka import member
-from nexus_trio.transports.kafka.origin import Witness
-from nexus_trio.transports.kafka.verifying import was_made_anew
+from nexus_trio import ConfigurationError, Failure, TransportError, Worker
+from nexus_trio.transports.kafka import clients, member
 from tests.support import kafka_wire
-from tests.support.brokers import PATIENCE, Note, assert_counts, notes, numbers, take
+from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
 from tests.support.processes import wait_until
 from tests.support.workers import until
+from tests.transports.kafka.conftest import no_news
 
 NEW = range(10, 20)
 
@@ -27,10 +27,40 @@ def probes(monkeypatch):
     return lambda: monkeypatch.setattr(member, "_PROBE_SECONDS", 1)
 
 
-def write(topic, numbers, **fields):
+@pytest.fixture
+def short_pauses(monkeypatch):
+    """For tests that make their topics first, and so wait only for ids."""
+    monkeypatch.setattr(clients, "_PAUSES", (0.05,) * len(clients._PAUSES))
+
+
+def blank_ids(wire, applies=lambda name: True):
+    """As a broker answers that knows the request, and has no id for the topic."""
+
+    def edit(connection, request, answer):
+        if answer.API_VERSION >= 10:
+            answer.topics = [
+                (code, name, bytes(16) if rest[1] and applies(name) else id, *rest)
+                for code, name, id, *rest in answer.topics
+            ]
+
+    wire.edits[kafka_wire.METADATA] = edit
+
+
+def two_in_three():
+    """For `blank_ids`. The first answers for each topic are among them."""
+    answers = Counter()
+
+    def applies(name):
+        answers[name] += 1
+        return answers[name] % 3
+
+    return applies
+
+
+def write(topic, numbers):
     producer = topic.producer()
     for number in numbers:
-        producer.produce(topic.topic, b'{"number": %d}' % number, **fields)
+        producer.produce(topic.topic, b'{"number": %d}' % number)
     producer.flush(PATIENCE)
 
 
@@ -39,43 +69,25 @@ def delete(topic, name):
     wait_until(lambda: not topic._is_served(name), "the topic to go")
 
 
-def refill(topic, numbers=NEW, **fields):
+def refill(topic):
     delete(topic, topic.topic)
     topic.create()
-    write(topic, numbers, **fields)
+    write(topic, NEW)
 
 
 def starve(wire):
     """The member's fetches bring nothing, as when it all happens between two of them."""
-
-    def edit(connection, request, answer):
-        if not is_for_a_witness(request):
-            answer.topics = []
-
-    wire.edits[kafka_wire.FETCH] = edit
+    wire.edits[kafka_wire.FETCH] = no_news
 
 
-def is_for_a_witness(request):
-    return request.API_KEY == kafka_wire.FETCH and request._max_bytes == 1
-
-
-def answer_for_witnesses(wire, code=0, change=lambda raw: b""):
-    def edit(connection, request, answer):
-        if is_for_a_witness(request):
-            [(_, partitions)] = answer.topics
-            partitions[:] = [(n, code, *rest, change(raw)) for n, _, *rest, raw in partitions]
-
-    wire.edits[kafka_wire.FETCH] = edit
-
-
-async def stored_origin(transport, condition=lambda origin: origin):
-    """Waits until the commit for the topic has one that meets the condition."""
+async def stored_origin(transport):
+    """Waits until the commit for the topic has one."""
     clients = transport.session.clients
     name = Name(clients.settings.topic, 0)
     with trio.fail_after(PATIENCE):
         while True:
             ledger = (await transport._call(clients.ledgers, [name])).get(name)
-            if ledger is not None and condition(ledger.origin):
+            if ledger is not None and ledger.origin:
                 return ledger.origin
             await trio.sleep(0.02)
 
@@ -90,17 +102,16 @@ async def finish(transport, wanted):
     assert not missing, "these were skipped"
 
 
-async def leave_a_stale_commit(topic, wire, make_anew, count=3):
+async def leave_a_stale_commit(topic, wire):
     async with topic.open() as worker:
-        old = await take(worker, count)
+        old = await take(worker, 3)
         starve(wire)
-        make_anew()
+        refill(topic)
         await worker.ack(old)  # Kafka takes this commit for the new topic
     wire.edits.clear()
-    assert topic.committed() == count
+    assert topic.committed() == 3
 
 
-@pytest.mark.usefixtures("with_and_without_ids")
 @pytest.mark.parametrize("who", ["the same worker", "its heir"])
 async def test_a_topic_that_is_refilled_past_our_offset_is_read_from_its_start(
     topic, wire, who, probes, caplog
@@ -122,10 +133,9 @@ async def test_a_topic_that_is_refilled_past_our_offset_is_read_from_its_start(
     assert "was deleted and made anew" in caplog.text
 
 
-@pytest.mark.usefixtures("with_and_without_ids")
 async def test_the_on_call_commands_do_not_believe_a_stale_commit(topic, wire):
     await topic.send(notes(3))
-    await leave_a_stale_commit(topic, wire, lambda: refill(topic))
+    await leave_a_stale_commit(topic, wire)
     async with topic.open() as operator:
         assert (await operator.statistics()).ready == len(NEW)
         assert await operator.purge() == len(NEW)
@@ -133,7 +143,6 @@ async def test_the_on_call_commands_do_not_believe_a_stale_commit(topic, wire):
         await stored_origin(operator)
 
 
-@pytest.mark.usefixtures("with_and_without_ids")
 async def test_parked_messages_are_found_in_a_failed_topic_that_has_outgrown_the_old(topic):
     await topic.send(notes(3))
     async with topic.open() as worker:
@@ -146,8 +155,10 @@ async def test_parked_messages_are_found_in_a_failed_topic_that_has_outgrown_the
         assert await worker.remove_failed(["0-1"]) == 1
 
 
-@pytest.mark.usefixtures("with_and_without_ids")
-async def test_requeued_messages_are_kept_in_a_failed_topic_that_has_outgrown_a_commit(topic, wire):
+@pytest.mark.parametrize("ids", ["always", "at times"])
+async def test_requeued_messages_are_kept_in_a_failed_topic_that_has_outgrown_a_commit(
+    topic, wire, ids
+):
     await topic.send(notes(6))
     async with topic.open() as worker:
         taken = await take(worker, 6)
@@ -160,12 +171,13 @@ async def test_requeued_messages_are_kept_in_a_failed_topic_that_has_outgrown_a_
         await worker.reject([Failure(each, "no") for each in taken[3:]])
         await worker.ack(requeued)  # Kafka takes this commit for the new topic
     wire.edits.clear()
+    if ids == "at times":
+        blank_ids(wire, two_in_three())
     async with topic.open() as heir:
         assert await heir.requeue_failed(None) == 3  # which deletes what it takes for finished
         await finish(heir, [3, 4, 5])
 
 
-@pytest.mark.usefixtures("with_and_without_ids")
 async def test_a_member_that_starts_at_the_latest_skips_nothing_of_a_new_topic(topic, wire):
     topic.create()
     async with topic.open(auto_offset_reset="latest") as worker:
@@ -188,206 +200,152 @@ async def _rejoin(coordinator):
     coordinator.request_rejoin()
 
 
-@pytest.mark.usefixtures("without_ids")
+async def test_kafka_deletes_a_commit_that_has_no_id_with_its_topic(topic):
+    await topic.send(notes(3))
+    topic.commit_as_another_program(3)
+    refill(topic)
+    await until(lambda: topic.committed() == OFFSET_INVALID)
+    async with topic.open() as worker:
+        await finish(worker, NEW)
+
+
+@pytest.mark.usefixtures("short_pauses")
 class TestWithoutIds:
-    async def test_new_records_with_the_old_timestamps_are_told_apart(self, topic, wire):
-        topic.create()
-        write(topic, range(3), timestamp=(then := int(time.time() * 1000)))
-        await leave_a_stale_commit(topic, wire, lambda: refill(topic, timestamp=then))
-        async with topic.open() as heir:
-            await finish(heir, NEW)
-
-    async def test_a_new_topic_that_ends_among_finished_offsets(self, topic, wire):
-        await topic.send(notes(5))
-        async with topic.open() as worker:
-            await worker.ack((await take(worker, 5))[1:])
-        async with topic.open() as worker:  # its witness is the last of them
-            oldest = await take(worker, 1)
-            starve(wire)
-            refill(topic, NEW[:3], timestamp=int(time.time() * 1000) - 3_600_000)
-            await worker.release(oldest)
-        wire.edits.clear()
-        async with topic.open() as heir:
-            await finish(heir, NEW[:3])
-
-    @pytest.mark.parametrize("expired", [False, True])
-    async def test_a_worker_that_has_read_nothing(self, topic, wire, probes, expired):
-        await topic.send(notes(3))
-        topic.commit_as_another_program(3)
-        if expired:
-            topic.admin("delete_records", [TopicPartition(topic.topic, 0, 3)])
-        async with topic.open() as worker:
-            await worker.get(1, 1)  # it joins
-            await stored_origin(worker)
-            starve(wire)
-            refill(topic)
-            wire.edits.clear()
-            probes()
-            await finish(worker, NEW)
-
-    async def test_a_new_topic_whose_retention_has_passed_the_first_witness(self, topic, wire):
-        await topic.send(notes(1))
-        async with topic.open() as worker:
-            old = await take(worker, 1)
-            write(topic, range(1, 5))
-            old += await take(worker, 4)
-            starve(wire)
-            refill(topic)
-            await worker.ack(old)
-        wire.edits.clear()
-        topic.admin("delete_records", [TopicPartition(topic.topic, 0, 2)])
-        async with topic.open() as heir:
-            await finish(heir, NEW[2:])
-
-    async def test_a_new_topic_whose_compaction_has_dropped_the_witness(self, topic, wire):
-        def make_anew():
-            delete(topic, topic.topic)
-            topic.create(**kafka_wire.COMPACTED)
-            write(topic, [10], key="kept")
-            write(topic, [11, 12], key="old")
+    @pytest.fixture(autouse=True)
+    def one_ready_and_one_parked(self, topic):
+        async def fill():
+            async with topic.open() as worker:
+                await worker.send_many(notes(2))
+                await worker.reject([Failure(*await take(worker, 1), "no")])
 
         topic.create()
-        for number in range(3):
-            write(topic, [number], timestamp=int(time.time() * 1000) - 9000 + 1000 * number)
-        async with topic.open() as worker:
-            await finish(worker, range(3))
-        await topic.send([Note(3)])
-        async with topic.open() as worker:
-            old = await take(worker, 1)
-            starve(wire)
-            make_anew()
-            await worker.ack(old)
-        wire.edits.clear()
+        topic.create(topic.failed_topic, retention_ms=-1)
+        trio.run(fill)
 
-        def is_compacted():
-            write(topic, [99, 99], key="old")
-            return topic.read(2)[1].offset() > 3
+    @pytest.mark.parametrize("lacking", ["both", "topic", "failed_topic"])
+    async def test_a_worker_is_refused_before_its_lifespan(self, topic, wire, monkeypatch, lacking):
+        @asynccontextmanager
+        async def lifespan():
+            pytest.fail("the lifespan was entered")
+            yield
 
-        wait_until(is_compacted, "compaction")
-        async with topic.open() as heir:
-            await finish(heir, [10])
+        worker = Worker(topic.dsn, lifespan=lifespan)
 
-    @pytest.mark.parametrize("by", ["retention", "compaction"])
-    async def test_nothing_is_replayed_when_kafka_drops_the_witness(
-        self, topic, probes, by, caplog
-    ):
-        topic.create(**kafka_wire.COMPACTED if by == "compaction" else {})
-        write(topic, [0], key="kept")
-        write(topic, [1], key="old")
-        async with topic.open() as worker:
-            await finish(worker, [0, 1])
-            probes()
-            await stored_origin(worker, lambda witness: witness.offset == 1)
-        write(topic, [2], key="next")
+        @worker.handler
+        async def on_note(note: Note): ...
 
-        def is_compacted():
-            write(topic, [99], key="old")  # the newest segment is never compacted
-            return topic.read(2)[1].offset() > 1
-
-        if by == "retention":
-            topic.admin("delete_records", [TopicPartition(topic.topic, 0, 2)])
+        name = getattr(topic, lacking, topic.topic)
+        if lacking == "both":
+            kafka_wire.hide_topic_ids(monkeypatch)
         else:
-            wait_until(is_compacted, "compaction")
-        async with topic.open() as heir:
-            assert numbers(await take(heir, 1)) == [2]
-        assert "made anew" not in caplog.text
+            blank_ids(wire, name.__eq__)
+        cures = r"Kafka 2\.8.*inter\.broker\.protocol\.version.*require_topic_id=false"
+        with pytest.raises(ConfigurationError, match=f"no id for the topic {name},.*{cures}"):
+            await worker.run()
 
-    @pytest.mark.parametrize(
-        "answer",
-        [
-            pytest.param({}, id="not shown yet"),
-            pytest.param({"code": kafka_wire.CORRUPT}, id="called corrupt"),
-            pytest.param({"change": lambda raw: raw[:-2] + b"??"}, id="damaged"),
-        ],
-    )
-    async def test_a_record_that_cannot_be_read_stalls_nothing_and_replays_nothing(
-        self, topic, wire, answer, caplog
+    async def test_sending_and_looking_go_on(self, topic, without_ids):
+        async with topic.open() as operator:
+            await operator.send(Note(2))
+            await assert_counts(operator, ready=2, failed=1)
+            assert len(await operator.peek()) == 2
+            assert (await operator.statistics_by_type())["Note"].ready == 2
+            assert numbers(await operator.list_failed()) == [0]
+
+    @pytest.mark.parametrize("command", ["purge", "requeue_failed", "remove_failed"])
+    async def test_a_command_that_changes_something_needs_the_option(
+        self, topic, without_ids, command
     ):
-        topic.create()
-        write(topic, [0])  # in a batch of its own
-        write(topic, [1, 2])
-        topic.commit_as_another_program(1)
-        answer_for_witnesses(wire, **answer)
-        async with topic.open() as worker:
-            await worker.ack(taken := await take(worker, 1))
-        assert numbers(taken) == [1]
-        wire.edits.clear()
-        async with topic.open() as heir:
-            assert numbers(await take(heir, 1)) == [2]
-        assert "made anew" not in caplog.text
+        arguments = [] if command == "purge" else [None]
+        async with topic.open() as operator:
+            with pytest.raises(ConfigurationError, match="require_topic_id=false"):
+                await getattr(operator, command)(*arguments)
+            await assert_counts(operator, ready=1, failed=1)
+        async with topic.open(require_topic_id=False) as operator:
+            assert await getattr(operator, command)(*arguments) == 1
 
-    async def test_a_check_that_fails_is_made_again(self, topic, wire, probes, caplog):
-        await topic.send(notes(3))
+    async def test_with_the_option_a_worker_runs_and_erases_no_id(self, topic, without_ids):
+        topic.dsn += "&require_topic_id=false"
         async with topic.open() as worker:
-            await finish(worker, range(3))
-            starve(wire)
-            refill(topic)
-            answer_for_witnesses(wire, kafka_wire.NOT_LEADER)
+            await finish(worker, [1])
+            await stored_origin(worker)
+
+    @pytest.mark.parametrize("lacking", ["topic", "failed_topic"])
+    async def test_a_running_worker_waits_until_they_are_back(self, topic, wire, probes, lacking):
+        async with topic.open() as worker:
+            await finish(worker, [1])
+            blank_ids(wire, getattr(topic, lacking).__eq__)
             probes()
-            await until(lambda: "Will check again" in caplog.text)
-            await finish(worker, NEW[3:])
-            assert "was deleted and made anew" not in caplog.text
+            assignment = worker.session._member.assignment
+            await until(lambda: assignment.trouble)
+            write(topic, [2])
+            await until(lambda: any(each.ready for each in list(assignment.partitions.values())))
+            with pytest.raises(TransportError, match="tells no id"):
+                await worker.get(1, PLENTY)
             wire.edits.clear()
-            await finish(worker, NEW[:3])
+            await until(lambda: not assignment.unchecked)
+            await finish(worker, [2])
 
-    async def test_a_worker_that_is_over_its_quota_still_checks(self, topic, wire, probes):
-        turns = itertools.count()
-
-        def throttle(connection, request, answer):
-            if is_for_a_witness(request) and next(turns) % 2 == 0:
-                answer.topics = []
-
-        await topic.send(notes(3))
+    async def test_a_worker_that_must_join_again_waits_for_them_too(self, topic, wire):
         async with topic.open() as worker:
-            await finish(worker, range(3))
-            starve(wire)
-            refill(topic)
-            wire.edits[kafka_wire.FETCH] = throttle
-            probes()
-            await finish(worker, NEW)
-
-    async def test_a_record_with_an_odd_header_name_can_be_a_witness(self, topic, kafka):
-        topic.create()
-        kafka_wire.write_odd_header_names(kafka, topic.topic)
-        async with topic.open() as worker:
-            await finish(worker, range(4))
-        for number in (4, 5):
-            async with topic.open() as heir:
-                await heir.ack(taken := await take(heir, 1))
-            assert numbers(taken) == [number]
-
-    async def test_a_short_log_is_believed_only_of_a_broker_that_still_leads(self, topic, wire):
-        def no_leaders(connection, request, answer):
-            for *_, partitions in answer.topics:
-                partitions[:] = [(code, n, -1, *rest) for code, n, _, *rest in partitions]
-
-        await topic.send(notes(1))
-        ahead = Witness(0, 5, 1, 5, 1)
-        async with topic.open() as transport:
-            clients = transport.session.clients
-            found = await transport._call(clients.topic, topic.topic)
-            assert await transport._call(was_made_anew, clients, found, ahead)
-            wire.edits[kafka_wire.METADATA] = no_leaders
-            with pytest.raises(TransportError, match="no leader"):
-                await transport._call(was_made_anew, clients, found, ahead)
+            await finish(worker, [1])
+            blank_ids(wire)
+            worker.session._member.fatal = TransportError("gone")
+            for reason in ("gone", "tells no id"):
+                with pytest.raises(TransportError, match=reason):
+                    await worker.get(1, PLENTY)
+            wire.edits.clear()
+            write(topic, [2])
+            await finish(worker, [2])
 
 
-@pytest.mark.parametrize("anew", [False, True])
-async def test_a_witness_still_counts_once_the_brokers_tell_ids(topic, wire, anew):
-    await topic.send(notes(4))
-    with pytest.MonkeyPatch.context() as before_the_upgrade:
-        kafka_wire.hide_topic_ids(before_the_upgrade)
-        await leave_a_stale_commit(topic, wire, lambda: anew and refill(topic))
+async def test_a_worker_starts_though_the_first_answers_for_new_topics_lack_ids(topic, wire):
+    blank_ids(wire, two_in_three())
+    async with topic.open() as worker:
+        await worker.prepare()
+
+
+async def test_a_broker_that_falls_silent_is_not_taken_for_one_without_ids(topic, wire):
+    def once(name):
+        wire.edits[kafka_wire.METADATA] = fail
+        return True
+
+    def fail(connection, request, answer):
+        raise KafkaConnectionError("silent")
+
+    topic.create()
+    async with topic.open() as worker:
+        blank_ids(wire, once)
+        with pytest.raises(TransportError):
+            await worker.prepare()
+        wire.edits.clear()
+
+
+@pytest.mark.parametrize("who", ["heir", "purge"])
+async def test_an_answer_without_an_id_does_not_vouch_for_a_stale_commit(topic, wire, who):
+    await topic.send(notes(3))
+    await leave_a_stale_commit(topic, wire)
+    async with topic.open() as transport:
+        await transport.prepare()
+        blank_ids(wire, two_in_three())
+        if who == "heir":
+            await finish(transport, NEW)
+        else:
+            assert await transport.purge() == len(NEW)
+
+
+async def test_with_the_option_ids_are_stored_as_soon_as_they_are_told(topic, wire, probes):
+    await topic.send(notes(3))
+    blank_ids(wire)
+    async with topic.open(require_topic_id=False) as worker:
+        await finish(worker, range(3))
+        wire.edits.clear()
+        probes()
+        await stored_origin(worker)
+
+
+async def test_with_the_option_a_stale_commit_is_still_not_believed(topic, wire):
+    topic.dsn += "&require_topic_id=false"
+    await topic.send(notes(3))
+    await leave_a_stale_commit(topic, wire)
     async with topic.open() as heir:
-        assert numbers(await take(heir, 1)) == [NEW[0] if anew else 3]
-        await stored_origin(heir, lambda origin: not isinstance(origin, Witness))
-
-
-async def test_no_witness_is_read_where_brokers_tell_ids(topic, wire, probes):
-    await topic.send(notes(2))
-    probes()
-    for number in range(2):
-        async with topic.open() as worker:
-            await finish(worker, [number])
-            await worker.statistics()
-    assert not any(map(is_for_a_witness, wire.requests))
+        await finish(heir, NEW)

@@ -77,18 +77,15 @@ class Caller:
 
     async def _call(self, message: Any, ctx: HandlerContext[Any] | None = None) -> Any:
         ctx = ctx or self._make_context()
-        if not self._signature.is_async and self._in_thread:
-            return await self.to_thread(lambda: self.call_in_thread(copy_context(), message, ctx))
-        call = self._signature.bind(self._function, message, ctx)
-        try:
-            if self._signature.is_async:
-                result = await call()
-            elif inspect.isawaitable(result := await self.to_thread(call)):
+        if self._signature.is_async:
+            result = await self._signature.bind(self._function, message, ctx)()
+        elif self._in_thread:
+            result = await self.to_thread(lambda: self.call_in_thread(copy_context(), message, ctx))
+        else:
+            result = await self.to_thread(self._signature.bind(self._function, message, ctx))
+            if inspect.isawaitable(result):
                 result = await self._await(result)  # a plain decorator around an async function
-            ctx.require_confirmed()
-        except BaseException:
-            ctx.note_failure()
-            raise
+        ctx.require_confirmed()
         return result
 
     async def _await(self, result: Awaitable[object]) -> object:
@@ -103,13 +100,9 @@ class Caller:
         on_loop = partial(self._from_thread, context)
         with ExitStack() as stack:
             enter_in_thread(stack, self._in_thread, message, ctx, context, on_loop)
-            try:
-                if inspect.isawaitable(result := context.run(call)):
-                    result = on_loop(self._await, result)
-                ctx.require_confirmed()
-            except BaseException:
-                ctx.note_failure()
-                raise
+            if inspect.isawaitable(result := context.run(call)):
+                result = on_loop(self._await, result)
+            ctx.require_confirmed()
         ctx.require_confirmed()  # middleware may have swallowed that error
         return result
 

@@ -18,7 +18,7 @@ from ..messenger.sends import MessageOptions, SendOptions
 from .own_asks import Answerer, OwnAsks
 from .sending import Sender
 from .transactions.drivers import Operation, is_async, perform
-from .transactions.once import OnceKey, Recorded, Records
+from .transactions.once import OnceKey, Records
 
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class HandlerContext(Generic[S]):
         #: The lifespan's value.
         self.state = state
         self._services = services
-        self._recorded: Recorded | None = None
+        self._recorded: set[str] | None = None
         self._unconfirmed = 0
 
     @property
@@ -123,7 +123,7 @@ class HandlerContext(Generic[S]):
         """
         records = self._services.records
         ids = records.ids_for(self.envelopes, key)
-        self._recorded = self._recorded or Recorded()
+        self._recorded = self._recorded or set()
         record = partial(records.record, ids, self._recorded)
         return self._perform(connection, record)
 
@@ -134,11 +134,6 @@ class HandlerContext(Generic[S]):
                 "the handler returned before a ctx.send, ctx.ask or ctx.once had finished; "
                 "await each of them, as in `await ctx.send(...)`"
             )
-
-    def note_failure(self) -> None:
-        """The worker calls this when the handler raises, perhaps with its transaction open."""
-        if self._recorded is not None:
-            self._services.records.failed_calls.add(self._recorded)
 
     def _on_trio(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T] | None:
         """`None` if the caller is in a thread, and so cannot await."""

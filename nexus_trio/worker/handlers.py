@@ -1,5 +1,6 @@
 """The actor that runs a handler: one loop over its mailbox for each unit of concurrency."""
 
+import logging
 import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
@@ -32,7 +33,7 @@ from .sending import Sender
 from .signatures import Signature, module_of, name_of
 from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
-from .transactions.once import FailedCalls, Records, means_handled
+from .transactions.once import Records, means_handled
 
 DEFAULT_BATCH_SIZE = 100
 
@@ -56,7 +57,6 @@ class RunResources:
     #: Of every endpoint that its handlers may read, in this run or another.
     subscriptions: Collection[tuple[str, ...]]
     own_asks: OwnAsks
-    failed_calls: FailedCalls = attrs.Factory(FailedCalls)
 
 
 @attrs.frozen
@@ -111,7 +111,6 @@ class _Run:
             lasting_name,
             resources.subscriptions,
             resources.remember,
-            resources.failed_calls,
             takes_batch=signature.takes_batch,
         )
         answerer = Answerer(name, handler.options)
@@ -172,7 +171,9 @@ class _Run:
                     if isinstance(error, SystemExit):  # a signal's doing, not the message's
                         self._ctx.release()
                     raise
-                if not means_handled(failure):
+                if means_handled(failure):
+                    self._warn_of_failed_attempts()
+                else:
                     failure.with_traceback(below_our_frames(failure.__traceback__))
                     self._ctx.fail(explained(failure, self._resources.host))
                 del failure
@@ -180,6 +181,17 @@ class _Run:
                 self._durations.add(slot.began, now())
             slot.began = slot.deadline = math.inf
             del message, context  # or each idle slot would keep its last, which no cap counts
+
+    def _warn_of_failed_attempts(self) -> None:
+        """Only the program can tell whether the transaction that saved the record was whole."""
+        for envelope in self._resources.group.in_hand():
+            if envelope.delivery.attempts:
+                self._ctx.system.reporter.failure_log.log(
+                    logging.WARNING,
+                    "%s: message %s is acked, since ctx.once found its record. If its failed "
+                    "attempt did not roll back, or had work left after its commit, that work "
+                    "is missing", self._services.handler.name, envelope.message_id,
+                )  # fmt: skip
 
     async def _replying(self, call: Call, message: Any) -> None:
         self._resources.group.reply(await call(message))

@@ -1,6 +1,7 @@
 """What `ctx.once` records, for how long, and what the test kit proves with it."""
 
 import logging
+import re
 import sqlite3
 import sys
 from collections import Counter
@@ -26,7 +27,7 @@ from nexus_trio import (
     Worker,
 )
 from nexus_trio.testing import Faults, open_worker, simulate
-from nexus_trio.worker.transactions.once import FailedCalls, Records
+from nexus_trio.worker.transactions.once import Records
 from nexus_trio.worker.transactions.records import POSTGRESQL_TABLE
 from tests.support.brokers import Postgresql
 from tests.support.messages import Order, Refund, orders
@@ -95,6 +96,31 @@ async def test_a_partly_old_batch_loses_nothing_even_without_a_rollback(any_db, 
         await send_copies(worker, ids)
         await drain(worker)
     assert (shipped(db), await left(worker)) == (list(range(10)), {})
+
+
+@pytest.mark.parametrize("kind", ["def", "async"])
+@pytest.mark.parametrize("ends_with", ["commit", "rollback", None])
+async def test_an_ack_for_the_record_of_a_failed_attempt_is_logged(
+    any_db, loop, kind, ends_with, caplog
+):
+    db, retry = any_db, RetryPolicy(max_retries=1, delay=0.01)
+    worker = Worker("memory://", loop=loop, retry=retry)
+
+    def ship(order: Order, ctx: HandlerContext):
+        ctx.once(db)
+        if order.id == 1 and ctx.attempt == 1:
+            ends_with and getattr(db, ends_with)()
+            raise ValueError("half done")
+        db.commit()
+
+    async def ship_soon(order: Order, ctx: HandlerContext):
+        ship(order, ctx)
+
+    worker.handler(ship if kind == "def" else ship_soon)
+    await send_copies(worker, [0, 0, 1, 2, 2])
+    await drain(worker)
+    acked = re.findall(r"message (\w+) is acked, since ctx.once found its record", caplog.text)
+    assert (acked, await left(worker)) == ([] if ends_with == "rollback" else ["m1"], {})
 
 
 async def test_handlers_of_one_name_keep_their_own_records_in_whichever_order(db):
@@ -301,7 +327,7 @@ async def test_an_asker_is_told_when_its_message_was_handled_before(autojump_clo
 async def test_ids_that_a_new_queue_gives_out_again_are_told_apart():
     def id_of(place, message_id, sent_at, body=b""):
         delivery = Delivery(place, body, {}, message_id=message_id, sent_at=sent_at)
-        records = Records("ship", [("kafka", "stock", "shop")], 1, FailedCalls(), takes_batch=False)
+        records = Records("ship", [("kafka", "stock", "shop")], 1, takes_batch=False)
         return records.ids_for([Envelope(None, delivery)], None)
 
     assert id_of(17, None, 5) == id_of(40, "17", 5) != id_of(17, None, 900)

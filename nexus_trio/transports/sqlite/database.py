@@ -55,7 +55,10 @@ class Database:
                     lambda: self._try(lambda db: work(db, *args, **kwargs))
                 )
             if trio.current_time() >= complain_at:
-                logger.warning("Still waiting for another process to unlock %s", self.path)
+                logger.warning(
+                    "Still waiting for another process, or for a transaction that this program "
+                    "has left open, to unlock %s", self.path,
+                )  # fmt: skip
                 complain_at += 6 * _COMPLAIN_SECONDS
             await trio.sleep(0.001)
         raise trio.ClosedResourceError(_CLOSED)

@@ -5,7 +5,6 @@ import json
 import re
 import time
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain
 from typing import Any, TypeAlias
 
 import trio
@@ -23,7 +22,6 @@ OnceKey: TypeAlias = Key | Callable[[Any], Key]
 REMEMBER_SECONDS = 7 * 86_400
 
 _RECORDS_BETWEEN_PRUNES = 100
-_MAX_CONNECTIONS = 10_000
 
 # A message without an id goes by its place: a row's number, or a stream or topic and two numbers.
 # Another server gives out the same places, and so does a queue that is made anew.
@@ -46,37 +44,6 @@ def means_handled(error: BaseException) -> bool:
     return isinstance(root_cause(error), AlreadyHandledError)
 
 
-class Recorded:
-    """What one call has recorded so far."""
-
-    def __init__(self) -> None:
-        self.ids: set[str] = set()
-        #: One of those for each connection, by its `id()`.
-        self.by_connection: dict[int, str] = {}
-
-
-class FailedCalls:
-    """Which connections may still have a failed call's record in an open transaction.
-
-    The next `once` on such a connection asks the database. Nothing else may touch it, since a pool
-    or a lock may have passed it on to another user. So no connection is kept here, only its `id()`.
-    """
-
-    def __init__(self) -> None:
-        self._records: dict[int, str] = {}
-
-    def add(self, recorded: Recorded) -> None:
-        if len(self._records) >= _MAX_CONNECTIONS:  # most of them were closed long ago
-            self._records.clear()
-        self._records.update(recorded.by_connection)
-
-    def record_on(self, transaction: Transaction) -> str | None:
-        return self._records.get(id(transaction.raw))
-
-    def forget(self, transaction: Transaction) -> None:
-        self._records.pop(id(transaction.raw), None)
-
-
 class Records:
     """Those of one handler. Its calls use this from any thread.
 
@@ -90,12 +57,10 @@ class Records:
         handler: str,
         subscriptions: Collection[tuple[str, ...]],
         remember: float,
-        failed_calls: FailedCalls,
         *,
         takes_batch: bool,
     ) -> None:
         self._handler = handler
-        self.failed_calls = failed_calls
         self._scopes = {json.dumps([handler, *each]).encode() for each in subscriptions or [()]}
         entries = (_ENTRY.format(re.escape(name)) for each in subscriptions for name in each)
         self._place = re.compile("|".join([_ROW, *entries]))
@@ -116,10 +81,10 @@ class Records:
         return [{_id(scope + name) for scope in self._scopes} for name in names]
 
     def record(
-        self, messages: list[set[str]], own: Recorded, transaction: Transaction
+        self, messages: list[set[str]], own: set[str], transaction: Transaction
     ) -> Steps[None]:
-        """`messages` is from `ids_for`."""
-        ids = sorted(chain.from_iterable(messages))
+        """`messages` is from `ids_for`. `own` has the ids that this call has recorded so far."""
+        ids = sorted(id for each in messages for id in each)
         if len(set(ids)) < len(ids):
             raise _PartlyHandledError("this batch has a message or a key twice")
         self._since_prune += len(ids)
@@ -127,14 +92,10 @@ class Records:
         to_prune = 2 * self._since_prune if self._since_prune > _RECORDS_BETWEEN_PRUNES else 0
         self._since_prune = 0 if to_prune else self._since_prune
         now = time.time() + (self._virtual_clock.current_time() if self._virtual_clock else 0)
-        after_failure = self.failed_calls.record_on(transaction)
-        new = Addition(self._handler, ids, self._remember, now, to_prune, after_failure)
-        found = yield from add_all_or_none(transaction, new)
-        self.failed_calls.forget(transaction)
-        if not found:
-            own.ids.update(ids)
-            own.by_connection[id(transaction.raw)] = ids[0]
-        elif not own.ids.isdisjoint(ids):
+        new = Addition(self._handler, ids, self._remember, now, to_prune)
+        if not (found := (yield from add_all_or_none(transaction, new))):
+            own.update(ids)
+        elif not own.isdisjoint(ids):
             # That record may be uncommitted, and then an ack would lose the message.
             raise ConfigurationError("ctx.once was called twice for one message or key")
         elif any(found.isdisjoint(each) for each in messages):

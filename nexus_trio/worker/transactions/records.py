@@ -26,8 +26,6 @@ _POSTGRESQL_ADD = f"""WITH added AS (
     ON CONFLICT (id) DO UPDATE SET expires = excluded.expires WHERE old.expires <= now()
     RETURNING id
 ) SELECT CAST(id AS text) FROM added"""
-_POSTGRESQL_IS_UNCOMMITTED = """SELECT 1 FROM nexus_once
-    WHERE id = CAST(CAST(? AS text) AS uuid) AND xmin = CAST(pg_current_xact_id() AS xid)"""
 _POSTGRESQL_TAKE_BACK = f"DELETE FROM nexus_once WHERE id = ANY (ARRAY({_POSTGRESQL_IDS}))"
 # Under REPEATABLE READ, it is an error to meet a record that another has pruned meanwhile.
 _POSTGRESQL_PRUNE = """DO $$ BEGIN
@@ -44,8 +42,6 @@ _SQLITE_FROM = "FROM nexus_once WHERE id IN (SELECT value FROM json_each(?))"
 _SQLITE_ADD = "INSERT INTO nexus_once (id, expires, handler) SELECT value, ?, ? FROM json_each(?)"
 _SQLITE_PRUNE = """DELETE FROM nexus_once WHERE id IN (
     SELECT id FROM nexus_once WHERE expires <= ? ORDER BY expires LIMIT ?)"""
-# SQLite does not tell which rows are uncommitted, but this ends with the transaction that has them.
-_SQLITE_MARK = "SAVEPOINT nexus_once"
 
 
 class Addition(NamedTuple):
@@ -57,8 +53,6 @@ class Addition(NamedTuple):
     now: float
     #: How many expired records to delete as well.
     to_prune: int
-    #: The id of a record that a call added on this connection before it failed.
-    after_failure: str | None
 
 
 def add_all_or_none(transaction: Transaction, new: Addition) -> Steps[set[str]]:
@@ -73,26 +67,12 @@ def _on_sqlite(transaction: Transaction, new: Addition) -> Steps[set[str]]:
         _SQLITE_TABLE, f"DELETE {_SQLITE_FROM} AND expires <= ?", (ids, new.now)
     )
     _require_open(transaction)
-    if new.after_failure and (yield from _has_mark_on_sqlite()):
-        raise _left_open()
     found = yield f"SELECT id {_SQLITE_FROM}", (ids,)
     if not found:
         yield _SQLITE_ADD, (new.now + new.remember, new.handler, ids)
         if new.to_prune:
             yield _SQLITE_PRUNE, (new.now, new.to_prune)
-        yield _SQLITE_MARK, ()
     return {id for (id,) in found}
-
-
-def _has_mark_on_sqlite() -> Steps[bool]:
-    try:
-        yield f"RELEASE {_SQLITE_MARK}", ()
-    except Exception as error:
-        if "no such savepoint" not in str(error):
-            raise
-        return False
-    yield _SQLITE_MARK, ()
-    return True
 
 
 def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[set[str]]:
@@ -101,8 +81,6 @@ def _on_postgresql(transaction: Transaction, new: Addition) -> Steps[set[str]]:
     _require_open(transaction)
     if is_missing:
         yield from _create_on_postgresql()
-    if new.after_failure and (yield _POSTGRESQL_IS_UNCOMMITTED, (new.after_failure,)):
-        raise _left_open()
     rows = yield _POSTGRESQL_ADD, (float(new.remember), new.handler, _to_json(new.ids))
     added = [id.replace("-", "") for (id,) in rows]
     found = set(new.ids).difference(added)
@@ -132,14 +110,6 @@ def _require_open(transaction: Transaction) -> None:
             "ctx.once needs a connection that is in a transaction, or it would protect "
             "nothing: begin one, and call ctx.once inside it"
         )
-
-
-def _left_open() -> ConfigurationError:
-    return ConfigurationError(
-        "an earlier call failed after ctx.once and did not roll back, so a commit on this "
-        "connection would save half of its work: roll back when a handler fails, as a `with` "
-        "block around the transaction does"
-    )
 
 
 def _to_json(ids: Sequence[str]) -> str:

@@ -18,8 +18,15 @@ def _is_of_the_api(cls: type) -> bool:
 
 def get_tracer(provider: trace.TracerProvider | None = None) -> trace.Tracer | None:
     """The tracer, or `None` while no provider is set: even no-op spans cost too much."""
-    provider = provider or trace.get_tracer_provider()
-    return provider.get_tracer("nexus_trio") if is_set_up(provider) else None
+    tracer = (provider or _global_provider()).get_tracer("nexus_trio")
+    return None if _is_of_the_api(type(tracer)) else tracer
+
+
+@cache
+def _global_provider() -> trace.TracerProvider:
+    """It follows the global one. Asking for that at each send would read the environment."""
+    trace.get_tracer_provider()  # this loads a provider that the environment names
+    return trace.ProxyTracerProvider()
 
 
 def get_meter(provider: metrics.MeterProvider | None) -> metrics.Meter:

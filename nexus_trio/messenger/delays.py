@@ -18,6 +18,8 @@ Delay: TypeAlias = float | timedelta
 
 def seconds_until(delay: Delay, at: datetime | None = None) -> float:
     """A time in the past means now: `due - now` is often a little late."""
+    if at is None and type(delay) is int and delay == 0:  # as for most sends
+        return 0
     if at is not None:
         if delay:
             raise ConfigurationError("give a delay or a time `at` which it is due, not both")

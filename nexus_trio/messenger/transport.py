@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, Unpack
+from typing import Any, Protocol, TypeAlias, Unpack, cast
 
 import attrs
 import trio
@@ -184,9 +184,13 @@ class Transport(Receiver, abc.ABC):
         """
         return await self.send_encoded(encode_send(self.serializer, messages, **options))
 
-    async def send_encoded(self, send: Send) -> list[str | None]:
-        if not send.swaps:
-            return [*await self.publish(send.batch, delay=send.delay)]
+    def send_encoded(self, send: Send) -> Awaitable[list[str | None]]:
+        """Not `async`, since each coroutine that a send waits in makes it slower."""
+        if send.swaps:
+            return self._send_one_by_one(send)
+        return cast("Awaitable[list[str | None]]", self.publish(send.batch, delay=send.delay))
+
+    async def _send_one_by_one(self, send: Send) -> list[str | None]:
         ids: list[str | None] = []
         for part, swap in send.one_by_one():
             if swap is None:
@@ -243,7 +247,7 @@ class Transport(Receiver, abc.ABC):
         return sending_span(self.attributes, len(batch))
 
     @abc.abstractmethod
-    async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None: ...
+    def _publish(self, batch: Sequence[Outgoing], delay: float) -> Awaitable[None]: ...
 
     # For operators
 

@@ -66,15 +66,11 @@ class SendQueue(Generic[M]):
                 self.close()
                 shield.cancel()
 
-    async def send(self, messages: Sequence[M], delay: int) -> None:
+    def send(self, messages: Sequence[M], delay: int) -> Awaitable[None]:
         """If this is cancelled, the messages go only if they were on their way."""
-        if not messages:
-            await trio.lowlevel.checkpoint()
-        elif len(messages) == 1:  # as most sends are
-            await self._send((delay, messages), len(messages[0]))
-        else:
-            for part, size in slices(messages, len, self._max_size, self._max_count):
-                await self._send((delay, part), size)
+        if len(messages) == 1:  # as most sends are
+            return self._send((delay, messages), len(messages[0]))
+        return self._send_in_parts(messages, delay)
 
     async def serve(self, write: Write[M]) -> None:
         """Make trips over one connection, until `close`. Several tasks may each do so."""
@@ -100,6 +96,12 @@ class SendQueue(Generic[M]):
         for trip in (*self._waiting, *self._under_way):
             trip.error = trio.ClosedResourceError("the connection was closed during the call")
             trip.done.set()
+
+    async def _send_in_parts(self, messages: Sequence[M], delay: int) -> None:
+        if not messages:
+            await trio.lowlevel.checkpoint()
+        for part, size in slices(messages, len, self._max_size, self._max_count):
+            await self._send((delay, part), size)
 
     async def _send(self, run: Run[M], size: int) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -60,7 +60,7 @@ async def test_what_arrives_is_what_a_direct_send_would_have_given(
                 ids += await transport.publish([packed])
                 ids.append(await transport.send(Tombstone("gone")))
         provider = recording.providers["tracer_provider"]
-        monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+        monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
         await drain(worker, poll_interval=0.01)
         found = await take_and_ack(target, 10)
 

@@ -138,7 +138,7 @@ async def test_a_late_reply_is_dropped_and_all_of_it_is_counted_and_traced(
 ):
     worker, recording = Worker("memory://"), Recording()
     provider = recording.providers["tracer_provider"]
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
 
     @worker.handler
     async def ship(order: Order):

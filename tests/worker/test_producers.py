@@ -91,9 +91,7 @@ def test_a_wrong_setting_is_named(make, complaint):
 @pytest.mark.parametrize("kind", [Sqlite, Redis])
 async def test_the_trace_is_carried_on(request, kind, monkeypatch):
     broker, recording = kind(request.getfixturevalue(kind.fixture)), Recording()
-    monkeypatch.setattr(
-        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
-    )
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", recording.providers["tracer_provider"])
     with recording.tracer.start_as_current_span("view") as view, Producer(broker.dsn) as producer:
         producer.send(Note(0))
         producer.send(Note(1))

@@ -91,9 +91,7 @@ async def test_a_send_to_an_unknown_endpoint_fails_the_message(loop, autojump_cl
 @pytest.mark.parametrize("threaded", [False, True])
 async def test_the_trace_is_carried_on(loop, autojump_clock, monkeypatch, threaded):
     worker, recording = Worker("memory://", loop=loop), Recording()
-    monkeypatch.setattr(
-        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
-    )
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", recording.providers["tracer_provider"])
 
     async def ship(order: Order, ctx: HandlerContext):
         with recording.tracer.start_as_current_span("ship"):

@@ -59,9 +59,7 @@ def trips(monkeypatch):
 
 async def test_quick_calls_share_trips_and_still_stand_alone(make, trips, monkeypatch):
     recording, seen = Recording(), []
-    monkeypatch.setattr(
-        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
-    )
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", recording.providers["tracer_provider"])
 
     def ship(order, ctx):
         id = trace.get_current_span().attributes["messaging.message.id"]
@@ -87,7 +85,7 @@ async def test_unsampled_messages_that_share_a_trip_share_no_trace(make, monkeyp
             yield 0
 
     await send(worker := make(ship), orders(500))
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
     await drain(worker)
     assert len(set(traces)) == len({id for _, id in traces}) == 500
 
@@ -292,9 +290,7 @@ async def test_middleware_that_swallows_errors_does_not_hide_a_send_that_was_nev
 
 async def test_a_failure_is_logged_in_the_span_of_its_own_message(make, monkeypatch, caplog):
     recording, failed, logged = Recording(), [], []
-    monkeypatch.setattr(
-        trace, "get_tracer_provider", lambda: recording.providers["tracer_provider"]
-    )
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", recording.providers["tracer_provider"])
     monkeypatch.setattr(caplog.handler, "emit", lambda _: logged.append(trace.get_current_span()))
 
     def ship(order, ctx):

@@ -39,7 +39,7 @@ class Outcome(enum.Enum):
 
 
 class Shortcut:
-    """One thread at a time may use it, apart from `wait_for_abandoned`, which is for Trio.
+    """One thread at a time may use it, apart from the wait for an abandoned send, which is Trio's.
 
     It does not look for the primary or check permissions. It relies on a guide, which is an asyncio
     connection that has done both. Its socket leads to the same server process as the guide's, and
@@ -91,10 +91,12 @@ class Shortcut:
             return Outcome.UNCONFIRMED
         return Outcome.SENT
 
-    async def wait_for_abandoned(self) -> None:
+    @property
+    def has_abandoned(self) -> bool:
         """A send that timed out or was interrupted may be on its way. None may overtake it."""
-        if self._abandoned is None:
-            return
+        return self._abandoned is not None
+
+    async def wait_for_abandoned(self) -> None:
         async with self._waiting:
             if self._abandoned is not None:
                 connection, answered_by = self._abandoned

@@ -1,7 +1,7 @@
 """A Redis stream and consumer group as a `Transport`."""
 
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
 
@@ -60,9 +60,14 @@ class RedisTransport(BridgedTransport):
 
         return self._sends.serving(*(partial(write, link) for link in self.session.sending_links))
 
-    async def _publish(self, batch: Sequence[Outgoing], delay: float) -> None:
+    def _publish(self, batch: Sequence[Outgoing], delay: float) -> Awaitable[None]:
+        if self.shortcut.has_abandoned:
+            return self._publish_after_abandoned(batch, delay)
+        return self._sends.send(wire.encode_all(batch, delayed=delay > 0), milliseconds(delay))
+
+    async def _publish_after_abandoned(self, batch: Sequence[Outgoing], delay: float) -> None:
         await self.shortcut.wait_for_abandoned()
-        await self._sends.send(wire.encode_all(batch, delayed=delay > 0), milliseconds(delay))
+        await self._publish(batch, delay)
 
     def publish_blocking(
         self, batch: Sequence[Outgoing], delay: float, deadline: float, in_trio: InTrio

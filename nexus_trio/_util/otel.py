@@ -19,7 +19,9 @@ def _is_of_the_api(cls: type) -> bool:
 def get_tracer(provider: trace.TracerProvider | None = None) -> trace.Tracer | None:
     """The tracer, or `None` while no provider is set: even no-op spans cost too much."""
     tracer = (provider or _global_provider()).get_tracer("nexus_trio")
-    return None if _is_of_the_api(type(tracer)) else tracer
+    if isinstance(tracer, trace.ProxyTracer):
+        return None
+    return tracer if is_set_up(provider or trace.get_tracer_provider()) else None
 
 
 @cache

@@ -30,6 +30,10 @@ class UnknownTypeError(MessageError):
     """The serializer was not given a type of this name, so the message is unroutable."""
 
 
+class MixedBatchError(NexusError):
+    """These messages cannot share a batch. No work on them has failed."""
+
+
 class TargetStoppedError(NexusError):
     """A receiver has messages for an actor that has stopped for good."""
 

@@ -1,6 +1,5 @@
 """The actor that runs a handler: one loop over its mailbox for each unit of concurrency."""
 
-import logging
 import math
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
@@ -33,7 +32,7 @@ from .sending import Sender
 from .signatures import Signature, module_of, name_of
 from .stacks import below_our_frames
 from .timeouts import HandlerTimeoutError, Slot, Timekeeper
-from .transactions.once import Records, means_handled
+from .transactions.once import MAY_LACK_WORK, Records, means_handled
 
 DEFAULT_BATCH_SIZE = 100
 
@@ -172,7 +171,7 @@ class _Run:
                         self._ctx.release()
                     raise
                 if means_handled(failure):
-                    self._warn_of_failed_attempts()
+                    self._resources.group.warn_of_those_that_failed(MAY_LACK_WORK)
                 else:
                     failure.with_traceback(below_our_frames(failure.__traceback__))
                     self._ctx.fail(explained(failure, self._resources.host))
@@ -181,17 +180,6 @@ class _Run:
                 self._durations.add(slot.began, now())
             slot.began = slot.deadline = math.inf
             del message, context  # or each idle slot would keep its last, which no cap counts
-
-    def _warn_of_failed_attempts(self) -> None:
-        """Only the program can tell whether the transaction that saved the record was whole."""
-        for envelope in self._resources.group.in_hand():
-            if envelope.delivery.attempts:
-                self._ctx.system.reporter.failure_log.log(
-                    logging.WARNING,
-                    "%s: message %s is acked, since ctx.once found its record. If its failed "
-                    "attempt did not roll back, or had work left after its commit, that work "
-                    "is missing", self._services.handler.name, envelope.message_id,
-                )  # fmt: skip
 
     async def _replying(self, call: Call, message: Any) -> None:
         self._resources.group.reply(await call(message))

@@ -1,7 +1,6 @@
 """What `ctx.once` records, for how long, and what the test kit proves with it."""
 
 import logging
-import re
 import sqlite3
 import sys
 from collections import Counter
@@ -119,8 +118,28 @@ async def test_an_ack_for_the_record_of_a_failed_attempt_is_logged(
     worker.handler(ship if kind == "def" else ship_soon)
     await send_copies(worker, [0, 0, 1, 2, 2])
     await drain(worker)
-    acked = re.findall(r"message (\w+) is acked, since ctx.once found its record", caplog.text)
-    assert (acked, await left(worker)) == ([] if ends_with == "rollback" else ["m1"], {})
+    assert warned_of(caplog) == ([] if ends_with == "rollback" else ["m1"])
+    assert await left(worker) == {}
+
+
+@pytest.mark.parametrize("fails", [True, False])
+async def test_so_is_one_for_a_failed_batch_but_not_for_a_partly_old_one(db, loop, fails, caplog):
+    worker = Worker("memory://", loop=loop, retry=NEVER_AGAIN)
+
+    @worker.handler(batch_wait=0)
+    async def ship(batch: list[Order], ctx: HandlerContext):
+        with db:
+            await ctx.once(db)
+        assert not (fails and len(batch) == 4)
+
+    for ids in range(4), range(3, 6):
+        await send_copies(worker, ids)
+        await drain(worker)
+    assert warned_of(caplog) == (["m0", "m1", "m2", "m3"] if fails else [])
+
+
+def warned_of(caplog):
+    return sorted(each.message_id for each in caplog.records if "found its record" in each.message)
 
 
 async def test_handlers_of_one_name_keep_their_own_records_in_whichever_order(db):

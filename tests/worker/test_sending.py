@@ -115,6 +115,24 @@ async def test_the_trace_is_carried_on(loop, autojump_clock, monkeypatch, thread
     assert sends[received["Refund"].parent.span_id].parent.span_id == shipping.context.span_id
 
 
+async def test_a_disabled_sdk_still_passes_baggage_on(autojump_clock, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", Recording().providers["tracer_provider"])
+    worker, seen = Worker("memory://"), []
+
+    @worker.handler
+    async def ship(order: Order, ctx: HandlerContext):
+        await ctx.send(Refund(1))
+
+    @worker.handler
+    async def refund(refund: Refund, ctx: HandlerContext):
+        seen.append(ctx.envelope.headers.get("baggage"))
+
+    await send(worker, orders(1), headers={"baggage": "tenant=acme"})
+    await drain(worker)
+    assert seen == ["tenant=acme"]
+
+
 class Digits:
     def encode(self, message):
         return str(message.id).encode(), {}

@@ -127,6 +127,13 @@ class ReceiverGroup:
         for job in jobs_in_hand():
             self.scheduler.reply(job, value)
 
+    def warn_of_those_that_failed(self, text: str) -> None:
+        """Log `text` about each message in hand that an earlier call has failed with."""
+        for job in jobs_in_hand():
+            has_failed = job.delivery.attempts or (job.history and job.history.has_failed)
+            if has_failed and (intake := self.scheduler.intakes.get(job.intake_number)):
+                intake.telemetry.warn(job, text)
+
     @contextmanager
     def making_way(self, receiver: Receiver, ask: Ask) -> Iterator[None]:
         """A running call waits for that question, so no rank, limit or suspect may hold it back."""

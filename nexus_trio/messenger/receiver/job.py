@@ -113,6 +113,8 @@ class History:
         self.due = -math.inf
         #: Its lease may be lost, or an earlier message of its key has gone back to the broker.
         self.given_up = False
+        #: A call has failed with it in hand, even if that used no attempt.
+        self.has_failed = False
         #: How often it has come straight back.
         self.repeats = 0
         #: How many crashes it has been in since an attempt last came to an end.

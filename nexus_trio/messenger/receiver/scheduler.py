@@ -19,10 +19,11 @@ from ...actors.inbox import Inbox, Source
 from ...actors.mailbox import EnqueueResult
 from ...actors.reporting import Reporter
 from ..envelope import Delivery
-from ..errors import TargetStoppedError, UnknownTypeError
+from ..errors import MixedBatchError, TargetStoppedError, UnknownTypeError
 from ..failed import Failure
 from ..pauses import Paused
 from ..replies import encode_reply
+from ..retry import root_cause
 from .broker import Request
 from .intake import Intake, Wiring
 from .job import Job
@@ -584,6 +585,7 @@ class Scheduler(Source[Job]):
         outcome = after_failure(
             error := bare(error), delivery.attempts, in_hand, item.destination.retry
         )
+        history.has_failed |= not isinstance(root_cause(error), MixedBatchError)
         if isinstance(outcome, Split):
             item.max_batch = outcome.size
             self._try_again(item, "retried")

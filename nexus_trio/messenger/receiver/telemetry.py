@@ -194,6 +194,9 @@ class Telemetry:
         self.open_span(job)
         self.close_span(job, "failed")
 
+    def warn(self, job: Job, text: str) -> None:
+        self._log(logging.WARNING, job, "%s", text)
+
     def _log(
         self, level: int, job: Job, text: str, *args: object, error: BaseException | None = None
     ) -> None:

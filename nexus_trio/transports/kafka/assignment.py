@@ -83,7 +83,7 @@ class Assignment:
     async def get(self, limit: int, max_bytes: int) -> list[Delivery]:
         self._told_of_block = self.blocked_by is not None
         if self.unchecked is not None:
-            raise self.unchecked.with_traceback(None)
+            raise (self.trouble or self.unchecked).with_traceback(None)
         taken: dict[Partition, list[Delivery]] = {}
         for partition in list(self.partitions.values()):
             if limit > 0 and max_bytes > 0 and partition.ready:

@@ -32,7 +32,7 @@ class NoTopicIdError(ConfigurationError):
             f"Kafka at {settings.brokers} tells no id for the topic {topic}, so messages could be "
             "skipped if that topic were deleted and created again. Upgrade to Kafka 2.8 or later "
             "(on ZooKeeper, also set inter.broker.protocol.version to 2.8 or later), or add "
-            "require_topic_id=false to the DSN and never delete the topic while the group exists"
+            "require_topic_id=false to the DSN and never delete the topic while a worker runs"
         )
 
 

@@ -12,6 +12,7 @@ import trio
 from ..._bridge.clock import time_is_virtual
 from ..._util.errors import ConfigurationError, NexusError
 from ...messenger.envelope import Envelope
+from ...messenger.errors import MixedBatchError
 from ...messenger.retry import root_cause
 from ...messenger.sends import Key, encode_key
 from ...messenger.tables import Steps, Transaction
@@ -20,6 +21,12 @@ from .records import Addition, add_all_or_none
 OnceKey: TypeAlias = Key | Callable[[Any], Key]
 
 REMEMBER_SECONDS = 7 * 86_400
+
+#: Only the program can tell whether the transaction that saved a failed call's record was whole.
+MAY_LACK_WORK = (
+    "is acked, since ctx.once found its record. If the call that failed before did not roll back, "
+    "or had work left after its commit, that work is missing"
+)
 
 _RECORDS_BETWEEN_PRUNES = 100
 
@@ -33,7 +40,7 @@ class AlreadyHandledError(NexusError):
     """`ctx.once` found its record. Let this pass: it rolls back, and the message is acked."""
 
 
-class _PartlyHandledError(NexusError):
+class _PartlyHandledError(MixedBatchError):
     """It fails the batch, which is run again in parts, until each part is all new or all old.
 
     It is no `AlreadyHandledError`, or a handler that catches those would drop the new messages.

@@ -113,7 +113,7 @@ class Consumer:
         async with self._turn:
             if not self._joined:
                 await self._permissions.require(WORKER, self._link)
-                _warn_of_eviction((await self._link.connect()).server)
+                _warn_of_risky_settings((await self._link.connect()).server)
                 await self._link.run("adopt")
                 self._joined = True
             await self._catch_up()
@@ -279,13 +279,19 @@ class Consumer:
                     await self._return_strays()
 
 
-def _warn_of_eviction(server: Mapping[str, str]) -> None:
+def _warn_of_risky_settings(server: Mapping[str, str]) -> None:
     policy = server.get("maxmemory_policy", "")
     if policy.startswith("allkeys") and server.get("maxmemory") != "0":
         logger.warning(
             "Redis may delete the whole queue when it is full: set its maxmemory-policy to "
             "noeviction, in place of %s", policy,
         )  # fmt: skip
+    # Managed services often keep replicas in place of that file.
+    if server.get("aof_enabled") == "0" and server.get("connected_slaves") == "0":
+        logger.warning(
+            "Redis has no replica and no append-only file, so if it crashes, it loses the messages "
+            "since its last snapshot: set its appendonly to yes"
+        )
 
 
 def _row(

@@ -11,7 +11,7 @@ from nexus_trio import ConfigurationError, TransportError, open_transport
 from nexus_trio.transports.dsn import Dsn
 from nexus_trio.transports.redis.settings import Settings
 from tests.support.brokers import SERIALIZER, Note, numbers, take
-from tests.support.redis_server import PASSWORD, USER, RedisServer
+from tests.support.redis_server import PASSWORD, USER, Pair, RedisServer
 from tests.support.servers import free_port
 
 
@@ -132,6 +132,15 @@ async def test_a_server_that_may_evict_the_queue_gets_a_warning(own_broker, capl
     own_broker.call("CONFIG", "SET", "maxmemory", "1gb")
     await round_trip(own_broker.dsn)
     assert "noeviction, in place of allkeys-lru" in caplog.text
+
+
+async def test_a_server_with_the_only_copy_in_memory_gets_a_warning(tmp_path, broker, caplog):
+    with Pair(tmp_path, persistent=False) as pair:
+        await round_trip(f"redis://{pair.primary.address}")
+        assert not caplog.messages
+        pair.replica.promote()
+        await round_trip(f"redis://{pair.replica.address}")
+    assert "no replica and no append-only file" in caplog.text
 
 
 async def test_a_unix_socket_and_another_database(broker):

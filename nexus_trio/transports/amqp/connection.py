@@ -19,6 +19,7 @@ from pamqp.base import Frame
 
 from ...messenger.errors import TransportError
 from .frames import MAIN, PREAMBLE, FrameSplitter, Listener
+from .methods import describe
 from .settings import Settings
 
 T = TypeVar("T")
@@ -165,7 +166,9 @@ class Connection(TransportFactory):
             silent = 0 if self._splitter.heard else silent + 1
         self.end(f"no heartbeat in {limit} s")
 
-    async def wait_for_answer(self, call: Awaitable[T], seconds: float | None = None) -> T:
+    async def wait_for_answer(
+        self, call: Awaitable[T], seconds: float | None = None, *, to: Frame | None = None
+    ) -> T:
         """Wait for the broker's answer, within a time limit and with errors as ours.
 
         An alarm is waited out. Cancellation leaves the call running, or aiormq would close the
@@ -175,7 +178,7 @@ class Connection(TransportFactory):
         task = spawn(call)
         await self._wait_for(task, seconds)
         if not task.done() or task.cancelled():
-            self.end(f"no answer in {seconds:g} s")
+            self.end(f"no answer in {seconds:g} s{'' if to is None else f' to {describe(to)}'}")
             task.cancel()
             raise self.error(self.end_reason)
         try:
@@ -204,7 +207,7 @@ class Connection(TransportFactory):
 
     async def call(self, method: Frame, seconds: float | None = None) -> Any:
         """On the channel that carries messages, where a refusal ends the connection."""
-        return await self.wait_for_answer(self.channel.rpc(method), seconds)
+        return await self.wait_for_answer(self.channel.rpc(method), seconds, to=method)
 
     async def request(self, method: Frame) -> Any:
         """On a channel of its own, since the broker says no by closing the channel."""
@@ -219,7 +222,7 @@ class Connection(TransportFactory):
                 self._side = side
                 return answer
 
-        return await self.wait_for_answer(request())
+        return await self.wait_for_answer(request(), to=method)
 
     async def try_out(self, *methods: Frame) -> None:
         """On a new channel, so that they hold up no other call. Closing it undoes them."""

@@ -26,3 +26,9 @@ BindQueue = _unchecked(Queue.Bind)
 Consume = _unchecked(Basic.Consume)
 Get = _unchecked(Basic.Get)
 Publish = _unchecked(Basic.Publish)
+
+
+def describe(method: Frame) -> str:
+    """Its name, and the queue or the exchange that it is about."""
+    subject = getattr(method, "queue", None) or getattr(method, "exchange", None)
+    return f"{method.name} for {subject!r}" if subject else str(method.name)

@@ -197,7 +197,18 @@ async def test_a_silent_node_is_left_before_the_heartbeat_of_a_consumer_runs_out
             proxy.delay = 3600
             with pytest.raises(TransportError, match="no heartbeat in 5 s"):
                 await transport.send(Note(1))
-            assert transport.session.consumer.connection.end_reason == "no answer in 1 s"
+            reason = transport.session.consumer.connection.end_reason
+            assert reason == "no answer in 1 s to Basic.Qos"
+
+
+async def test_a_call_that_has_no_answer_is_named_with_its_subject(broker):
+    with Proxy(broker.server.port) as proxy:
+        dsn = broker.dsn.replace(broker.server.address, proxy.address)
+        async with open_transport(dsn, SERIALIZER, options={"rpc_timeout": 1}) as transport:
+            proxy.drops_answers = True
+            named = f"no answer in 1 s to Exchange.Declare for '{broker.queue}'"
+            with pytest.raises(TransportError, match=named):
+                await transport.prepare()
 
 
 async def test_a_retry_whose_queue_is_away_when_it_falls_due_is_still_counted(broker, other_client):

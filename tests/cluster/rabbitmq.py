@@ -9,15 +9,12 @@ from functools import partial
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_server import RabbitServer
 
-from .trial import GOAL_SECONDS, Cluster, Fault
+from .trial import PATIENCE, Cluster, Fault
 
 #: How long the balancer's health check takes to notice that a node is gone.
 CHECK_SECONDS = 2
-#: RabbitMQ's default, unless NET_TICKTIME says otherwise.
-TICK_SECONDS = int(os.environ.get("NET_TICKTIME", 60))
-CONFIG = f"net_ticktime = {TICK_SECONDS}"
-#: The nodes keep a frozen one's messages until they give it up, after 1.25 times that at most.
-BACKLOG_SECONDS = 1.25 * TICK_SECONDS + GOAL_SECONDS
+#: As the manual asks. With RabbitMQ's own 60, the nodes can wait that long for a frozen one.
+CONFIG = f"net_ticktime = {os.environ.get('NET_TICKTIME', 10)}"
 
 
 class Balancer(Proxy):
@@ -37,6 +34,10 @@ class Balancer(Proxy):
         pass
 
 
+def _leads(node):
+    return "leader" in node.evaluate("ets:lookup(ra_state, '%2F_jobs')")
+
+
 @contextmanager
 def open_cluster(folder):
     with ExitStack() as stack:
@@ -48,9 +49,16 @@ def open_cluster(folder):
         balancer = stack.enter_context(Balancer(nodes))
 
         def strike(node, harm):
+            others = [each for each in nodes if each is not node]
+            led, began = _leads(node), time.monotonic()
             harm(node)
             time.sleep(CHECK_SECONDS)
             balancer.gone = node
+            if led:
+                while not any(map(_leads, others)):
+                    assert time.monotonic() < began + PATIENCE, "the queue elected no leader"
+                    time.sleep(0.5)
+                print(f"  (the queue had a new leader within {time.monotonic() - began:.1f} s)")
 
         def heal(node, mend):
             mend(node)
@@ -70,4 +78,4 @@ def open_cluster(folder):
         ]
         url = f"amqp://guest:guest@{balancer.address}/%2f/jobs"
         dsn = f"{url}?queues[jobs][arguments][x-queue-type]=quorum"
-        yield Cluster(dsn, faults, keeps_order=False, backlog_seconds=BACKLOG_SECONDS)
+        yield Cluster(dsn, faults, keeps_order=False)

@@ -16,7 +16,7 @@ from .leases import Leases
 from .link import Connection, Link
 from .poll import set_within
 from .settings import Settings
-from .wire import read_array, read_deliveries, runs, to_array, to_text_array
+from .wire import read_deliveries, to_text_array
 
 # The most messages that one statement leases or goes through, since others wait for it.
 _SLICE = 2000
@@ -83,9 +83,9 @@ class Fetcher:
 
     async def _dig(self, limit: int, max_bytes: int, skip: Collection[str]) -> Batch | None:
         """Fetch, and reach further each time that all new messages wait for their key."""
-        await self._leases.end_abandoned(self.link)
         reach, until = 0, time.monotonic() + _DIGGING_SECONDS
         while True:
+            await self._leases.end_abandoned(self.link)
             self._has_news = False
             if isinstance(found := await self._fetch(limit, max_bytes, skip, reach), Batch):
                 return found
@@ -103,27 +103,27 @@ class Fetcher:
         schema, began = self._installation.prefix, time.monotonic()
         wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
         with self._leases.guard(lease := secrets.randbits(63), self.link):
-            bookmark, has_work, listed, size, server_ms = await self.link.call(
-                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, ids::text, bytes,
+            found, rows = await self.link.call_and_read(
+                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, taken, bytes,
+                    unread::text,
                     (date_part('epoch', (bookmark ->> 'made_at')::timestamptz) * 1000)::bigint - 1
                 FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
                 (*self._search(skip), *wanted, lease, self._lease_seconds + slack),
+                f"SELECT * FROM {schema}.nexus_read({lease})",
             )
+            bookmark, has_work, count, size, unread, server_ms = found
             self._bookmarks.keep(skip, bookmark, began, time.monotonic())
-            if not (ids := sorted(read_array(listed))):
+            if not count:
                 return bool(has_work)
-            firsts, lasts = zip(*((ids[a], ids[z]) for a, z in runs(ids)), strict=True)
-            rows = await self.link.execute(
-                f"SELECT * FROM {schema}.nexus_read(%s, %s, %s)",
-                (to_array(firsts), to_array(lasts), lease),
-                size=size,
-            )
-            if rows.rowcount < len(ids):  # a crash undid the lease, or it ran out
+            if unread:
+                query = f"SELECT * FROM {schema}.nexus_read(%s, %s)"
+                rows = await self.link.execute(query, (lease, unread), size=size)
+            if rows.rowcount < count:  # the lease was undone or ran out, or a row has moved
                 self._leases.abandon(lease, self.link)
                 return True
-        self._leases.hold(lease, len(ids), server_ms / 1000 + self._lease_seconds)
+        self._leases.hold(lease, count, server_ms / 1000 + self._lease_seconds)
         self._pause = _FIRST_PAUSE
-        return Batch(lease, len(ids), size, rows)
+        return Batch(lease, count, size, rows)
 
     async def _look(self, skip: Collection[str]) -> float:
         """The seconds until a fetch has something to do, as far as is known."""

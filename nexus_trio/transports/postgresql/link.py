@@ -71,8 +71,23 @@ class Link:
 
         The whole transaction goes in one message, so the server never waits for us inside it.
         """
+        return await (await self._transact(query, values, then)).fetchone()
 
-        async def work(connection: Connection) -> Any:
+    async def call_and_read(
+        self, query: str, values: Sequence[Any], read: str
+    ) -> tuple[Any, Cursor]:
+        """A `call`, and in the same message a query that begins once that has committed."""
+        # This kind of request gives text, unless the rows come from such a cursor.
+        then = f"DECLARE nexus_rows BINARY CURSOR FOR {read}; FETCH ALL FROM nexus_rows"
+        row = await (cursor := await self._transact(query, values, then)).fetchone()
+        while cursor.nextset():
+            pass
+        return row, cursor
+
+    async def _transact(self, query: str, values: Sequence[Any], then: str) -> Cursor:
+        """The cursor is at the result of `query`."""
+
+        async def work(connection: Connection) -> Cursor:
             cursor = psycopg.AsyncClientCursor(connection)
             await cursor.execute(
                 f"""BEGIN ISOLATION LEVEL READ COMMITTED;
@@ -81,7 +96,7 @@ class Link:
             )
             cursor.nextset()
             cursor.nextset()
-            return await cursor.fetchone()
+            return cursor
 
         size = sum(len(value) for value in values if isinstance(value, str))
         return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)

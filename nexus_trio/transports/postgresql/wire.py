@@ -27,16 +27,10 @@ def to_text_array(texts: Iterable[str]) -> str:
     return "{" + ",".join(f'"{text}"' for text in escaped) + "}"
 
 
-def read_array(text: str) -> list[int]:
-    return msgspec.json.decode(f"[{text[1:-1]}]", type=list[int])
-
-
-def runs(ids: Sequence[Any], leases: Sequence[int] | None = None) -> list[tuple[int, int]]:
+def runs(ids: Sequence[Any], leases: Sequence[int]) -> list[tuple[int, int]]:
     """The first and last position of each run of consecutive ids that have one lease."""
     starts = [
-        n
-        for n in range(1, len(ids))
-        if ids[n] != ids[n - 1] + 1 or (leases is not None and leases[n] != leases[n - 1])
+        n for n in range(1, len(ids)) if ids[n] != ids[n - 1] + 1 or leases[n] != leases[n - 1]
     ]
     return [(start, end - 1) for start, end in pairwise([0, *starts, len(ids)]) if ids]
 

@@ -112,6 +112,9 @@ def test_workers_behind_pgbouncer_keep_order_and_leave_nothing_on_its_connection
     left = """SELECT pg_listening_channels() UNION SELECT name FROM pg_prepared_statements
         UNION SELECT name FROM pg_settings WHERE source = 'session'
             AND name NOT IN ('application_name', 'client_encoding')
+        UNION SELECT name FROM pg_cursors WHERE name <> ''
+        UNION SELECT unread FROM current_setting('nexus_trio.unread', true) AS unread
+            WHERE unread <> ''
         UNION SELECT locktype FROM pg_locks WHERE locktype = 'advisory'"""
     assert [pgbouncer.sql(left) for _ in range(8)] == [[]] * 8
 

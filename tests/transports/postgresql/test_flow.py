@@ -5,9 +5,19 @@ import random
 import pytest
 import trio
 
-from nexus_trio import Failure, Outgoing, TransportError
+from nexus_trio import Failure, Outgoing, TransportError, open_transport
 from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link, poll
-from tests.support.brokers import PATIENCE, PLENTY, Note, assert_counts, notes, numbers, take
+from tests.support.brokers import (
+    PATIENCE,
+    PLENTY,
+    SERIALIZER,
+    Note,
+    assert_counts,
+    notes,
+    numbers,
+    take,
+)
+from tests.support.proxy import Proxy
 from tests.support.workers import until
 
 
@@ -57,6 +67,37 @@ async def test_a_fetch_waits_for_a_poll_that_nobody_waits_for(broker, transport)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(trio.to_thread.run_sync, db.execute, "SELECT pg_sleep(0.1); COMMIT")
             assert numbers(await take(transport, 1)) == [1]
+
+
+@pytest.mark.parametrize(("size", "turns"), [(100, 1), (2**19, 2)])
+async def test_a_fetch_takes_one_round_trip_unless_it_is_large(broker, size, turns):
+    bodies = [bytes([number]) * size for number in range(3)]
+    with Proxy(broker.server.port) as proxy:
+        dsn = broker.dsn.replace(broker.server.address, proxy.address)
+        async with open_transport(dsn, SERIALIZER) as transport:
+            assert not await transport.get(1, PLENTY)
+            await transport.publish([Outgoing(body, {}) for body in bodies])
+            before = proxy.turns
+            assert [delivery.body for delivery in await transport.get(3, PLENTY)] == bodies
+            assert proxy.turns - before == turns
+
+
+async def test_a_large_fetch_whose_row_moves_before_it_is_read_is_made_again(
+    broker, transport, monkeypatch
+):
+    async def move_and_read(*args, **kwargs):
+        monkeypatch.setattr(link.Link, "execute", execute)
+        broker.sql("UPDATE nexus_messages SET attempts = 0 WHERE id = 1")
+        return await execute(*args, **kwargs)
+
+    execute = link.Link.execute
+    await transport.publish([Outgoing(bytes(2**20), {}), Outgoing(b"2", {})])
+    await transport.prepare()
+    monkeypatch.setattr(fetcher, "_DIGGING_SECONDS", PATIENCE)
+    monkeypatch.setattr(link.Link, "execute", move_and_read)
+    taken = await transport.get(2, PLENTY)
+    assert [(len(each.body), each.suspect) for each in taken] == [(2**20, False), (1, False)]
+    assert link.Link.execute is execute
 
 
 async def test_overlapping_sends_share_commits(broker, transport):

@@ -14,27 +14,34 @@ BEGIN
     WITH back_to AS (
         SELECT least(place, b.new) AS place, least(time, b.delayed) AS time
         FROM nexus_back_to(b, pg_current_snapshot())
+    ), sent AS NOT MATERIALIZED (
+        SELECT id, ctid, key IS NOT NULL AS has_key, false AS has_lane, due, place
+        FROM nexus_messages WHERE queue = _queue AND state = 'new'
+            AND place BETWEEN (SELECT place FROM back_to) AND b.last_id
+            AND (key IS NOT NULL OR type <> ALL (_skip))
+        ORDER BY place LIMIT _count
+    ), fallen_due AS (
+        SELECT id, ctid, key IS NOT NULL, lane IS NOT NULL, due
+        FROM nexus_messages WHERE queue = _queue AND state = 'delayed'
+            AND due BETWEEN (SELECT time FROM back_to) AND b.made_at
+            AND (key IS NOT NULL OR type <> ALL (_skip))
+        ORDER BY due, id LIMIT _count
     )
     SELECT array_agg(id), array_agg(ctid), array_agg(ctid) FILTER (WHERE has_key AND NOT has_lane),
         array_agg(id) FILTER (WHERE has_lane)
     INTO ids, rows, joining, retries
     FROM (
-        (
+        -- Merging costs more than the search, so it is left out when there is nothing to merge.
+        SELECT id, ctid, has_key, has_lane FROM sent WHERE NOT EXISTS (TABLE fallen_due)
+        UNION ALL
+        SELECT id, ctid, has_key, has_lane FROM (
             -- The running maximum keeps these in the order of their ids, whatever the clock did.
-            SELECT id, ctid, key IS NOT NULL AS has_key, false AS has_lane,
+            SELECT id, ctid, has_key, has_lane,
                 max(due) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS due
-            FROM nexus_messages WHERE queue = _queue AND state = 'new'
-                AND place BETWEEN (SELECT place FROM back_to) AND b.last_id
-                AND (key IS NOT NULL OR type <> ALL (_skip))
-            ORDER BY place LIMIT _count
-        ) UNION ALL (
-            SELECT id, ctid, key IS NOT NULL, lane IS NOT NULL, due
-            FROM nexus_messages WHERE queue = _queue AND state = 'delayed'
-                AND due BETWEEN (SELECT time FROM back_to) AND b.made_at
-                AND (key IS NOT NULL OR type <> ALL (_skip))
+            FROM sent
+            UNION ALL TABLE fallen_due
             ORDER BY due, id LIMIT _count
-        )
-        ORDER BY due, id LIMIT _count
+        ) AS merged WHERE EXISTS (TABLE fallen_due)
     ) AS arrived;
 
     IF joining IS NULL AND retries IS NULL THEN
@@ -54,10 +61,14 @@ BEGIN
 END $$;
 
 -- Leases up to `_limit` messages. To get past a backlog on one key, it goes through `_reach` new ones.
+--
+-- They are read in the next transaction, so that the queue is not locked while they travel. For up to
+-- 1 MiB, that follows in the same request, and finds the rows in a setting. More take longer than a
+-- request is given, so the client gets the rows' addresses in `unread`, and asks for them itself.
 CREATE FUNCTION @schema@nexus_fetch(
     _queue text, _skip text[], _bookmark jsonb,
     _limit integer, _max_bytes bigint, _reach integer, _lease bigint, _seconds double precision,
-    OUT bookmark jsonb, OUT ids bigint[], OUT bytes bigint
+    OUT bookmark jsonb, OUT taken integer, OUT bytes bigint, OUT unread tid[]
 )
 LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
@@ -71,7 +82,7 @@ DECLARE
     deadline timestamptz;
 BEGIN
     bookmark := to_jsonb(b);
-    ids := '{}';
+    taken := 0;
     IF NOT b.has_work THEN
         RETURN;
     END IF;
@@ -135,18 +146,22 @@ BEGIN
     deadline := clock_timestamp() + make_interval(secs => _seconds);
     WITH firsts AS (
         UPDATE nexus_messages SET state = 'leased', lease = _lease, due = deadline, floor = turn
-        WHERE ctid = ANY (chosen) RETURNING id
+        WHERE ctid = ANY (chosen) RETURNING ctid
     ), others AS (
         UPDATE nexus_messages AS m
         SET state = 'leased', lease = _lease, due = deadline, floor = follower.floor
-        FROM unnest(followers, floors) AS follower (at, floor) WHERE m.ctid = at RETURNING id
+        FROM unnest(followers, floors) AS follower (at, floor) WHERE m.ctid = at RETURNING m.ctid
     )
-    SELECT ARRAY(TABLE firsts UNION ALL TABLE others) INTO ids;
+    SELECT ARRAY(TABLE firsts UNION ALL TABLE others) INTO unread;
+    taken := cardinality(unread);
+    IF bytes <= 2 ^ 20 THEN
+        PERFORM set_config('nexus_trio.unread', unread::text, false);
+        unread := NULL;
+    END IF;
 END $$;
 
--- The messages of a fetch, as runs of ids, once its leases are on disk. The queue is not locked
--- while they travel.
-CREATE FUNCTION @schema@nexus_read(_firsts bigint[], _lasts bigint[], _lease bigint)
+-- The messages of a fetch, once its leases are on disk. A row that has moved since is left out.
+CREATE FUNCTION @schema@nexus_read(_lease bigint, _rows tid[] DEFAULT NULL)
 RETURNS TABLE (
     id bigint, body bytea, headers text, key bytea, attempts integer, suspect boolean,
     message_id text, sent_at double precision, size integer, crashes integer,
@@ -154,10 +169,13 @@ RETURNS TABLE (
 )
 LANGUAGE plpgsql @path@ @plans@ SET work_mem = '32MB' AS $$
 BEGIN
-    PERFORM nexus_flush();
+    _rows := coalesce(_rows, nullif(current_setting('nexus_trio.unread', true), '')::tid[]);
+    IF _rows IS NULL THEN
+        RETURN;
+    END IF;
+    PERFORM set_config('nexus_trio.unread', '', false), nexus_flush();
     RETURN QUERY
     SELECT m.id, m.body, m.headers, m.key, m.attempts, m.suspect, m.message_id, m.sent_at, m.size,
         m.crashes, greatest(date_part('epoch', m.retry_at - now()), 0), m.turn
-    FROM unnest(_firsts, _lasts) AS run (first, last)
-    JOIN nexus_messages AS m ON m.id BETWEEN first AND last AND m.lease = _lease;
+    FROM nexus_messages AS m WHERE m.ctid = ANY (_rows) AND m.lease = _lease;
 END $$;

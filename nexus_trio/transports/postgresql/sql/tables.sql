@@ -21,7 +21,8 @@ CREATE TYPE @schema@nexus_state AS ENUM (
 );
 
 CREATE TABLE @schema@nexus_messages (
-    id bigint PRIMARY KEY,
+    -- A lease adds a second entry for each id, which would split a full page of the index.
+    id bigint PRIMARY KEY WITH (fillfactor = 45),
     -- Its order among the rows of its state. It is drawn anew whenever the state changes.
     place bigint NOT NULL,
     due timestamptz NOT NULL,

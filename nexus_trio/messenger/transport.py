@@ -40,7 +40,7 @@ InTrio: TypeAlias = Callable[[Callable[[], Awaitable[None]]], None]
 
 @attrs.frozen(kw_only=True)
 class Abilities:
-    """What a broker can do for a message that has to wait. The rest waits in the worker."""
+    """What a broker can do. A message that cannot wait there waits in the worker."""
 
     #: `release` and `record_attempts` also store each delivery's `crashes` and `delay`. It comes
     #: back with that count, and with what is left of that delay.
@@ -54,6 +54,8 @@ class Abilities:
     skips_types: bool = False
     #: Another worker can take what this one hands back.
     shares_work: bool = True
+    #: The most messages to ask for in one `get`. A broker whose calls cost much gains from more.
+    max_fetch: int = 1000
 
 
 class Receiver(Protocol):

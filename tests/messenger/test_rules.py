@@ -20,7 +20,7 @@ from nexus_trio.messenger.receiver.rules.retries import (
 )
 from nexus_trio.messenger.receiver.rules.stages import OFFERED, RUNNING, WAITING
 from nexus_trio.messenger.receiver.rules.suspects import FEW, Isolation, Verdict, judge
-from nexus_trio.messenger.receiver.rules.window import MAX_FETCH, MAX_PREFETCH, Fetch, Pool, Window
+from nexus_trio.messenger.receiver.rules.window import MAX_PREFETCH, Fetch, Pool, Window
 
 # Key order
 
@@ -237,15 +237,15 @@ def room(window, now):
 )
 def test_the_window_feeds_every_slot_is_bounded_and_fades(history, slots, busy):
     pool = pool_of(slots, offered=busy, waiting=5000)
-    window, now = Window([pool], Abilities()), 0
+    window, now, most = Window([pool], Abilities()), 0, Abilities().max_fetch
     for count, pause in history:
         pool.finished += count
         window.measure(now)
         now += pause
     ahead = min(pool.finished, MAX_PREFETCH)
-    assert min(slots - busy, MAX_FETCH) <= room(window, now) <= MAX_FETCH
+    assert min(slots - busy, most) <= room(window, now) <= most
     assert room(window, now) <= max(slots + ahead - busy, 0)
-    assert room(window, now + 60) == min(max(slots - busy, 0), MAX_FETCH)
+    assert room(window, now + 60) == min(max(slots - busy, 0), most)
 
 
 def test_a_backlog_is_skipped_where_the_broker_can_and_gets_fetches_of_its_own():

@@ -1,10 +1,10 @@
 """How much a receiver holds, and how much it may process."""
 
+import attrs
 import pytest
 import trio
 
 from nexus_trio import MapMessageRouter, RetryAfter, Route
-from nexus_trio.messenger.receiver.rules.window import MAX_FETCH
 from tests.messenger.rig import always, counts, open_queue, open_rig, taking
 from tests.support.messages import Order, orders
 
@@ -24,13 +24,15 @@ async def test_a_worker_holds_its_slots_and_a_second_of_work(
             await trio.sleep(seconds * 3)
 
 
-async def test_a_fast_worker_fetches_and_acks_by_the_batch(autojump_clock, queue):
+@pytest.mark.parametrize("most", [1000, 2000])
+async def test_a_fast_worker_fetches_and_acks_by_the_batch(autojump_clock, queue, most):
     await queue.send_many(orders(10_000))
     async with open_rig(queue, traced=False) as rig:
+        rig.broker.abilities = attrs.evolve(queue.abilities, max_fetch=most)
         rig.receive(rig.actor())
         await rig.idle()
     assert rig.handled == list(range(10_000))
-    assert max(rig.broker.fetches) == MAX_FETCH
+    assert max(rig.broker.fetches) == most
     assert len(rig.broker.calls["ack"]) < 100
 
 

@@ -42,6 +42,7 @@ class Broker(abc.ABC):
     #: A retry can wait in the broker.
     defers = True
     skips_types = True
+    max_fetch = 1000
     #: It has `statistics_by_type`, and `peek` in every state.
     can_be_inspected = True
     purges_by_type = True
@@ -102,6 +103,7 @@ class Postgresql(Broker):
     """Its tables are in a schema of their own."""
 
     fixture = "postgresql"
+    max_fetch = 2000
 
     def __init__(self, server):
         self.server, self.schema = server, f"s{uuid.uuid4().hex[:12]}"

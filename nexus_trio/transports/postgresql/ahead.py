@@ -26,13 +26,13 @@ Fetch = Callable[[int, int, Collection[str], int, float], Awaitable[Batch | bool
 
 #: A batch that is not asked for within this time goes back. Its lease is longer by as much.
 KEEP_SECONDS = 0.25
-_FEWEST_MESSAGES, _MOST_BYTES = 256, 2**20
+_FEWEST_MESSAGES, _MOST_BYTES = 256, 2**21
 # The request must be on its way before this thread or Trio's gets busy with the last batch.
 _STEPS_TO_SEND = 3
 
 
 class FetchAhead:
-    """It acts only for a worker that keeps asking for the same large number, and getting it.
+    """It acts only for a worker that keeps asking soon for the same large number, and getting it.
 
     A batch is given whole or not at all, so that no key is ever split.
     """
@@ -45,12 +45,14 @@ class FetchAhead:
         self._batch: Batch | None = None
         self._ends = 0.0
         self._is_outdated = False
+        self._keeps_pace = False
 
     async def expect_more(self, limit: int, skip: Collection[str], got: int) -> None:
         is_steady, self._last_limit = limit == self._last_limit, limit
-        is_idle = not self._batch and (self._task is None or self._task.done())
-        if is_steady and is_idle and not skip and got == limit >= _FEWEST_MESSAGES:
-            self._ends, self._is_outdated = time.monotonic() + KEEP_SECONDS, False
+        if self._batch or not (self._task is None or self._task.done()):
+            return
+        self._ends, self._is_outdated = time.monotonic() + KEEP_SECONDS, False
+        if is_steady and self._keeps_pace and not skip and got == limit >= _FEWEST_MESSAGES:
             self._task = asyncio.create_task(self._run(limit))
             for _ in range(_STEPS_TO_SEND):
                 await asyncio.sleep(0)
@@ -61,7 +63,8 @@ class FetchAhead:
 
     async def take(self, limit: int, max_bytes: int, skip: Collection[str]) -> Batch | None:
         """The batch, if there is one and it is what a fetch could have given."""
-        is_fresh = time.monotonic() < self._ends and not self._is_outdated
+        self._keeps_pace = time.monotonic() < self._ends
+        is_fresh = self._keeps_pace and not self._is_outdated
         if self._task is not None and not self._task.done():
             await asyncio.wait([self._task])
         batch = self._batch

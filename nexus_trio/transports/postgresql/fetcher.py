@@ -18,8 +18,8 @@ from .poll import set_within
 from .settings import Settings
 from .wire import read_deliveries, to_text_array
 
-# The most messages that one statement leases or goes through, since others wait for it.
-_SLICE = 2000
+#: The most messages that one statement leases or goes through, since others wait for it.
+MAX_FETCH = 2000
 _MOST_BYTES = 2**28
 # How long one `get` may search past messages that wait for their key.
 _DIGGING_SECONDS = 0.25
@@ -91,7 +91,7 @@ class Fetcher:
                 return found
             if not found or time.monotonic() >= until:
                 return None
-            reach = min(max(reach, limit) * 8, _SLICE)
+            reach = min(max(reach, limit) * 8, MAX_FETCH)
 
     async def _fetch(
         self, limit: int, max_bytes: int, skip: Collection[str], reach: int = 0, slack: float = 0
@@ -101,7 +101,7 @@ class Fetcher:
         It goes through `reach` new messages if that is above `limit`. `slack` lengthens the lease.
         """
         schema, began = self._installation.prefix, time.monotonic()
-        wanted = min(limit, _SLICE), min(max_bytes, _MOST_BYTES), reach
+        wanted = min(limit, MAX_FETCH), min(max_bytes, _MOST_BYTES), reach
         with self._leases.guard(lease := secrets.randbits(63), self.link):
             found, rows = await self.link.call_and_read(
                 f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, taken, bytes,

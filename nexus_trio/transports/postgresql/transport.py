@@ -18,6 +18,7 @@ from ..dsn import Dsn
 from ..sends import SendQueue
 from .batch import Address, Row, rows, storable_delay
 from .failed import FailedTable
+from .fetcher import MAX_FETCH
 from .on_call import OnCall
 from .session import Session
 from .settings import Settings
@@ -25,7 +26,9 @@ from .table import PostgresqlTable
 
 
 class PostgresqlTransport(BridgedTransport):
-    abilities = Abilities(stores_waits=True, defers=True, keeps_order=True, skips_types=True)
+    abilities = Abilities(
+        stores_waits=True, defers=True, keeps_order=True, skips_types=True, max_fetch=MAX_FETCH
+    )
     session: Session
 
     def __init__(self, bridge: Bridge, settings: Settings, serializer: Serializer) -> None:

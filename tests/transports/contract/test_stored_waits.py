@@ -58,6 +58,7 @@ async def test_a_transport_says_what_its_broker_can_do(clock, broker, transport)
         keeps_order=broker.orders_keys_across_workers and broker.shares_work,
         skips_types=broker.skips_types,
         shares_work=broker.shares_work,
+        max_fetch=broker.max_fetch,
     )
     assert transport.blocked_by() is None
 

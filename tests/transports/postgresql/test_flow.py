@@ -222,12 +222,15 @@ async def test_a_key_keeps_its_order_if_the_servers_clock_is_set_back(broker, tr
     assert numbers(await take(transport, 3)) == [0, 1, 2]
 
 
-async def steady(transport):
+async def steady(transport, monkeypatch, keep=60):
     """Two equal fetches, after which a third is made ahead."""
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
     await transport.send_many(notes(1000))
-    held = await take(transport, 300) + await take(transport, 300)
+    held = await take(transport, 300)
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", keep)
+    held += await take(transport, 300)
     assert numbers(held) == list(range(600))
-    if ahead.KEEP_SECONDS > 1:  # or it may be back already
+    if keep > 1:  # or it may be back already
         await assert_counts(transport, ready=100, in_flight=900)
     return held
 
@@ -239,22 +242,30 @@ async def steady(transport):
 async def test_a_batch_that_was_fetched_ahead_is_given_only_if_it_fits(
     transport, monkeypatch, limit, max_bytes, skip, count
 ):
-    monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
-    await steady(transport)
+    await steady(transport, monkeypatch)
     assert numbers(await transport.get(limit, max_bytes, skip)) == list(range(600, 600 + count))
 
 
 async def test_a_batch_that_was_fetched_ahead_overtakes_no_hand_back(transport, monkeypatch):
-    monkeypatch.setattr(ahead, "KEEP_SECONDS", 60)
-    await transport.release((await steady(transport))[500:])
+    await transport.release((await steady(transport, monkeypatch))[500:])
     assert numbers(await transport.get(300, PLENTY)) == list(range(500, 800))
+
+
+async def test_nothing_is_fetched_ahead_for_a_worker_that_would_come_too_late(
+    broker, transport, monkeypatch
+):
+    monkeypatch.setattr(ahead, "KEEP_SECONDS", 0)
+    await transport.send_many(notes(1000))
+    for _ in range(3):
+        await take(transport, 300)
+    await transport.get(1, PLENTY)
+    assert broker.sql("SELECT count(*) FROM nexus_messages WHERE state = 'new'") == [(99,)]
 
 
 @pytest.mark.parametrize("end", ["time", "close"])
 async def test_a_batch_that_nobody_asks_for_goes_back(broker, transport, monkeypatch, end):
-    monkeypatch.setattr(ahead, "KEEP_SECONDS", 0.05 if end == "time" else 60)
     async with broker.open() as worker:
-        await steady(worker)
+        await steady(worker, monkeypatch, keep=0.05 if end == "time" else 60)
         if end == "time":
             returned = "SELECT count(*) FROM nexus_messages WHERE state = 'returned'"
             await until(lambda: broker.sql(returned) == [(300,)])

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from ...transport import Abilities
 from .stages import ACKING, COUNTING, DONE, RUNNING, STANDING_BY, WAITING
 
-MAX_FETCH = 1000
-# Four fetches ahead keep any handler fed. More would only be more to recover after a crash.
-MAX_PREFETCH = 4 * MAX_FETCH
+# So many keep any handler fed. More would only be more to recover after a crash.
+MAX_PREFETCH = 4000
 #: What a pool holds beyond this many seconds of work is surplus.
 SURPLUS_SECONDS = 2
 # A backlog that shrinks by so many messages a second is not worth fetching past.
@@ -132,6 +131,7 @@ class Window:
         self.reaches_until = -math.inf
         self._skips = abilities.skips_types
         self._gets_past = abilities.skips_types or not abilities.shares_work
+        self._max_fetch = abilities.max_fetch
         self._look_ahead = 0
         self._has_had_surplus = False
 
@@ -152,7 +152,7 @@ class Window:
         for pool in self._backlogged():
             if not self._skips or (pool.keyed and self.keyed_are_capped):
                 pool.backlogged = pool.extra >= 0 and not pool.owed
-            elif room := _room([pool], pool.slots):
+            elif room := self._room([pool], pool.slots):
                 wanted = self.keyed if pool.keyed else [pool]
                 others = [each for each in self.pools if each not in wanted]
                 fetches.append(Fetch(room, others, pool, unwanted=others))
@@ -162,7 +162,7 @@ class Window:
         if self._has_had_surplus and len([pool for pool in pools if pool.slots]) > 1:
             # One pool's idle slots would fetch the other's surplus again, so they fill by doubling.
             slots = sum(min(p.slots, 2 * p.busy + int(p.recent_rate) + 1) for p in pools)
-        if slots and (room := _room(pools, slots, reads_ahead=self._look_ahead > 0)):
+        if slots and (room := self._room(pools, slots, reads_ahead=self._look_ahead > 0)):
             unwanted = skipped + self.keyed if any(pool.keyed for pool in skipped) else skipped
             fetches.append(Fetch(max(room, self._look_ahead), skipped, unwanted=unwanted))
         return fetches
@@ -182,7 +182,7 @@ class Window:
         if fetch.pool is not None:
             fetch.pool.backlogged = fetch.pool in found if fetch.pool.keyed else count > 0
         else:
-            self._look_ahead = 0 if usable else min(2 * count, MAX_FETCH)
+            self._look_ahead = 0 if usable else min(2 * count, self._max_fetch)
 
     def retry_is_due(self, pool: Pool) -> None:
         """Retries that always fill the slots would else keep new messages out for good."""
@@ -214,6 +214,22 @@ class Window:
         self._has_had_surplus = True
         self.overflowed(pool)
 
+    def _room(self, pools: Sequence[Pool], slots: int, *, reads_ahead: bool = False) -> int:
+        """It `reads_ahead` if the last fetch brought nothing that could run."""
+        if any(pool.refusing for pool in pools):
+            return 0
+        busy = sum(pool.busy for pool in pools)
+        # A call that takes a second or more can wait for its fetch.
+        ahead = sum(max(int(pool.recent_rate) - pool.slots, 0) for pool in pools)
+        prefetch = min(ahead, MAX_PREFETCH)
+        if reads_ahead:  # only a free slot is a reason to hold even more that cannot run
+            prefetch = max(prefetch - sum(pool.counts[WAITING] for pool in pools), 0)
+        room = slots + prefetch - busy
+        # Let a gap open before filling it, or every fetch would be for one message.
+        if room < max(min(prefetch // 2, self._max_fetch), 1):
+            room = 0
+        return min(max(room, sum(pool.owed for pool in pools)), self._max_fetch)
+
     def _skipped(self, now: float) -> list[Pool]:
         if not self._skips:
             return []
@@ -230,19 +246,3 @@ class Window:
 
 def types_of(pools: Collection[Pool]) -> set[str]:
     return {name for pool in pools for name in pool.types}
-
-
-def _room(pools: Sequence[Pool], slots: int, *, reads_ahead: bool = False) -> int:
-    """It `reads_ahead` if the last fetch brought nothing that could run."""
-    if any(pool.refusing for pool in pools):
-        return 0
-    busy = sum(pool.busy for pool in pools)
-    # A call that takes a second or more can wait for its fetch.
-    prefetch = min(sum(max(int(pool.recent_rate) - pool.slots, 0) for pool in pools), MAX_PREFETCH)
-    if reads_ahead:  # only a free slot is a reason to hold even more that cannot run
-        prefetch = max(prefetch - sum(pool.counts[WAITING] for pool in pools), 0)
-    room = slots + prefetch - busy
-    # Let a gap open before filling it, or every fetch would be for one message.
-    if room < max(min(prefetch // 2, MAX_FETCH), 1):
-        room = 0
-    return min(max(room, sum(pool.owed for pool in pools)), MAX_FETCH)

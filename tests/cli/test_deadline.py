@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from tests.support.stuck import LIMITS_WAIT_FOR_A_CALL, write_app
+from tests.support.processes import wait_until
+from tests.support.stuck import LIMITS_WAIT_FOR_A_CALL, pids, write_app
 
 CONSUME = ("consume", "orders:worker")
 BLOCK = "time.sleep(600)"
@@ -135,7 +136,8 @@ def test_sigusr1_shows_where_the_users_code_waits(project, loop, kind, wait):
     write_app(project, wait, kind=kind, options="concurrency=50", loop=loop)
     project.fill(3)
     worker = project.start(*CONSUME)
-    project.wait_for("notes", "began")
+    # A task that has noted its start may not be waiting yet, unless the next one has started.
+    wait_until(lambda: len(pids(project, "began")) >= (1 if wait == BLOCK else 2))
     worker.send_signal(signal.SIGUSR1)
     project.wait_for("stderr", "orders.py")
     shown = project.read("stderr")

@@ -55,7 +55,7 @@ class Abilities:
     #: Another worker can take what this one hands back.
     shares_work: bool = True
     #: The most messages to ask for in one `get`. A broker whose calls cost much gains from more.
-    max_fetch: int = 1000
+    max_fetch: int = attrs.field(default=1000, validator=attrs.validators.ge(1))
 
 
 class Receiver(Protocol):

@@ -233,7 +233,7 @@ class Connection(TransportFactory):
                 await channel.rpc(method)
             await channel.close()
 
-        await self.wait_for_answer(try_out())
+        await self.wait_for_answer(try_out(), to=methods[-1])
 
     def _on_alarm(self, reason: str | None) -> None:
         self.alarm = reason

@@ -21,6 +21,8 @@ from .wire import read_deliveries, to_text_array
 #: The most messages that one statement leases or goes through, since others wait for it.
 MAX_FETCH = 2000
 _MOST_BYTES = 2**28
+# So much comes with the answer to a fetch. More takes a request of its own, with a time to match.
+_AT_ONCE_BYTES = 2**20
 # How long one `get` may search past messages that wait for their key.
 _DIGGING_SECONDS = 0.25
 # Sends come in bursts, and not all of them notify. So polls start this close, and then spread out.
@@ -101,23 +103,23 @@ class Fetcher:
         It goes through `reach` new messages if that is above `limit`. `slack` lengthens the lease.
         """
         schema, began = self._installation.prefix, time.monotonic()
+        read = f"SELECT * FROM {schema}.nexus_read()"
         wanted = min(limit, MAX_FETCH), min(max_bytes, _MOST_BYTES), reach
         with self._leases.guard(lease := secrets.randbits(63), self.link):
             found, rows = await self.link.call_and_read(
-                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, taken, bytes,
-                    unread::text,
+                f"""SELECT bookmark::text, (bookmark -> 'has_work')::boolean, taken, bytes, ticket,
                     (date_part('epoch', (bookmark ->> 'made_at')::timestamptz) * 1000)::bigint - 1
-                FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s)""",
-                (*self._search(skip), *wanted, lease, self._lease_seconds + slack),
-                f"SELECT * FROM {schema}.nexus_read({lease})",
-            )
-            bookmark, has_work, count, size, unread, server_ms = found
+                FROM {schema}.nexus_fetch(%s, %s, %s, %s, %s, %s, %s, %s, %s)""",
+                (*self._search(skip), *wanted, lease, self._lease_seconds + slack, _AT_ONCE_BYTES),
+                read, _AT_ONCE_BYTES,
+            )  # fmt: skip
+            bookmark, has_work, count, size, ticket, server_ms = found
             self._bookmarks.keep(skip, bookmark, began, time.monotonic())
             if not count:
                 return bool(has_work)
-            if unread:
-                query = f"SELECT * FROM {schema}.nexus_read(%s, %s)"
-                rows = await self.link.execute(query, (lease, unread), size=size)
+            if ticket:
+                show = "SELECT FROM set_config('nexus_trio.ticket', %s, false)"
+                _, rows = await self.link.call_and_read(show, [ticket], read, size)
             if rows.rowcount < count:  # the lease was undone or ran out, or a row has moved
                 self._leases.abandon(lease, self.link)
                 return True

@@ -22,6 +22,8 @@ Cursor: TypeAlias = psycopg.AsyncCursor[Any]
 #: How long the server has to answer. Each silence doubles that, in case it was only slow.
 ANSWER_SECONDS = 10.0
 _MOST_DOUBLINGS = 3
+# A silence counts for this long, since small calls get through between tries of a large one.
+_WARY_SECONDS = 60
 #: A wait for a lock ends before that. The server would not notice that we had hung up, and each
 #: new try would take up one more of its connections.
 LOCK_SECONDS = 8.0
@@ -52,17 +54,14 @@ class Link:
         self._turn = asyncio.Lock()
         self._running: asyncio.Task[Any] | None = None
         self._watched: int | None = None
-        self._silences = 0
+        self._silences, self._silent_at = 0, 0.0
         self._poll: Poll | None = None
 
     async def rows(self, query: str, values: Sequence[Any], *, size: int = 0) -> list[Any]:
-        return await (await self.execute(query, values, size=size)).fetchall()
+        """Of one statement, which moves about `size` bytes."""
 
-    async def execute(self, query: str, values: Sequence[Any], *, size: int = 0) -> Cursor:
-        """One statement, which moves about `size` bytes. The cursor has all of its result."""
-
-        async def work(connection: Connection) -> Cursor:
-            return await connection.execute(query, values, binary=True)
+        async def work(connection: Connection) -> list[Any]:
+            return await (await connection.execute(query, values, binary=True)).fetchall()
 
         return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
 
@@ -73,32 +72,42 @@ class Link:
         """
         return await (await self._transact(query, values, then)).fetchone()
 
+    async def call_for_rows(self, query: str, values: Sequence[Any], *, size: int = 0) -> list[Any]:
+        """To read messages. At a default of SERIALIZABLE, `rows` could make their senders fail."""
+        return await (await self._transact(query, values, "", size)).fetchall()
+
     async def call_and_read(
-        self, query: str, values: Sequence[Any], read: str
+        self, query: str, values: Sequence[Any], read: str, size: int
     ) -> tuple[Any, Cursor]:
-        """A `call`, and in the same message a query that begins once that has committed."""
+        """A `call`, and in the same message a query of `size` bytes that follows its commit.
+
+        The text of `read` must not vary, or each would get an entry in `pg_stat_statements`.
+        """
         # This kind of request gives text, unless the rows come from such a cursor.
-        then = f"DECLARE nexus_rows BINARY CURSOR FOR {read}; FETCH ALL FROM nexus_rows"
-        row = await (cursor := await self._transact(query, values, then)).fetchone()
+        then = f"""SET LOCAL transaction_isolation = 'read committed'; {_limit_lock_waits()};
+            DECLARE nexus_rows BINARY CURSOR FOR {read}; FETCH ALL FROM nexus_rows"""
+        row = await (cursor := await self._transact(query, values, then, size)).fetchone()
         while cursor.nextset():
             pass
         return row, cursor
 
-    async def _transact(self, query: str, values: Sequence[Any], then: str) -> Cursor:
+    async def _transact(
+        self, query: str, values: Sequence[Any], then: str, size: int = 0
+    ) -> Cursor:
         """The cursor is at the result of `query`."""
 
         async def work(connection: Connection) -> Cursor:
             cursor = psycopg.AsyncClientCursor(connection)
             await cursor.execute(
                 f"""BEGIN ISOLATION LEVEL READ COMMITTED;
-                SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; {query}; COMMIT; {then}""",
+                {_limit_lock_waits()}; {query}; COMMIT; {then}""",
                 values,
             )
             cursor.nextset()
             cursor.nextset()
             return cursor
 
-        size = sum(len(value) for value in values if isinstance(value, str))
+        size += sum(len(value) for value in values if isinstance(value, str))
         return await self.run(work, more_seconds=size / _SLOWEST_TRANSFER)
 
     async def poll(self, query: str, values: Sequence[str | None]) -> Row | None:
@@ -146,12 +155,14 @@ class Link:
                 cause = "another transaction keeps the queue locked: see pg_stat_activity"
             elif alarm is not None and loop.time() >= alarm.when():
                 self._silences = min(self._silences + 1, _MOST_DOUBLINGS)
+                self._silent_at = loop.time()
                 cause = f"no answer for {seconds:.0f} s"
             raise TransportError(f"{self._settings.server}: {cause}") from None
         finally:
             if alarm is not None:
                 alarm.cancel()
-        self._silences = 0
+        if loop.time() > self._silent_at + _WARY_SECONDS:
+            self._silences = 0
         self._watched = connection.fileno()
         loop.add_reader(self._watched, self._read_between_calls, connection)
         return result
@@ -209,3 +220,7 @@ class Link:
         if self._connection is not None:
             self._connection.pgconn.finish()
             self._connection = None
+
+
+def _limit_lock_waits() -> str:
+    return f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'"

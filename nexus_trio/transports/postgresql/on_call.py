@@ -26,7 +26,7 @@ class OnCall:
 
     async def statistics_by_type(self) -> dict[str | None, TransportStatistics]:
         schema = await self._schema_for(STATS)
-        rows = await self._link.rows(
+        rows = await self._link.call_for_rows(
             f"SELECT * FROM {schema}.nexus_count_by_type(%s)", [self._queue]
         )
         return {type or None: TransportStatistics(*counts) for type, *counts in rows}
@@ -35,10 +35,10 @@ class OnCall:
         self, state: QueueState, type: str | None, limit: int, max_bytes: int
     ) -> list[QueuedMessage]:
         schema = await self._schema_for(STATS)
-        rows = await self._link.rows(
+        rows = await self._link.call_for_rows(
             f"SELECT * FROM {schema}.nexus_peek(%s, %s, %s, %s, %s)",
             (self._queue, state, type and storable(type), min(limit, _LARGEST_ID), max_bytes),
-            size=max_bytes,
+            size=2 * max_bytes,  # in hexadecimal
         )
         return [
             QueuedMessage(

@@ -113,8 +113,8 @@ def test_workers_behind_pgbouncer_keep_order_and_leave_nothing_on_its_connection
         UNION SELECT name FROM pg_settings WHERE source = 'session'
             AND name NOT IN ('application_name', 'client_encoding')
         UNION SELECT name FROM pg_cursors WHERE name <> ''
-        UNION SELECT unread FROM current_setting('nexus_trio.unread', true) AS unread
-            WHERE unread <> ''
+        UNION SELECT ticket FROM current_setting('nexus_trio.ticket', true) AS ticket
+            WHERE ticket <> ''
         UNION SELECT locktype FROM pg_locks WHERE locktype = 'advisory'"""
     assert [pgbouncer.sql(left) for _ in range(8)] == [[]] * 8
 

@@ -107,3 +107,12 @@ async def test_backlogs_are_not_read_whatever_the_planner_believes(broker, trans
         await other.publish(messages(MANY // 2))
     await pass_by()
     assert await pages_for(broker, work) < 2 * before
+
+
+async def test_more_fetches_add_no_entries_to_pg_stat_statements(broker, transport):
+    counts = []
+    for _ in range(4):
+        await transport.publish(messages(2))
+        await transport.ack(await take(transport, 2))
+        counts += broker.server.sql("SELECT count(*) FROM pg_stat_statements")
+    assert counts[-1] == counts[-2]

@@ -1,16 +1,18 @@
 """Waking, sharing commits, and fetching ahead."""
 
+import math
 import random
+from contextlib import suppress
 
 import pytest
 import trio
+from psycopg import IsolationLevel
 
-from nexus_trio import Failure, Outgoing, TransportError, open_transport
+from nexus_trio import Failure, Outgoing, TransportError
 from nexus_trio.transports.postgresql import ahead, bookmarks, fetcher, link, poll
 from tests.support.brokers import (
     PATIENCE,
     PLENTY,
-    SERIALIZER,
     Note,
     assert_counts,
     notes,
@@ -73,8 +75,7 @@ async def test_a_fetch_waits_for_a_poll_that_nobody_waits_for(broker, transport)
 async def test_a_fetch_takes_one_round_trip_unless_it_is_large(broker, size, turns):
     bodies = [bytes([number]) * size for number in range(3)]
     with Proxy(broker.server.port) as proxy:
-        dsn = broker.dsn.replace(broker.server.address, proxy.address)
-        async with open_transport(dsn, SERIALIZER) as transport:
+        async with broker.open(port=proxy.port) as transport:
             assert not await transport.get(1, PLENTY)
             await transport.publish([Outgoing(body, {}) for body in bodies])
             before = proxy.turns
@@ -85,19 +86,54 @@ async def test_a_fetch_takes_one_round_trip_unless_it_is_large(broker, size, tur
 async def test_a_large_fetch_whose_row_moves_before_it_is_read_is_made_again(
     broker, transport, monkeypatch
 ):
-    async def move_and_read(*args, **kwargs):
-        monkeypatch.setattr(link.Link, "execute", execute)
-        broker.sql("UPDATE nexus_messages SET attempts = 0 WHERE id = 1")
-        return await execute(*args, **kwargs)
+    async def read_and_move(*args):
+        monkeypatch.setattr(link.Link, "call_and_read", call_and_read)
+        found = await call_and_read(*args)
+        assert broker.sql("UPDATE nexus_messages SET size = size WHERE id = 1 RETURNING state") == [
+            ("leased",)
+        ]
+        return found
 
-    execute = link.Link.execute
+    call_and_read = link.Link.call_and_read
     await transport.publish([Outgoing(bytes(2**20), {}), Outgoing(b"2", {})])
-    await transport.prepare()
     monkeypatch.setattr(fetcher, "_DIGGING_SECONDS", PATIENCE)
-    monkeypatch.setattr(link.Link, "execute", move_and_read)
+    monkeypatch.setattr(link.Link, "call_and_read", read_and_move)
     taken = await transport.get(2, PLENTY)
     assert [(len(each.body), each.suspect) for each in taken] == [(2**20, False), (1, False)]
-    assert link.Link.execute is execute
+
+
+@pytest.mark.parametrize("size", [200, 2000])
+async def test_reading_the_queue_cannot_make_a_serializable_sender_fail(broker, size):
+    async with broker.open(options="-c default_transaction_isolation=serializable") as transport:
+        await transport.publish([Outgoing(bytes(size), {})] * 1000)
+        broker.sql("CREATE TABLE stock AS SELECT 1 AS units")
+        with broker.connect() as sender, broker.connect() as other:
+            sender.isolation_level = other.isolation_level = IsolationLevel.SERIALIZABLE
+            sender.execute("TABLE stock")
+            other.execute("UPDATE stock SET units = 2")
+            other.commit()
+            assert len(await transport.peek(limit=1000)) == 1000
+            await transport.statistics_by_type()
+            assert len(await transport.get(1000, PLENTY)) == 1000
+            sender.execute("SELECT nexus_send('default', 'Note', '{}')")
+        await assert_counts(transport, ready=1, in_flight=1000)
+
+
+async def test_a_link_that_is_too_slow_for_a_fetch_is_given_longer(broker, monkeypatch):
+    with Proxy(broker.server.port) as proxy:
+        async with broker.open(port=proxy.port) as transport:
+            await transport.publish([Outgoing(bytes(200_000), {})])
+            await transport.prepare()
+            monkeypatch.setattr(link, "ANSWER_SECONDS", 0.5)
+            monkeypatch.setattr(link, "_SLOWEST_TRANSFER", math.inf)
+            proxy.bandwidth = 200_000
+            with pytest.raises(TransportError, match="no answer"):
+                await transport.get(1, PLENTY)
+            taken = []
+            for _ in range(4):
+                with suppress(TransportError):
+                    taken = taken or await transport.get(1, PLENTY)
+            assert len(taken) == 1
 
 
 async def test_overlapping_sends_share_commits(broker, transport):

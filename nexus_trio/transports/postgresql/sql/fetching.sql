@@ -62,13 +62,13 @@ END $$;
 
 -- Leases up to `_limit` messages. To get past a backlog on one key, it goes through `_reach` new ones.
 --
--- They are read in the next transaction, so that the queue is not locked while they travel. For up to
--- 1 MiB, that follows in the same request, and finds the rows in a setting. More take longer than a
--- request is given, so the client gets the rows' addresses in `unread`, and asks for them itself.
+-- They are read in the next transaction, so that the queue is not locked while they travel. That
+-- takes a ticket, which is the lease and the rows' addresses. For up to `_at_once` bytes, it is left
+-- in a setting, so that the read can follow in the same request. Otherwise the client gets it.
 CREATE FUNCTION @schema@nexus_fetch(
     _queue text, _skip text[], _bookmark jsonb,
     _limit integer, _max_bytes bigint, _reach integer, _lease bigint, _seconds double precision,
-    OUT bookmark jsonb, OUT taken integer, OUT bytes bigint, OUT unread tid[]
+    _at_once integer, OUT bookmark jsonb, OUT taken integer, OUT bytes bigint, OUT ticket text
 )
 LANGUAGE plpgsql @path@ @plans@ AS $$
 DECLARE
@@ -152,28 +152,33 @@ BEGIN
         SET state = 'leased', lease = _lease, due = deadline, floor = follower.floor
         FROM unnest(followers, floors) AS follower (at, floor) WHERE m.ctid = at RETURNING m.ctid
     )
-    SELECT ARRAY(TABLE firsts UNION ALL TABLE others) INTO unread;
-    taken := cardinality(unread);
-    IF bytes <= 2 ^ 20 THEN
-        PERFORM set_config('nexus_trio.unread', unread::text, false);
-        unread := NULL;
+    SELECT ARRAY(TABLE firsts UNION ALL TABLE others) INTO chosen;
+    taken := cardinality(chosen);
+    IF bytes > _at_once THEN
+        ticket := _lease || ' ' || chosen::text;
+    ELSIF taken > 0 THEN
+        PERFORM set_config('nexus_trio.ticket', _lease || ' ' || chosen::text, false);
     END IF;
 END $$;
 
--- The messages of a fetch, once its leases are on disk. A row that has moved since is left out.
-CREATE FUNCTION @schema@nexus_read(_lease bigint, _rows tid[] DEFAULT NULL)
+-- The messages of the ticket in that setting, once their leases are on disk. A row that has moved
+-- since is left out.
+CREATE FUNCTION @schema@nexus_read()
 RETURNS TABLE (
     id bigint, body bytea, headers text, key bytea, attempts integer, suspect boolean,
     message_id text, sent_at double precision, size integer, crashes integer,
     delay double precision, turn bigint
 )
 LANGUAGE plpgsql @path@ @plans@ SET work_mem = '32MB' AS $$
+DECLARE
+    ticket text[] := string_to_array(current_setting('nexus_trio.ticket', true), ' ');
+    _lease bigint := ticket[1];
+    _rows tid[] := ticket[2];
 BEGIN
-    _rows := coalesce(_rows, nullif(current_setting('nexus_trio.unread', true), '')::tid[]);
-    IF _rows IS NULL THEN
+    IF _lease IS NULL THEN
         RETURN;
     END IF;
-    PERFORM set_config('nexus_trio.unread', '', false), nexus_flush();
+    PERFORM set_config('nexus_trio.ticket', '', false), nexus_flush();
     RETURN QUERY
     SELECT m.id, m.body, m.headers, m.key, m.attempts, m.suspect, m.message_id, m.sent_at, m.size,
         m.crashes, greatest(date_part('epoch', m.retry_at - now()), 0), m.turn

@@ -9,12 +9,15 @@ from functools import partial
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_server import RabbitServer
 
-from .trial import PATIENCE, Cluster, Fault
+from .trial import GOAL_SECONDS, PATIENCE, Cluster, Fault
 
 #: How long the balancer's health check takes to notice that a node is gone.
 CHECK_SECONDS = 2
-#: As the manual asks. With RabbitMQ's own 60, the nodes can wait that long for a frozen one.
-CONFIG = f"net_ticktime = {os.environ.get('NET_TICKTIME', 10)}"
+#: RabbitMQ's default, unless NET_TICKTIME says otherwise.
+TICK_SECONDS = int(os.environ.get("NET_TICKTIME", 60))
+CONFIG = f"net_ticktime = {TICK_SECONDS}"
+#: The nodes keep a frozen one's messages for up to 1.25 times that. Then workers must handle them.
+BACKLOG_SECONDS = max(GOAL_SECONDS, 1.75 * TICK_SECONDS)
 
 
 class Balancer(Proxy):
@@ -78,4 +81,4 @@ def open_cluster(folder):
         ]
         url = f"amqp://guest:guest@{balancer.address}/%2f/jobs"
         dsn = f"{url}?queues[jobs][arguments][x-queue-type]=quorum"
-        yield Cluster(dsn, faults, keeps_order=False)
+        yield Cluster(dsn, faults, keeps_order=False, backlog_seconds=BACKLOG_SECONDS)

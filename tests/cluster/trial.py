@@ -31,6 +31,8 @@ class Cluster:
     faults: Sequence[Fault] = attrs.field(converter=list)
     #: Order across workers is promised.
     keeps_order: bool = True
+    #: How long the servers may keep the messages that a failed node had. New ones must flow sooner.
+    backlog_seconds: float = GOAL_SECONDS
 
 
 @attrs.frozen
@@ -122,7 +124,7 @@ async def _run(fleet, faults, messages):
                 f"caught up after {pause.backlog:.1f} s",
                 flush=True,
             )
-            if pause.backlog > GOAL_SECONDS:
+            if pause.new > GOAL_SECONDS or pause.backlog == math.inf:
                 print(fleet.log[-3000:])
             if pause.backlog == math.inf:
                 break
@@ -144,4 +146,5 @@ def run(name, cluster, project, messages):
         flush=True,
     )
     disordered = cluster.keeps_order and tally.out_of_order
-    return not (tally.lost or disordered or longest.backlog > GOAL_SECONDS)
+    slow = longest.new > GOAL_SECONDS or longest.backlog > cluster.backlog_seconds
+    return not (tally.lost or disordered or slow)

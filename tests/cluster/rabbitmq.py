@@ -16,6 +16,8 @@ CHECK_SECONDS = 2
 #: RabbitMQ's default, unless NET_TICKTIME says otherwise.
 TICK_SECONDS = int(os.environ.get("NET_TICKTIME", 60))
 CONFIG = f"net_ticktime = {TICK_SECONDS}"
+if milliseconds := os.environ.get("CONSUMER_DISCONNECTED_TIMEOUT"):  # from RabbitMQ 4.3 on
+    CONFIG += f"\nconsumer_disconnected_timeout = {milliseconds}"
 #: The nodes keep a frozen one's messages for up to 1.25 times that. Then workers must handle them.
 BACKLOG_SECONDS = max(GOAL_SECONDS, 1.75 * TICK_SECONDS)
 

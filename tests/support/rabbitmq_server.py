@@ -129,6 +129,10 @@ class RabbitServer(Server):
         arguments = ", ".join(map(_binary, [*texts, "tests"]))
         self.evaluate(f"ok = {function}({arguments})")
 
+    @property
+    def version(self):
+        return tuple(map(int, re.findall(r"\d+", self.evaluate("rabbit_misc:version()"))[:3]))
+
     def queue_names(self):
         names = "[binary_to_list(N) || {_, _, _, N} <- rabbit_amqqueue:list_names()]"
         return re.findall(r'"(.*?)"', self.evaluate(names))

@@ -16,12 +16,15 @@ import asyncio
 import math
 import time
 
+from ..._util.logs import Logger
 from ...messenger.errors import MessageError
 from . import messages, quorum, topology
 from .connection import Connection, RefusedError
 from .messages import Content, Publication
 from .methods import BindQueue, DeclareExchange
 from .settings import Settings
+
+logger = Logger("nexus_trio.transports")
 
 _PATTERN = "delay_%exchange_name%_%routing_key%_%delay%"
 _LAST_SECONDS = 0.25
@@ -50,6 +53,7 @@ class DelayQueues:
         self._declared = 0
         self._declared_at = -math.inf
         self._are_in_use = False
+        self._has_warned = False
 
     def publication(self, content: Content, delay: float) -> Publication:
         """After `set_up`. The route is rounded up, and the first queue is asked to make up for it.
@@ -103,8 +107,12 @@ class DelayQueues:
             ):
                 height += 1
         except RefusedError as error:
-            if not error.says("ACCESS_REFUSED"):  # from 4.3.1 on, looking needs some permission
+            if not error.says("ACCESS_REFUSED"):  # from 4.2.6 on, looking needs a permission
                 raise
+            # It is no error, since most applications have no delay queues.
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Messages that were sent with a delay are not counted: %s", error)
         self._are_in_use = height > 0
         return await topology.count_all(connection, reversed(self.names[:height]))
 

@@ -20,10 +20,12 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import attrs
 from pamqp.commands import Basic
 
+from . import topology
 from .connection import Connection
 from .methods import Consume, DeclareQueue
 from .settings import Settings
@@ -87,12 +89,14 @@ class Subscriptions:
         self._may_ack = asyncio.Event()
         self._may_ack.set()
         self._numbers = itertools.count()
+        self._lifting: dict[str, dict[str, Any]] = {}  # by queue
         self._prefetch = 0
         # The broker was still keeping this connection at that time, by both clocks.
         self._confirmed_at = time.monotonic(), time.time()
 
     async def start(self, purpose: Purpose, source: str, queue: str, count: int) -> Subscription:
         """A quorum queue's has room for the last one's messages too, so it is replaced seldom."""
+        arguments = await self._arguments(purpose, source)
         new = Subscription(str(next(self._numbers)), purpose, source, queue, count)
         if source in self._quorum:
             if last := self._latest.get(source):
@@ -105,10 +109,16 @@ class Subscriptions:
         self._prefetch = new.prefetch = count
         await self.barrier()
         self.by_tag[new.tag] = new
-        # The owner of a holding queue must get its stand-ins, whoever else is there.
-        arguments = {"x-priority": -1} if purpose is Purpose.MOVE else {}
-        await self._connection.call(Consume(0, source, new.tag, arguments={**arguments}))
+        await self._connection.call(Consume(0, source, new.tag, arguments=arguments))
         return new
+
+    async def _arguments(self, purpose: Purpose, source: str) -> dict[str, Any]:
+        if purpose is Purpose.MOVE:
+            # The owner of a holding queue must get its stand-ins, whoever else is there.
+            return {"x-priority": -1}
+        if source not in self._lifting:
+            self._lifting[source] = await topology.lifting_timeout(self._connection, source)
+        return self._lifting[source]
 
     async def pull(self, purpose: Purpose, source: str, queue: str, count: int) -> None:
         """Have `count` messages come, or all that there are, and no more."""
@@ -174,6 +184,7 @@ class Subscriptions:
         """The broker has cancelled it."""
         self._end(subscription)
         self._latest.pop(subscription.source, None)
+        self._lifting.pop(subscription.source, None)  # it may come back as another type
 
     def _end(self, subscription: Subscription) -> None:
         if subscription.source in self._quorum:

@@ -111,6 +111,25 @@ async def is_quorum(connection: Connection, queue: str) -> bool:
     raise ConfigurationError("this broker does not answer as RabbitMQ 3.10 and later do")
 
 
+async def lifting_timeout(connection: Connection, queue: str) -> dict[str, Any]:
+    """The arguments that free a consumer of `consumer_timeout`, if this queue takes them.
+
+    From 4.3 on, a quorum queue enforces that limit with a cancel that tells neither its reason nor
+    the limit, so a worker could never learn it. Other queues refuse the argument. This consumer
+    cannot start either, and the refusal names the first argument that the queue does not take.
+    """
+    lifting = {"x-consumer-timeout": 2**31 - 1}
+    if connection.version >= (4, 3):
+        try:
+            await connection.request(
+                Consume(0, queue, arguments={**lifting, "x-stream-offset": "next"})
+            )
+        except RefusedError as error:
+            if error.says("PRECONDITION_FAILED - invalid arg 'x-stream-offset'"):
+                return lifting
+    return {}
+
+
 async def lock(connection: Connection, name: str) -> bool:
     """Whether we got it. It is an empty exclusive queue, so it ends with the connection."""
     arguments: dict[str, Any] = {"x-queue-type": "classic"}

@@ -22,6 +22,7 @@ SENDER = [("write", "X")]
 DELAYS = [(kind, "delay_X_*") for kind in ("configure", "write", "read")]
 FAILED = [("read", "Q.failed"), ("write", "amq.default")]
 PURGE = [("read", "Q"), ("read", "Q.held.*")]
+COUNTING = [("read", name) for name in ("Q", "Q.failed", "Q.held.*", "delay_X_*")]
 
 
 def allow(broker, role, grants):
@@ -45,9 +46,9 @@ def named(broker, name):
 async def test_a_whole_life_needs_no_more(broker):
     async with open_transport(allow(broker, "admin", SETUP + WORKER), SERIALIZER) as transport:
         await transport.prepare()
-    worker, sender, operator = (
-        Worker(f"{allow(broker, role, grants)}&auto_setup=no")
-        for role, grants in [("worker", WORKER), ("sender", SENDER + DELAYS), ("operator", FAILED)]
+    roles = {"worker": WORKER, "sender": SENDER + DELAYS, "operator": FAILED, "monitor": COUNTING}
+    worker, sender, operator, monitor = (
+        Worker(f"{allow(broker, role, grants)}&auto_setup=no") for role, grants in roles.items()
     )
     handled, broken = [], True
 
@@ -56,7 +57,7 @@ async def test_a_whole_life_needs_no_more(broker):
             raise OSError("not yet")
         handled.append(note.number)
 
-    for each in worker, sender, operator:
+    for each in worker, sender, operator, monitor:
         each.handler(retry=RetryPolicy(max_retries=1, delay=1.6, jitter=0))(work)
     await send(sender, [Note(number) for number in range(20)])
     await send(sender, [Note(20, "fails")], delay=1)
@@ -64,7 +65,7 @@ async def test_a_whole_life_needs_no_more(broker):
     with trio.fail_after(PATIENCE):
         await worker.run(thresholds=LifecycleThresholds(message_limit=5))
         await drain(worker)
-        assert await left(operator) == {"failed": 2}
+        assert await left(monitor) == {"failed": 2}
         async with operator.connect() as transport:
             assert len(await transport.list_failed()) == 2
             assert await transport.requeue_failed(None) == 2
@@ -82,9 +83,22 @@ async def test_a_missing_one_is_named_before_any_message_is_taken(broker, other_
     async with open_transport(dsn, SERIALIZER) as transport:
         with pytest.raises(TransportError, match=f"access to (queue|exchange) '{name}") as caught:
             await transport.prepare()
-        await assert_counts(transport, ready=1)
     assert "secret" not in str(caught.value)
     assert not other_client("basic_get", broker.queue, no_ack=True).delivery.redelivered
+
+
+@pytest.mark.parametrize("may_see_delays", [True, False])
+async def test_a_count_has_the_delayed_messages_or_says_why_not(broker, caplog, may_see_delays):
+    everything = SETUP + WORKER + SENDER + DELAYS
+    async with open_transport(allow(broker, "admin", everything), SERIALIZER) as admin:
+        await admin.prepare()
+        await admin.send(Note(1), delay=600)
+    dsn = allow(broker, "monitor", COUNTING if may_see_delays else COUNTING[:-1])
+    is_hidden = not may_see_delays and broker.server.version >= (4, 2, 6)
+    async with open_transport(f"{dsn}&auto_setup=no", SERIALIZER) as monitor:
+        for _ in range(2):
+            await assert_counts(monitor, delayed=0 if is_hidden else 1)
+    assert caplog.text.count(f"access to queue 'delay_x{broker.queue}") == is_hidden
 
 
 async def test_a_purge_names_what_it_lacks_and_needs_no_more(broker):

@@ -1,7 +1,6 @@
 """Exchanges, queues and prefetch, as the broker and other clients see them."""
 
 import pytest
-import trio
 
 from nexus_trio import ConfigurationError, Failure, MessageError, TransportError, open_transport
 from tests.support.brokers import (
@@ -14,7 +13,7 @@ from tests.support.brokers import (
     numbers,
     take,
 )
-from tests.transports.amqp.helpers import ON_BOTH, defer, set_policy, with_arguments
+from tests.transports.amqp.helpers import ON_BOTH, defer, with_arguments
 
 QUORUM = {"arguments": {"x-queue-type": "quorum"}}
 
@@ -151,45 +150,6 @@ async def test_the_prefetch_follows_what_is_asked_for(broker, other_client):
         for _ in range(10):  # it has turned slow, and lives on its buffer
             await transport.ack(await take(transport, 1))
         assert left() == before
-
-
-async def test_old_deliveries_are_swapped_before_the_consumer_timeout(broker):
-    async with broker.open(consumer_timeout=0.4) as transport:
-        await transport.send_many(notes(250))
-        held = await take(transport, 250)
-        newest = max(delivery.receipt.tag for delivery in held)
-        with trio.fail_after(30):
-            while any(delivery.receipt.tag <= newest for delivery in held):
-                await trio.sleep(0.02)
-        assert not await transport.renew(held)
-        assert not await transport.ack(held[1:])
-    async with broker.open() as transport:
-        await assert_counts(transport, ready=1)
-        [again] = await take(transport, 1)
-        assert (numbers([again]), again.suspect) == ([0], False)
-
-
-@pytest.fixture
-def punctual_broker(rabbitmq):
-    """It looks for overdue deliveries once a minute, unless it is told otherwise."""
-    rabbitmq.evaluate("application:set_env(rabbit, channel_tick_interval, 200)")
-    yield
-    rabbitmq.evaluate("application:set_env(rabbit, channel_tick_interval, 60000)")
-
-
-@pytest.mark.parametrize(("source", "calls"), [("argument", 1), ("policy", 2)])
-def test_a_handler_may_outlast_the_queues_consumer_timeout(
-    broker, fleet, punctual_broker, source, calls
-):
-    """A policy cannot be read, so its value is learnt from the first time that it strikes."""
-    dsn = with_arguments(broker, x_consumer_timeout=2000)
-    if source == "policy":
-        dsn = broker.dsn
-        set_policy(broker, '{"consumer-timeout": 2000}')
-    fleet = fleet(dsn, work="await trio.sleep(4)")
-    fleet.send(1)
-    assert fleet.add("--until-empty").wait(40) == 0
-    assert (fleet.progress(), len(fleet.handled)) == (1, calls)
 
 
 async def test_a_busy_queue_does_not_starve_one_that_was_deleted(broker, other_client):

@@ -31,6 +31,8 @@ _DELIVERY = struct.Struct(">Q?B")  # its tag, whether it came before, and its ex
 #: An idle worker still fetches this often, since only a fetch shrinks the prefetch that a burst
 #: has left, and shows the receiver that a backlog is gone.
 _IDLE_SECONDS = 1
+#: A message is renewed at half of `consumer_timeout`, and the broker's clock starts before ours.
+_OVERDUE_SHARE = 3 / 4
 
 
 @attrs.define(eq=False)
@@ -67,6 +69,7 @@ class Consumer:
         self.own = own
         self.stuck = stuck
         self._queues = settings.consumed
+        self._timeout = settings.consumer_timeout
         self._quorum = {queue for queue in own if own[queue].is_quorum}
         self._our_names = (*(each.prefix for each in own.values()), *delays.names)
         # A broker that crashed marks its whole backlog as redelivered, and each suspect costs a
@@ -354,8 +357,11 @@ class Consumer:
         self.unacked[tag] = delivery
 
     def _cancelled(self, subscription: Subscription | None) -> None:
+        """From 4.3 on, this is also how the broker says that it has taken old messages back."""
         if subscription is not None:
-            if subscription.purpose is Purpose.HOLD:
+            if self.held_since(time.monotonic() - _OVERDUE_SHARE * self._timeout):
+                self.connection.end("messages could not be renewed within consumer_timeout")
+            elif subscription.purpose is Purpose.HOLD:
                 self.connection.end("the holding queue was deleted, or its node is down")
             self.subscriptions.forget(subscription)
             self.interrupted = True

@@ -112,7 +112,10 @@ class DelayQueues:
             # It is no error, since most applications have no delay queues.
             if not self._has_warned:
                 self._has_warned = True
-                logger.warning("Messages that were sent with a delay are not counted: %s", error)
+                logger.warning(
+                    "If messages were sent with a delay, they are not counted: this RabbitMQ user "
+                    "needs the permission to read %s, %s and so on", *self.names[:2],
+                )  # fmt: skip
         self._are_in_use = height > 0
         return await topology.count_all(connection, reversed(self.names[:height]))
 

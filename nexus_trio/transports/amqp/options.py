@@ -16,6 +16,7 @@ NO_STREAMS = (
 
 _NESTED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])+)")
 _INTEGERS = {
+    "x-consumer-disconnected-timeout", "x-delayed-retry-max", "x-delayed-retry-min",
     "x-consumer-timeout", "x-delay", "x-delivery-limit", "x-expires", "x-max-length",
     "x-max-length-bytes", "x-max-priority", "x-message-ttl", "x-quorum-initial-group-size",
 }  # fmt: skip

@@ -93,6 +93,7 @@ class Session:
 
     async def prepare(self) -> None:
         self._require_queues()
+        topology.check_names(self._settings)
         delivery_limit.check_arguments(self._settings)
         connection = await self.pool.for_queries()
         if self._settings.auto_setup:

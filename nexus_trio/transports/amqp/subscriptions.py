@@ -17,6 +17,7 @@ A quorum queue makes that harder in two ways:
 import asyncio
 import enum
 import itertools
+import math
 import time
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -89,14 +90,14 @@ class Subscriptions:
         self._may_ack = asyncio.Event()
         self._may_ack.set()
         self._numbers = itertools.count()
-        self._lifting: dict[str, dict[str, Any]] = {}  # by queue
+        self._takes_timeout: dict[str, bool] = {}  # by queue
         self._prefetch = 0
         # The broker was still keeping this connection at that time, by both clocks.
         self._confirmed_at = time.monotonic(), time.time()
 
     async def start(self, purpose: Purpose, source: str, queue: str, count: int) -> Subscription:
         """A quorum queue's has room for the last one's messages too, so it is replaced seldom."""
-        arguments = await self._arguments(purpose, source)
+        arguments = await self._arguments(purpose, source, queue)
         new = Subscription(str(next(self._numbers)), purpose, source, queue, count)
         if source in self._quorum:
             if last := self._latest.get(source):
@@ -112,13 +113,19 @@ class Subscriptions:
         await self._connection.call(Consume(0, source, new.tag, arguments=arguments))
         return new
 
-    async def _arguments(self, purpose: Purpose, source: str) -> dict[str, Any]:
+    async def _arguments(self, purpose: Purpose, source: str, queue: str) -> dict[str, Any]:
+        """From 4.3 on the broker never tells the timeout that it enforces, so we name ours.
+
+        Without any, it would keep for good what it overlooks after two faults in a cluster.
+        """
         if purpose is Purpose.MOVE:
             # The owner of a holding queue must get its stand-ins, whoever else is there.
             return {"x-priority": -1}
-        if source not in self._lifting:
-            self._lifting[source] = await topology.lifting_timeout(self._connection, source)
-        return self._lifting[source]
+        if queue in self._quorum and source not in self._takes_timeout:
+            self._takes_timeout[source] = await topology.takes_timeout(self._connection, source)
+        if self._takes_timeout.get(source):
+            return {"x-consumer-timeout": math.ceil(self._settings.consumer_timeout * 1000)}
+        return {}
 
     async def pull(self, purpose: Purpose, source: str, queue: str, count: int) -> None:
         """Have `count` messages come, or all that there are, and no more."""
@@ -184,7 +191,7 @@ class Subscriptions:
         """The broker has cancelled it."""
         self._end(subscription)
         self._latest.pop(subscription.source, None)
-        self._lifting.pop(subscription.source, None)  # it may come back as another type
+        self._takes_timeout.pop(subscription.source, None)  # it may come back as another type
 
     def _end(self, subscription: Subscription) -> None:
         if subscription.source in self._quorum:

@@ -20,6 +20,9 @@ from .methods import (
 from .options import AUTO_DELETE, DURABLE, INTERNAL, NO_STREAMS, PASSIVE
 from .settings import Settings
 
+#: What is left of 255 bytes by the longest refusal that we ask for.
+_MAX_NON_ASCII_BYTES = 120
+
 
 def shortened(name: str, most: int) -> str:
     """For a name that is made from others."""
@@ -27,6 +30,18 @@ def shortened(name: str, most: int) -> str:
         return name
     digest = hashlib.sha256(encoded).hexdigest()[:16]
     return f"{encoded[: most - len(digest) - 1].decode(errors='ignore')}.{digest}"
+
+
+def check_names(settings: Settings) -> None:
+    """The broker cuts a refusal at 255 characters, and crashes if those are over 255 bytes."""
+    for queue in settings.consumed:
+        names = queue + settings.vhost
+        if not names.isascii() and len(names.encode()) > _MAX_NON_ASCII_BYTES:
+            raise ConfigurationError(
+                f"RabbitMQ cannot answer a worker's questions about {queue!r}: unless both are "
+                f"ASCII, the names of a queue and its vhost may have {_MAX_NON_ASCII_BYTES} bytes "
+                "together"
+            )
 
 
 async def set_up(connection: Connection, settings: Settings) -> None:
@@ -111,23 +126,18 @@ async def is_quorum(connection: Connection, queue: str) -> bool:
     raise ConfigurationError("this broker does not answer as RabbitMQ 3.10 and later do")
 
 
-async def lifting_timeout(connection: Connection, queue: str) -> dict[str, Any]:
-    """The arguments that free a consumer of `consumer_timeout`, if this queue takes them.
+async def takes_timeout(connection: Connection, queue: str) -> bool:
+    """Whether its consumers may set their own timeout, as a quorum queue's may from 4.3 on.
 
-    From 4.3 on, a quorum queue enforces that limit with a cancel that tells neither its reason nor
-    the limit, so a worker could never learn it. Other queues refuse the argument. This consumer
-    cannot start either, and the refusal names the first argument that the queue does not take.
+    This consumer cannot start either. The refusal names the first argument that is not allowed.
     """
-    lifting = {"x-consumer-timeout": 2**31 - 1}
-    if connection.version >= (4, 3):
-        try:
-            await connection.request(
-                Consume(0, queue, arguments={**lifting, "x-stream-offset": "next"})
-            )
-        except RefusedError as error:
-            if error.says("PRECONDITION_FAILED - invalid arg 'x-stream-offset'"):
-                return lifting
-    return {}
+    arguments: dict[str, Any] = {"x-consumer-timeout": 1, "x-stream-offset": "next"}
+    try:
+        if connection.version >= (4, 3):
+            await connection.request(Consume(0, queue, arguments=arguments))
+    except RefusedError as error:
+        return error.says("PRECONDITION_FAILED - invalid arg 'x-stream-offset'")
+    return False
 
 
 async def lock(connection: Connection, name: str) -> bool:

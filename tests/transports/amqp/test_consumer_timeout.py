@@ -1,9 +1,15 @@
 """Holding a message for longer than the broker's `consumer_timeout`."""
 
+import asyncio
+import re
+from unittest.mock import AsyncMock, Mock, patch
+
 import pytest
 import trio
 
-from nexus_trio.transports.amqp.connection import Connection
+from nexus_trio.transports.amqp import topology
+from nexus_trio.transports.amqp.connection import Connection, RefusedError
+from nexus_trio.transports.amqp.copier import Copier
 from tests.support.brokers import QuorumRabbit, assert_counts, notes, numbers, take
 from tests.support.fleet import Job
 from tests.transports.amqp.helpers import ON_BOTH, ON_QUORUM, set_policy, with_arguments
@@ -64,7 +70,7 @@ async def _make_holding_queue(transport):
 
 
 @ON_QUORUM
-async def test_from_4_3_on_a_worker_lifts_the_timeout_of_all_that_it_holds(broker, monkeypatch):
+async def test_from_4_3_on_a_worker_names_its_timeout_to_the_broker(broker, monkeypatch):
     """An earlier broker ignores the argument, but lists it."""
     monkeypatch.setattr(Connection, "version", (4, 3))
     async with broker.open() as transport:
@@ -72,8 +78,49 @@ async def test_from_4_3_on_a_worker_lifts_the_timeout_of_all_that_it_holds(broke
         [delivery] = await take(transport, 1)
         await transport.record_attempts({delivery: 1})
         listed = broker.server.control("list_consumers", "-p", "quorum", "queue_name", "arguments")
-    lifted = {line.split()[0] for line in listed.splitlines() if "x-consumer-timeout" in line}
-    assert lifted >= {broker.queue, f"{broker.queue}.held.worker.0"}
+    timeouts = dict(re.findall(r"^(\S+)\s.*x-consumer-timeout\D+(\d+)", listed, re.MULTILINE))
+    assert timeouts[broker.queue] == timeouts[f"{broker.queue}.held.worker.0"] == "1800000"
+
+
+@pytest.mark.parametrize(
+    ("refused", "takes"), [("x-stream-offset", True), ("x-consumer-timeout", False)]
+)
+def test_the_refusal_of_4_3_shows_whether_a_queue_takes_a_timeout(refused, takes):
+    error = RefusedError()
+    error.reason = f"PRECONDITION_FAILED - invalid arg '{refused}' for queue 'q' in vhost '/'"
+    connection = Mock(version=(4, 3), request=AsyncMock(side_effect=error))
+    assert asyncio.run(topology.takes_timeout(connection, "q")) is takes
+
+
+@ON_QUORUM
+async def test_a_message_that_times_out_in_an_alarm_is_recalled(
+    broker, punctual_broker, memory_alarm
+):
+    """No stand-in can be made, so the broker takes the message back."""
+    set_policy(broker, '{"consumer-timeout": 3000}')
+    async with broker.open(consumer_timeout=3) as transport:
+        await transport.send_many(notes(1))
+        await transport.prepare()
+        with memory_alarm(), trio.fail_after(20):
+            [delivery] = await take(transport, 1)
+            while not delivery.recalled:
+                await trio.sleep(0.05)
+        assert await transport.ack([delivery]) == [delivery]
+        assert numbers(await take(transport, 1)) == [0]
+
+
+@ON_QUORUM
+async def test_a_cancel_recalls_a_message_that_is_near_its_timeout(broker, other_client):
+    """On 4.3 that is how a timeout shows. Deleting the queue makes any release send a cancel."""
+    async with broker.open() as transport:
+        await transport.send_many(notes(1))
+        [delivery] = await take(transport, 1)
+        with patch.object(Copier, "refresh", AsyncMock()), trio.fail_after(20):
+            delivery.receipt.since -= 1799
+            other_client("queue_delete", broker.queue)
+            while not delivery.recalled:
+                await trio.sleep(0.05)
+        assert "consumer_timeout" in delivery.receipt.consumer.connection.end_reason
 
 
 @ON_QUORUM

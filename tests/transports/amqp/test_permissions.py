@@ -98,7 +98,7 @@ async def test_a_count_has_the_delayed_messages_or_says_why_not(broker, caplog, 
     async with open_transport(f"{dsn}&auto_setup=no", SERIALIZER) as monitor:
         for _ in range(2):
             await assert_counts(monitor, delayed=0 if is_hidden else 1)
-    assert caplog.text.count(f"access to queue 'delay_x{broker.queue}") == is_hidden
+    assert caplog.text.count(f"permission to read delay_x{broker.queue}") == is_hidden
 
 
 async def test_a_purge_names_what_it_lacks_and_needs_no_more(broker):

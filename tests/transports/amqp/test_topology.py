@@ -13,7 +13,7 @@ from tests.support.brokers import (
     numbers,
     take,
 )
-from tests.transports.amqp.helpers import ON_BOTH, defer, with_arguments
+from tests.transports.amqp.helpers import ON_BOTH, ON_QUORUM, defer, with_arguments
 
 QUORUM = {"arguments": {"x-queue-type": "quorum"}}
 
@@ -167,3 +167,30 @@ async def test_a_busy_queue_does_not_starve_one_that_was_deleted(broker, other_c
             if taken[0].body == b"quiet":
                 break
         assert taken[0].body == b"quiet"
+
+
+@ON_BOTH
+async def test_a_name_that_is_not_ascii_works_up_to_its_limit_and_is_refused_past_it(broker):
+    room = 120 - len(broker.queue) - len(broker.vhost.replace("%2f", "/"))
+    name = broker.queue + "x" * (room % 2) + "é" * (room // 2)
+    async with broker.open(queues={name: {}}) as transport:
+        await transport.send(Note(1))
+        [delivery] = await take(transport, 1)
+        await transport.record_attempts({delivery: 1})
+        assert not await transport.ack([delivery])
+    async with broker.open(queues={f"{name}x": {}}) as transport:
+        with pytest.raises(ConfigurationError, match="may have 120 bytes together"):
+            await transport.prepare()
+
+
+@ON_QUORUM
+async def test_the_numeric_arguments_of_4_3_can_be_given_in_a_dsn(broker):
+    dsn = with_arguments(
+        broker, x_consumer_disconnected_timeout=10000, x_delayed_retry_min=1, x_delayed_retry_max=2
+    )
+    async with open_transport(dsn, SERIALIZER) as transport:
+        await transport.prepare()
+    listed = broker.server.control("list_queues", "-p", "quorum", "name", "arguments")
+    [line] = [line for line in listed.splitlines() if line.split()[0] == broker.queue]
+    for name, value in ("disconnected-timeout", 10000), ("retry-min", 1), ("retry-max", 2):
+        assert f'{name}",{value}}}' in line

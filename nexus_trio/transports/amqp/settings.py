@@ -24,6 +24,7 @@ from ..dsn import (
 from ..tls import client_context
 from . import options as o
 
+_YEAR_SECONDS = 365 * 24 * 3600
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*))(?::(\d{1,5}))?", re.ASCII)
 _BINDING: dict[str, Converter] = {"binding_keys": o.texts, "binding_arguments": o.table}
 _BINDINGS = o.listed(o.group(key=str, arguments=o.table))
@@ -58,7 +59,8 @@ _OPTIONS: dict[str, Converter] = {
     **dict.fromkeys(_IGNORED, meaningless),
     # Ours.
     "only_queues": o.names,
-    "consumer_timeout": parse_seconds,
+    # To renew sooner does no harm, but a queue that is told a huge timeout stops answering.
+    "consumer_timeout": lambda text: min(parse_seconds(text), _YEAR_SECONDS),
     "max_message_size": parse_size,
 }  # fmt: skip
 

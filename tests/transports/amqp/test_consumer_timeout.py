@@ -70,16 +70,19 @@ async def _make_holding_queue(transport):
 
 
 @ON_QUORUM
-async def test_from_4_3_on_a_worker_names_its_timeout_to_the_broker(broker, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "named"), [({}, "1800000"), ({"consumer_timeout": 1e30}, "31536000000")]
+)
+async def test_from_4_3_on_a_worker_names_its_timeout(broker, monkeypatch, options, named):
     """An earlier broker ignores the argument, but lists it."""
     monkeypatch.setattr(Connection, "version", (4, 3))
-    async with broker.open() as transport:
+    async with broker.open(**options) as transport:
         await transport.send_many(notes(1))
         [delivery] = await take(transport, 1)
         await transport.record_attempts({delivery: 1})
         listed = broker.server.control("list_consumers", "-p", "quorum", "queue_name", "arguments")
     timeouts = dict(re.findall(r"^(\S+)\s.*x-consumer-timeout\D+(\d+)", listed, re.MULTILINE))
-    assert timeouts[broker.queue] == timeouts[f"{broker.queue}.held.worker.0"] == "1800000"
+    assert timeouts[broker.queue] == timeouts[f"{broker.queue}.held.worker.0"] == named
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ from .trial import GOAL_SECONDS, PATIENCE, Cluster, Fault
 CHECK_SECONDS = 2
 #: RabbitMQ's default, unless NET_TICKTIME says otherwise.
 TICK_SECONDS = int(os.environ.get("NET_TICKTIME", 60))
+#: The nodes keep a frozen one's messages for up to 1.25 times that. Then workers must handle them.
+BACKLOG_SECONDS = max(GOAL_SECONDS, 1.75 * TICK_SECONDS)
 CONFIG = f"net_ticktime = {TICK_SECONDS}"
 if milliseconds := os.environ.get("CONSUMER_DISCONNECTED_TIMEOUT"):  # from RabbitMQ 4.3 on
     CONFIG += f"\nconsumer_disconnected_timeout = {milliseconds}"
-#: The nodes keep a frozen one's messages for up to 1.25 times that. Then workers must handle them.
-BACKLOG_SECONDS = max(GOAL_SECONDS, 1.75 * TICK_SECONDS)
 
 
 class Balancer(Proxy):

@@ -83,6 +83,8 @@ async def test_a_missing_one_is_named_before_any_message_is_taken(broker, other_
     async with open_transport(dsn, SERIALIZER) as transport:
         with pytest.raises(TransportError, match=f"access to (queue|exchange) '{name}") as caught:
             await transport.prepare()
+    async with broker.open() as unrestricted:  # from 4.2.6 on, that user may be unable to count
+        await assert_counts(unrestricted, ready=1)
     assert "secret" not in str(caught.value)
     assert not other_client("basic_get", broker.queue, no_ack=True).delivery.redelivered
 
